@@ -1,0 +1,85 @@
+"""The calibrators of Zhang et al. 2020, as maps from logits to log-probabilities."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize
+
+from dre_jax.calibration.temperature import fit_temperature
+from dre_jax.pooling import log_softmax, softmax
+
+# Keeps the order of classes that an isotonic map sends to one value, and every probability above 0.
+_LOG_TIE_BREAK = math.log(1e-9)
+
+
+class Map(NamedTuple):
+    """A fitted map, as plain numbers. The default changes nothing."""
+
+    temperature: float = 1.0
+    # ETS: the weights of the scaled, the unscaled and the uniform prediction.
+    mixture: list[float] | None = None
+    # IROvA: for each class, the x and the y of the knots of its isotonic function.
+    knots: list[list[list[float]]] | None = None
+
+    def __call__(self, logits: np.ndarray) -> np.ndarray:
+        log_probs = log_softmax(logits / self.temperature)
+        if self.mixture is not None:
+            scaled, unscaled, uniform = _log(np.array(self.mixture))
+            mixed = np.logaddexp(scaled + log_probs, unscaled + log_softmax(logits))
+            return log_softmax(np.logaddexp(mixed, uniform - math.log(logits.shape[-1])))
+        if self.knots is not None:
+            columns = zip(np.exp(log_probs).T, self.knots, strict=True)
+            mapped = np.stack([np.interp(probs, x, y) for probs, (x, y) in columns], axis=-1)
+            return log_softmax(np.logaddexp(_log(mapped), _LOG_TIE_BREAK + log_probs))
+        return log_probs
+
+
+def _fit_ts(logits: np.ndarray, labels: np.ndarray) -> Map:
+    return Map(fit_temperature(logits, labels))
+
+
+def _fit_ets(logits: np.ndarray, labels: np.ndarray) -> Map:
+    temperature = fit_temperature(logits, labels)
+    parts = (logits / temperature, logits, np.zeros_like(logits))
+    chances = np.stack([softmax(part)[np.arange(len(labels)), labels] for part in parts], axis=-1)
+
+    def loss(weights: np.ndarray) -> float:
+        return float(-np.log(np.maximum(chances @ weights, 1e-30)).mean())
+
+    found = optimize.minimize(
+        loss,
+        np.full(3, 1 / 3),
+        method="SLSQP",
+        bounds=[(0, 1)] * 3,
+        constraints=optimize.LinearConstraint(np.ones(3), 1, 1),
+        tol=1e-10,
+    ).x.clip(0)
+    return Map(temperature, mixture=min(found / found.sum(), np.eye(3)[0], key=loss).tolist())
+
+
+def _fit_irova(logits: np.ndarray, labels: np.ndarray, temperature: float = 1.0) -> Map:
+    from sklearn.isotonic import IsotonicRegression
+
+    columns = enumerate(softmax(logits.astype(np.float64) / temperature).T)
+    fits = (IsotonicRegression().fit(probs, (labels == label) * 1.0) for label, probs in columns)
+    knots = [[fit.X_thresholds_.tolist(), fit.y_thresholds_.tolist()] for fit in fits]
+    return Map(temperature, knots=knots)
+
+
+def _fit_irova_ts(logits: np.ndarray, labels: np.ndarray) -> Map:
+    return _fit_irova(logits, labels, fit_temperature(logits, labels))
+
+
+def _log(values: np.ndarray) -> np.ndarray:
+    with np.errstate(divide="ignore"):
+        return np.log(values)
+
+
+MAPS: Mapping[str, Callable[[np.ndarray, np.ndarray], Map]] = {
+    "ts": _fit_ts,
+    "ets": _fit_ets,
+    "irova": _fit_irova,
+    "irova_ts": _fit_irova_ts,
+}

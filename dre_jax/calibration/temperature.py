@@ -1,0 +1,79 @@
+"""Finding the temperature with the least negative log-likelihood."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+from scipy import optimize
+
+from dre_jax.errors import DreWarning
+from dre_jax.metrics.inputs import AnyArray, checked_labels, checked_logits
+from dre_jax.pooling import softmax
+
+_RANGE = 100.0
+
+
+def fit_temperature(logits: AnyArray, labels: AnyArray) -> float:
+    """The T for which ``softmax(logits / T)`` has the least negative log-likelihood.
+
+    T is sought from 0.01 to 100, widened for logits on another scale. If the best lies at a
+    bound, as when every prediction is right, the bound is returned with a `DreWarning`.
+
+    Args:
+        logits: Validation logits, shape (examples, classes).
+        labels: Their classes, shape (examples,).
+
+    >>> round(fit_temperature([[2.0, 0.0]] * 4, [0, 0, 0, 1]), 4)
+    1.8205
+    """
+    logits = checked_logits(logits).astype(np.float64)
+    labels = checked_labels(labels, logits, scores_name="logits")
+    gaps = logits - np.take_along_axis(logits, labels[:, None], axis=-1)
+    low, high = bounds = _log_bounds(logits)
+
+    # The loss is convex in 1 / T, so its slope has one root at most.
+    @functools.cache
+    def slope(log_temperature: float) -> float:
+        return float(np.einsum("nc,nc->", softmax(gaps / math.exp(log_temperature)), gaps))
+
+    if not gaps.any():
+        return 1.0
+    if slope(low) <= 0:
+        return _at_bound(low, bounds)
+    if slope(high) >= 0:
+        return _at_bound(high, bounds)
+    return math.exp(optimize.brentq(slope, low, high, xtol=1e-7))
+
+
+def minimise_over_temperature(loss: Callable[[float], float], logits: np.ndarray) -> float:
+    """The best temperature for a loss that need not be convex, within the logits' bounds."""
+    bounds = _log_bounds(logits)
+    at = functools.cache(lambda log_temperature: loss(math.exp(log_temperature)))
+    # A pooled loss is flat towards both ends, which misleads a search that starts blind.
+    grid = np.linspace(*bounds, 9).tolist()
+    best = min(range(len(grid)), key=lambda index: at(grid[index]))
+    around = (grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)])
+    found = optimize.minimize_scalar(at, bounds=around, method="bounded", options={"xatol": 1e-4})
+    if grid[best] in bounds and at(grid[best]) <= found.fun:
+        return _at_bound(grid[best], bounds)
+    return math.exp(found.x)
+
+
+def _log_bounds(logits: np.ndarray) -> tuple[float, float]:
+    top_two = np.partition(logits, max(0, logits.shape[-1] - 2), axis=-1)[..., -2:]
+    margin = float(np.median(np.ptp(top_two, axis=-1))) or 1.0
+    return math.log(min(1, margin) / _RANGE), math.log(max(1, margin) * _RANGE)
+
+
+def _at_bound(log_temperature: float, bounds: tuple[float, float]) -> float:
+    temperature = math.exp(log_temperature)
+    side, cause = (
+        ("lower", "the validation examples hold too few mistakes")
+        if log_temperature == bounds[0]
+        else ("upper", "the predictions are no better than chance on the validation examples")
+    )
+    message = f"The temperature hit its {side} bound, {temperature:.3g}: {cause}."
+    warnings.warn(message, DreWarning, stacklevel=3)
+    return temperature

@@ -1,0 +1,84 @@
+"""Config files and presets."""
+
+import dataclasses
+import os
+import runpy
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from dre_jax.config.fields import flatten, updated
+from dre_jax.config.schema import Config
+from dre_jax.errors import UserError, unknown_name
+from dre_jax.files import PathLike, read_json
+
+CONFIG_FILE_VERSION = 1
+
+ConfigLike = ConfigDict | Mapping[str, Any] | PathLike | None
+
+
+def get_config(source: ConfigLike = None) -> ConfigDict:
+    """A config with every field, to edit and then pass to `fit` or return from a config file.
+
+    Args:
+        source: A preset's name, a config file, a run's ``config.json``, or a dictionary of some
+            fields. Fields that it leaves out take their defaults.
+
+    >>> config = get_config("cifar10")
+    >>> config.method.lams
+    (inf, 10.0, 500.0)
+    """
+    return ConfigDict(dataclasses.asdict(read_config(source)), type_safe=False)
+
+
+def read_config(source: ConfigLike, overrides: Mapping[str, Any] | None = None) -> Config:
+    values: Any = {} if source is None else source
+    if isinstance(values, str | os.PathLike):
+        values = _read_file(_locate(os.fspath(values)))
+    if not hasattr(values, "items"):
+        raise UserError(
+            f"A config is a ConfigDict, a dictionary, a preset's name or a file; got {values!r}."
+        )
+    return updated(Config(), flatten(values) | dict(overrides or {}))
+
+
+def presets() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    # The wheel holds configs/ as presets/; a checkout has it beside the package.
+    folder = package / "presets" if (package / "presets").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.py"))}
+
+
+def _locate(name: str) -> Path:
+    known, path = presets(), Path(name).expanduser()
+    if name in known:
+        return known[name]
+    if path.is_file():
+        return path
+    if path.stem in known and not path.is_dir():
+        raise UserError(f"There is no config file {name}. For the preset, write {path.stem}.")
+    if path.suffix or len(path.parts) > 1:
+        raise UserError(f"There is no config file {name}. The presets are: {', '.join(known)}.")
+    raise unknown_name("preset", name, known)
+
+
+def _read_file(path: Path) -> Any:
+    if path.suffix == ".json":
+        stored = read_json(path, CONFIG_FILE_VERSION)
+        if "config" not in stored:
+            raise UserError(f"{path} is not a run's config.json.")
+        return stored["config"]
+    try:
+        function = runpy.run_path(str(path)).get("get_config")
+        values = function() if callable(function) else None
+    except Exception as error:  # It is the user's code, and may raise anything.
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        place = f"{path}, line {lines[-1]}" if lines else path
+        raise UserError(f"The config {place} failed: {type(error).__name__}: {error}") from error
+    if values is None:
+        raise UserError(f"The config {path} must define get_config() and return a config from it.")
+    return values

@@ -1,0 +1,124 @@
+"""Every config field, with its default and range. docs/config.md says what each means.
+
+``None`` leaves the choice to the run, which makes it from the data. A field added later must
+default to the behaviour from before it, because stored runs lack it.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+
+class Range(NamedTuple):
+    holds: Callable[[Any], bool]
+    description: str
+
+
+POSITIVE = Range(lambda value: 0 < value < math.inf, "above 0")
+NOT_NEGATIVE = Range(lambda value: 0 <= value < math.inf, "0 or more")
+FINITE = Range(math.isfinite, "finite")
+BELOW_ONE = Range(lambda value: 0 <= value < 1, "in [0, 1)")
+SEED = Range(lambda value: 0 <= value < 2**31, "in [0, 2**31)")
+LAM = Range(lambda value: value > 0, "above 0 (inf is the plain mean)")
+DENSITY = Range(lambda value: 0 < value <= 1, "in (0, 1]: it is the share kept, 0.09 for 9%")
+BINS = Range(lambda value: 1 <= value <= 1000, "in [1, 1000]")
+SIZE = Range(
+    lambda value: 0 < value < 1 or (value >= 1 and isinstance(value, int)),
+    "a count of examples, or a share below 1",
+)
+SIZE_OR_ZERO = Range(lambda value: value == 0 or SIZE.holds(value), SIZE.description)
+
+
+def setting(default: Any, within: Range | None = None, *, defines_result: bool = True) -> Any:
+    """A field. One that does not define the result may change when a run is resumed."""
+    metadata = {"within": within, "defines_result": defines_result}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    # The data's fingerprint stands in for its name and place.
+    name: str = setting("digits", defines_result=False)
+    dir: str | None = setting(None, defines_result=False)
+    train_size: int | float | None = setting(None, SIZE)
+    val_size: int | float | None = setting(None, SIZE_OR_ZERO)
+    test_size: int | float | None = setting(None, SIZE)
+    mean: tuple[float, ...] | None = setting(None, FINITE)
+    std: tuple[float, ...] | None = setting(None, POSITIVE)
+    image_size: int | None = setting(None, Range(lambda value: 4 <= value <= 1024, "in [4, 1024]"))
+    channels: int | None = setting(None, Range(lambda value: value in (1, 3), "1 or 3"))
+    classes: int | None = setting(None, Range(lambda value: value >= 2, "2 or more"))
+    skip_unreadable: bool = setting(False, defines_result=False)
+
+
+@dataclass(frozen=True)
+class AugmentConfig:
+    pad: int | None = setting(None, NOT_NEGATIVE)
+    flip: bool = setting(False)
+    resized_crop: int = setting(0, NOT_NEGATIVE)
+    cutout: int = setting(0, NOT_NEGATIVE)
+    color_jitter: float = setting(0.0, BELOW_ONE)
+    mixup: float = setting(0.0, NOT_NEGATIVE)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str = setting("resnet8")
+    width: int | None = setting(None, POSITIVE)
+    stem: Literal["cifar", "strided", "imagenet"] | None = setting(None)
+
+
+@dataclass(frozen=True)
+class MethodConfig:
+    name: str = setting("dre")
+    lams: tuple[float, ...] = setting((math.inf, 10.0, 500.0), LAM)
+    members: int | None = setting(None, POSITIVE)
+    density: float = setting(0.3, DENSITY)
+    allocation: Literal["uniform", "erk"] = setting("erk")
+    lam_schedule: Literal["cosine", "constant"] = setting("constant")
+    stop_gradient: bool = setting(False)
+    weights: Literal["signed_constant", "kaiming_normal"] = setting("signed_constant")
+    score_scale: float = setting(0.3, POSITIVE)
+    same_scores: bool = setting(False)
+    first_member: int = setting(0, SEED)
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    epochs: int | None = setting(None, POSITIVE)
+    batch_size: int | None = setting(None, POSITIVE)
+    learning_rate: float = setting(0.1, POSITIVE)
+    schedule: Literal["cosine", "cosine_by_epoch", "one_cycle", "constant"] = setting("cosine")
+    momentum: float = setting(0.9, BELOW_ONE)
+    nesterov: bool = setting(False)
+    weight_decay: float = setting(5e-4, NOT_NEGATIVE)
+    label_smoothing: float = setting(0.0, BELOW_ONE)
+    recompute_batch_norm: bool = setting(False)
+    precision: Literal["auto", "float32", "bfloat16"] = setting("auto")
+    member_chunk: int | None = setting(None, POSITIVE, defines_result=False)
+    checkpoint_every: int = setting(1, POSITIVE, defines_result=False)
+    tensorboard: bool = setting(False, defines_result=False)
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    bins: int = setting(15, BINS)
+    pooling: Literal["logit_mean", "prob_mean", "median", "trimmed_mean"] = setting("logit_mean")
+    order: Literal["pool", "calibrate_then_pool", "joint", "pool_then_calibrate"] | None = setting(
+        None
+    )
+    calibrator: Literal["ts", "ets", "irova", "irova_ts"] = setting("ts")
+    coverage: float = setting(0.9, Range(lambda value: 0 < value < 1, "in (0, 1)"))
+
+
+@dataclass(frozen=True)
+class Config:
+    seed: int = setting(0, SEED)
+    data: DataConfig = DataConfig()
+    augment: AugmentConfig = AugmentConfig()
+    model: ModelConfig = ModelConfig()
+    method: MethodConfig = MethodConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()

@@ -1,0 +1,97 @@
+"""Random changes to a training batch, made on the device."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dre_jax.config.schema import AugmentConfig
+from dre_jax.data.preprocess import Preprocessing, crop, to_unit_range
+
+_CROP_AREAS = (0.08, 1.0)
+_CROP_LOG_RATIO = math.log(4 / 3)
+_CROP_TRIES = 10
+
+
+def augment(key: Array, images: Array, config: AugmentConfig, preprocess: Preprocessing) -> Array:
+    """The network's inputs for uint8 training images (N, H, W, C)."""
+    shift_key, crop_key, flip_key, jitter_key, cutout_key = jax.random.split(key, 5)
+    if config.pad:
+        images = pad_and_crop(shift_key, images, config.pad)
+    pixels = to_unit_range(images)
+    if config.resized_crop:
+        pixels = resized_crop(crop_key, pixels, config.resized_crop)
+    if config.flip:
+        pixels = flip(flip_key, pixels)
+    if config.color_jitter:
+        pixels = color_jitter(jitter_key, pixels, config.color_jitter)
+    inputs = preprocess.normalise(pixels)
+    return cutout(cutout_key, inputs, config.cutout) if config.cutout else inputs
+
+
+def pad_and_crop(key: Array, images: Array, pad: int) -> Array:
+    """Shift each image by up to ``pad`` pixels each way, filling with black."""
+    padded = jnp.pad(images, ((0, 0), (pad, pad), (pad, pad), (0, 0)))
+    corners = jax.random.randint(key, (len(images), 3), 0, 2 * pad + 1).at[:, 2].set(0)
+    return jax.vmap(lambda image, at: jax.lax.dynamic_slice(image, at, images.shape[1:]))(
+        padded, corners
+    )
+
+
+def flip(key: Array, images: Array) -> Array:
+    flipped = jax.random.bernoulli(key, shape=(len(images), 1, 1, 1))
+    return jnp.where(flipped, images[:, :, ::-1], images)
+
+
+def resized_crop(key: Array, pixels: Array, size: int) -> Array:
+    """A crop of 8-100% of the area and a side ratio of 3/4 to 4/3, scaled to ``size``."""
+    sides = jnp.array(pixels.shape[1:3], jnp.float32)
+
+    def one(key: Array, image: Array) -> Array:
+        area_key, ratio_key, corner_key = jax.random.split(key, 3)
+        area = sides.prod() * jax.random.uniform(area_key, (_CROP_TRIES, 1), float, *_CROP_AREAS)
+        ratio = jax.random.uniform(ratio_key, (_CROP_TRIES, 1), float, -1, 1) * _CROP_LOG_RATIO
+        boxes = jnp.sqrt(area * jnp.exp(jnp.concatenate([-ratio, ratio], axis=1)))
+        fits = jnp.all(boxes <= sides[None], axis=1)
+        box = jnp.where(fits.any(), boxes[jnp.argmax(fits)], sides.min())
+        return crop(image, jax.random.uniform(corner_key, (2,)) * (sides - box), box, size)
+
+    return jax.vmap(one)(jax.random.split(key, len(pixels)), pixels)
+
+
+def color_jitter(key: Array, pixels: Array, strength: float) -> Array:
+    """Scale brightness, contrast and saturation, each by a factor in 1 ± ``strength``."""
+    brightness, contrast, saturation = jax.random.uniform(
+        key, (3, len(pixels), 1, 1, 1), minval=1 - strength, maxval=1 + strength
+    )
+    pixels = pixels * brightness
+    level = pixels.mean(axis=(1, 2, 3), keepdims=True)
+    pixels = level + contrast * (pixels - level)
+    grey = pixels.mean(axis=3, keepdims=True)
+    return jnp.clip(grey + saturation * (pixels - grey), 0, 1)
+
+
+def cutout(key: Array, inputs: Array, size: int) -> Array:
+    """Set a square about a random pixel of each normalised image to 0, the mean colour."""
+
+    def covered(key: Array, length: int) -> Array:
+        start = jax.random.randint(key, (len(inputs), 1), 0, length) - size // 2
+        offsets = jnp.arange(length)[None] - start
+        return (offsets >= 0) & (offsets < size)
+
+    rows, columns = map(covered, jax.random.split(key), inputs.shape[1:3])
+    return jnp.where(rows[:, :, None, None] & columns[:, None, :, None], 0.0, inputs)
+
+
+def mixup(key: Array, inputs: Array, targets: Array, alpha: float) -> tuple[Array, Array]:
+    """Blend each example and its target with a partner's, by one Beta(α, α) draw a batch."""
+    share_key, partner_key = jax.random.split(key)
+    share = jax.random.beta(share_key, alpha, alpha)
+    # Batches arrive shuffled, so a rotation is a random permutation that needs no sort.
+    shift = jax.random.randint(partner_key, (), 1, max(2, len(inputs)))
+
+    def blend(array: Array) -> Array:
+        return share * array + (1 - share) * jnp.roll(array, shift, axis=0)
+
+    return blend(inputs), blend(targets)

@@ -1,0 +1,80 @@
+"""Labelled images in memory or in a mapped file."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+_BLOCK_BYTES = 1 << 24
+
+
+@dataclass(frozen=True)
+class Split:
+    """Examples as rows of a pixel store, so that taking a subset copies no image."""
+
+    store: np.ndarray  # uint8 (any, H, W, C)
+    rows: np.ndarray
+    labels: np.ndarray
+
+    @classmethod
+    def of(cls, images: np.ndarray, labels: np.ndarray) -> "Split":
+        return cls(images, np.arange(len(images)), np.asarray(labels, np.int32))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return self.store.shape[1:]
+
+    @property
+    def image_bytes(self) -> int:
+        return int(np.prod(self.image_shape))
+
+    def images(self, index: np.ndarray | slice = slice(None)) -> np.ndarray:
+        return np.asarray(self.store[self.rows[index]])
+
+    def take(self, index: np.ndarray | slice) -> "Split":
+        return Split(self.store, self.rows[index], self.labels[index])
+
+    def blocks(self, size: int | None = None) -> Iterator[np.ndarray]:
+        """All images in order, ``size`` or a few megabytes at a time."""
+        size = size or max(1, _BLOCK_BYTES // self.image_bytes)
+        for start in range(0, len(self), size):
+            yield self.images(slice(start, start + size))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """What a source holds. Splits that it lacks are None."""
+
+    class_names: tuple[str, ...]
+    train: Split | None = None
+    val: Split | None = None
+    test: Split | None = None
+
+    def splits(self) -> dict[str, Split]:
+        named = {"train": self.train, "val": self.val, "test": self.test}
+        return {name: split for name, split in named.items() if split is not None}
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """The splits of one run."""
+
+    class_names: tuple[str, ...]
+    train: Split
+    val: Split | None
+    test: Split
+
+    def fingerprint(self) -> str:
+        """A digest of every pixel, label and class name."""
+        digest = hashlib.sha256(ascii(self.class_names).encode())
+        for split in (self.train, self.val, self.test):
+            digest.update(ascii(split and (len(split), *split.image_shape)).encode())
+            if split is not None:
+                digest.update(split.labels.astype("<i4").tobytes())
+                for block in split.blocks():
+                    digest.update(block.tobytes())
+        return digest.hexdigest()

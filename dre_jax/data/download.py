@@ -1,0 +1,168 @@
+"""Finding a named set's files in ``data.dir``, and downloading or unpacking them if need be."""
+
+import contextlib
+import os
+import shutil
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from gzip import BadGzipFile
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import IO, NamedTuple
+
+import platformdirs
+import pooch
+import requests
+
+from dre_jax import terminal
+from dre_jax.errors import UserError
+
+_TIMEOUT_SECONDS = 30
+_MOST_UNPACKED_BYTES = 50 << 30
+
+
+class Remote(NamedTuple):
+    url: str
+    checksum: str | None = None  # "sha256:..." or "md5:..."
+    size: int | None = None  # Checked where no checksum is published.
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+
+def cache_dir() -> Path:
+    return platformdirs.user_cache_path("dre_jax")
+
+
+def data_dir(setting: str | None) -> Path:
+    folder = Path(setting or os.environ.get("DRE_DATA_DIR") or cache_dir()).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"data.dir must be a folder, but {folder} is a file.")
+    return folder
+
+
+def find(root: Path, names: Sequence[str]) -> Path | None:
+    """The first of ``names`` under ``root``, or in the cache that stands in for a read-only one."""
+    places = (folder / name for folder in (root, _writable(root)) for name in names)
+    return next((place for place in places if place.exists()), None)
+
+
+def fetch(root: Path, remote: Remote, subfolder: str = "") -> Path:
+    """The file from ``root / subfolder``, downloaded first if it is not there."""
+    if found := find(root, [str(Path(subfolder, remote.name))]):
+        return found
+
+    def download(url: str, partial: str, _: object) -> None:
+        _download(url, Path(partial), remote)
+
+    pooch.get_logger().setLevel("WARNING")
+    try:
+        # Pooch moves the file into place only once its checksum is right.
+        return Path(
+            pooch.retrieve(
+                remote.url,
+                remote.checksum or None,
+                remote.name,
+                _writable(root) / subfolder,
+                downloader=download,
+            )
+        )
+    except requests.RequestException as error:
+        cause = f"the download failed ({type(error).__name__}; is this machine offline?)"
+    except ValueError:
+        cause = "the download failed its checksum and was discarded"
+    raise UserError(
+        f"{remote.name} is not in {root / subfolder}, and {cause}. Get {remote.url} by hand and "
+        f"put it at {root / subfolder / remote.name}, or point data.dir or DRE_DATA_DIR at a "
+        "folder that has it."
+    )
+
+
+def unpacked(root: Path, folders: Sequence[str], remotes: Sequence[Remote]) -> Path:
+    """The first of ``folders`` that exists, unpacked from an archive if none does.
+
+    ``remotes[i]`` holds ``folders[i]``. Only the first is ever downloaded.
+    """
+    if found := find(root, folders):
+        return found
+    for folder, remote in zip(folders, remotes, strict=False):
+        if archive := find(root, [remote.name]):
+            return extract(archive, folder, _writable(root))
+    return extract(fetch(root, remotes[0]), folders[0], _writable(root))
+
+
+def extract(archive: Path, folder: str, parent: Path) -> Path:
+    """Unpack the archive's top-level ``folder`` into ``parent``, whole or not at all."""
+    terminal.say(f"Unpacking {archive}")
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=parent, prefix=".unpacking-") as scratch:
+        try:
+            _write_files(archive, Path(scratch))
+        except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, BadGzipFile) as error:
+            raise UserError(
+                f"{archive} is truncated or damaged ({str(error).splitlines()[0].rstrip(':')}). "
+                "Delete it and get it again."
+            ) from None
+        if not (Path(scratch) / folder).is_dir():
+            raise UserError(f"{archive} does not hold the folder {folder}. Replace the file.")
+        try:
+            (Path(scratch) / folder).rename(parent / folder)
+        except OSError:
+            if not (parent / folder).is_dir():  # Otherwise another run was quicker.
+                raise
+    return parent / folder
+
+
+def _write_files(archive: Path, target: Path) -> None:
+    total = 0
+    for name, size, source in _regular_files(archive):
+        windows = PureWindowsPath(name)
+        if windows.anchor or ".." in windows.parts:
+            raise UserError(f"{archive} holds {name!r}, which points outside its folder.")
+        total += size
+        if total > _MOST_UNPACKED_BYTES:
+            raise UserError(f"{archive} unpacks to over {_MOST_UNPACKED_BYTES >> 30} GB.")
+        path = target / PurePosixPath(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with source, path.open("wb") as file:
+            shutil.copyfileobj(source, file)
+
+
+def _regular_files(archive: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
+    # Links and devices are left out, so nothing written later can be led elsewhere.
+    if archive.suffix == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            for entry in zipped.infolist():
+                if not entry.is_dir():
+                    yield entry.filename, entry.file_size, zipped.open(entry)
+        return
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            if member.isfile() and (source := tar.extractfile(member)):
+                yield member.name, member.size, source
+        # gzip checks its CRC only at the very end of the stream.
+        while tar.fileobj.read(1 << 20):
+            pass
+
+
+def _download(url: str, partial: Path, remote: Remote) -> None:
+    terminal.say(f"Downloading {url}")
+    with contextlib.ExitStack() as stack:
+        response = stack.enter_context(requests.get(url, stream=True, timeout=_TIMEOUT_SECONDS))
+        response.raise_for_status()
+        total = int(response.headers.get("content-length") or remote.size or 1)
+        advance = stack.enter_context(terminal.progress(remote.name, total))
+        file = stack.enter_context(partial.open("wb"))
+        for block in response.iter_content(1 << 20):
+            file.write(block)
+            advance(min(file.tell(), total))
+    if remote.checksum is None and partial.stat().st_size != remote.size:
+        raise ValueError("wrong size")
+
+
+def _writable(root: Path) -> Path:
+    existing = next(folder for folder in (root, *root.absolute().parents) if folder.exists())
+    return root if os.access(existing, os.W_OK) else cache_dir()

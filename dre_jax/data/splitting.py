@@ -1,0 +1,87 @@
+"""Seeded, stratified subsets and the splits that a source lacks."""
+
+import numpy as np
+
+from dre_jax.config.schema import DataConfig
+from dre_jax.data.dataset import Dataset, Split, TrainingData
+from dre_jax.errors import UserError
+
+_TEST_SHARE, _MOST_TEST = 0.2, 10_000
+_VAL_SHARE, _MOST_VAL = 0.1, 5_000
+_STREAMS = {"train": 0, "val": 1, "test": 2}
+
+
+def stratified_order(labels: np.ndarray, seed: int, stream: int = 0) -> np.ndarray:
+    """A shuffle in which every prefix has about the whole's class shares."""
+    # RandomState, unlike Generator, gives the same numbers in every NumPy release.
+    random = np.random.RandomState([seed, stream])
+    shuffled = random.permutation(len(labels))
+    grouped = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    _, starts, counts = np.unique(labels[grouped], return_index=True, return_counts=True)
+    rank = np.arange(len(labels)) - np.repeat(starts, counts)
+    position = (rank + 0.5) / np.repeat(counts, counts)
+    return grouped[np.lexsort((random.random_sample(len(labels)), position))]
+
+
+def make_splits(dataset: Dataset, config: DataConfig, seed: int) -> TrainingData:
+    """The run's splits. Missing ones come out of the training split, never the test split."""
+    train, val, test = dataset.train, dataset.val, dataset.test
+    if train is None:
+        raise UserError(f"{config.name} has no training split.")
+    if test is None:
+        size = config.test_size or _default_size(len(train), _TEST_SHARE, _MOST_TEST)
+        train, test = _hold_out(train, size, "test", seed)
+    else:
+        test = subset(test, config.test_size, "test", seed)
+
+    if config.val_size == 0:
+        val = None
+    elif val is not None:
+        val = subset(val, config.val_size, "val", seed)
+    elif config.val_size is not None:
+        train, val = _hold_out(train, config.val_size, "val", seed)
+    elif len(train) > len(np.unique(train.labels)):
+        size = min(
+            _default_size(len(train), _VAL_SHARE, _MOST_VAL),
+            len(train) - len(np.unique(train.labels)),
+        )
+        train, val = _hold_out(train, size, "val", seed)
+    return TrainingData(
+        dataset.class_names, subset(train, config.train_size, "train", seed), val, test
+    )
+
+
+def subset(split: Split, size: float | None, name: str, seed: int) -> Split:
+    if size is None:
+        return split
+    count = _count(size, len(split))
+    if count > len(split):
+        raise UserError(
+            f"data.{name}_size is {count:,}, but only {len(split):,} examples are available for "
+            "that split. Lower it, or set it to None for all of them."
+        )
+    return split.take(np.sort(stratified_order(split.labels, seed, _STREAMS[name])[:count]))
+
+
+def _hold_out(train: Split, size: float, name: str, seed: int) -> tuple[Split, Split]:
+    count = _count(size, len(train))
+    order = stratified_order(train.labels, seed, _STREAMS[name])
+    # Each class keeps one example to train on.
+    _, last_of_class = np.unique(train.labels[order[::-1]], return_index=True)
+    candidates = np.delete(order, len(order) - 1 - last_of_class)
+    if count > len(candidates):
+        raise UserError(
+            f"Cannot hold out {count:,} of {len(train):,} training examples as the {name} split "
+            f"and still train on every class. Add images or lower data.{name}_size."
+        )
+    held = np.zeros(len(train), bool)
+    held[candidates[:count]] = True
+    return train.take(~held), train.take(held)
+
+
+def _count(size: float, available: int) -> int:
+    return int(size) if size >= 1 else max(1, round(size * available))
+
+
+def _default_size(available: int, share: float, most: int) -> int:
+    return min(_count(share, available), most)

@@ -1,0 +1,1 @@
+"""The trained ensemble: prediction and its file."""

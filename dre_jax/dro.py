@@ -1,0 +1,155 @@
+"""The distributionally robust loss. It needs only JAX."""
+
+import numbers
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+# Any smaller λ gives the maximum too, and 1 / λ² would overflow float32 in the gradient.
+_SMALLEST_LAM = 1e-18
+
+
+def dro_weights(losses: ArrayLike, lam: ArrayLike, *, where: ArrayLike | None = None) -> Array:
+    """The worst-case example weights ``q = softmax(losses / lam)``, over the last axis.
+
+    They maximise ``sum(q * losses) - lam * KL(q || uniform)``.
+
+    Args:
+        losses: Per-example losses, shape ``(..., N)``.
+        lam: A scalar, or one value for each leading index. It may be traced. ``inf`` weighs all
+            examples equally and ``0`` puts all weight on the largest losses.
+        where: Booleans that broadcast to ``losses``. Examples marked false get weight 0.
+
+    Returns:
+        Weights of shape ``(..., N)``, in float32 or wider.
+
+    >>> [round(q, 3) for q in dro_weights(jnp.array([0.0, 1.0, 2.0]), 1.0).tolist()]
+    [0.09, 0.245, 0.665]
+    """
+    _, gaps, counted = _gaps_to_maximum(losses, where)
+    return _weights(gaps, counted, lam)
+
+
+def dro_loss(
+    losses: ArrayLike,
+    lam: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    stop_gradient: bool = False,
+) -> Array:
+    """The robust loss ``L = sum(q * losses)`` with ``q = softmax(losses / lam)``.
+
+    Args:
+        losses: Per-example losses, shape ``(..., N)``.
+        lam: As in `dro_weights`. ``inf`` gives the mean and ``0`` the maximum.
+        where: Booleans that broadcast to ``losses``. Examples marked false affect neither the
+            value nor the gradient, even when they are NaN. With none left the loss is 0.
+        stop_gradient: Hold ``q`` fixed, so that example n's gradient is ``q[n]``. Otherwise it is
+            ``q[n] * (1 + (losses[n] - L) / lam)``, as in the DRE authors' code.
+
+    Returns:
+        The loss, shape ``(...)``, in float32 or wider.
+
+    >>> round(float(dro_loss(jnp.array([0.0, 1.0, 2.0]), 1.0)), 4)
+    1.5752
+    """
+    maximum, gaps, counted = _gaps_to_maximum(losses, where)
+    weights = _weights(gaps, counted, lam)
+    if stop_gradient:
+        weights = jax.lax.stop_gradient(weights)
+    # Summing gaps, not losses, keeps the gradient exact on tied losses at small λ.
+    above = jnp.sum(weights * jnp.broadcast_to(gaps, weights.shape), axis=-1)
+    return jnp.broadcast_to(maximum, above.shape) + above
+
+
+def dro_cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    lam: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    stop_gradient: bool = False,
+) -> Array:
+    """`dro_loss` of the softmax cross-entropies of a batch.
+
+    Args:
+        logits: Shape ``(..., N, C)``.
+        labels: Integer classes of shape ``(..., N)``, or floating-point target probabilities of
+            the logits' shape. A class outside ``[0, C)`` gives NaN unless ``where`` hides it.
+        lam: As in `dro_loss`.
+        where: Booleans that broadcast to ``(..., N)``, as in `dro_loss`.
+        stop_gradient: As in `dro_loss`.
+
+    Returns:
+        The loss, shape ``(...)``.
+
+    >>> logits = jnp.array([[2.0, 0.0], [0.0, 1.0]])
+    >>> round(float(dro_cross_entropy(logits, jnp.array([0, 0]), lam=10.0)), 4)
+    0.7552
+    """
+    logits, labels = _at_least_float32(logits), jnp.asarray(labels)
+    if logits.ndim < 2:
+        raise ValueError(f"logits must have shape (..., examples, classes), got {logits.shape}")
+    targets = _target_probabilities(labels, logits)
+    counted = _counted(where, logits.shape[:-1])[..., None]
+    # Hidden rows are replaced before the softmax, since 0 * NaN would poison the gradient.
+    log_probs = jax.nn.log_softmax(jnp.where(counted, logits, 0.0))
+    targets = jnp.where(counted, targets, 0.0)
+    losses = -jnp.sum(targets * jnp.where(targets == 0, 0.0, log_probs), axis=-1)
+    return dro_loss(losses, lam, where=where, stop_gradient=stop_gradient)
+
+
+def _target_probabilities(labels: Array, logits: Array) -> Array:
+    rows, classes = logits.shape[:-1], logits.shape[-1]
+    if jnp.issubdtype(labels.dtype, jnp.floating) and labels.shape == logits.shape:
+        return labels
+    if jnp.issubdtype(labels.dtype, jnp.integer) and labels.shape in (rows, rows[-1:]):
+        labels = jnp.broadcast_to(labels, rows).astype(jnp.int32)
+        known = (labels >= 0) & (labels < classes)
+        one_hot = jax.nn.one_hot(labels, classes, dtype=logits.dtype)
+        return jnp.where(known[..., None], one_hot, jnp.nan)
+    raise ValueError(
+        f"labels must be integers of shape {rows} or probabilities of shape {logits.shape}, "
+        f"got {labels.dtype} of shape {labels.shape}"
+    )
+
+
+def _at_least_float32(values: ArrayLike) -> Array:
+    array = jnp.asarray(values)
+    return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
+
+
+def _counted(where: ArrayLike | None, shape: tuple[int, ...]) -> Array:
+    mask = jnp.asarray(True if where is None else where, dtype=bool)
+    try:
+        return jnp.broadcast_to(mask, shape)
+    except ValueError:
+        raise ValueError(f"where has shape {mask.shape}, but the losses have {shape}") from None
+
+
+def _gaps_to_maximum(losses: ArrayLike, where: ArrayLike | None) -> tuple[Array, Array, Array]:
+    losses = _at_least_float32(losses)
+    if losses.ndim == 0:
+        raise ValueError("losses must hold one value an example; this is a single number")
+    counted = _counted(where, losses.shape)
+    maximum = jnp.max(jax.lax.stop_gradient(losses), axis=-1, where=counted, initial=-jnp.inf)
+    maximum = jnp.where(counted.any(axis=-1), maximum, 0.0)
+    return maximum, jnp.where(counted, losses - maximum[..., None], 0.0), counted
+
+
+def _weights(gaps: Array, counted: Array, lam: ArrayLike) -> Array:
+    if isinstance(lam, numbers.Real | np.ndarray) and not np.all(np.asarray(lam) >= 0):
+        raise ValueError(f"lam must be 0 or more (inf gives the mean), got {lam}")
+    lam = jnp.maximum(jnp.asarray(lam, dtype=gaps.dtype), _SMALLEST_LAM)
+    try:
+        gaps, counted, lam = jnp.broadcast_arrays(gaps, counted, lam[..., None])
+    except ValueError:
+        raise ValueError(
+            f"lam has shape {jnp.shape(lam)}; it must be a scalar or have shape {gaps.shape[:-1]}"
+        ) from None
+    unnormalised = jnp.where(counted, jnp.exp(gaps / lam), 0.0)
+    total = unnormalised.sum(axis=-1, keepdims=True)
+    return unnormalised / jnp.where(total > 0, total, 1.0)

@@ -1,0 +1,39 @@
+"""What the package raises and warns about."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in what the user gave. The command line prints its message and exits with 2."""
+
+
+class TrainingError(RuntimeError):
+    """A run cannot go on. The command line prints its message and exits with 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped training, after a checkpoint was saved."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+class DreWarning(UserWarning):
+    """The category of all warnings of this package."""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> UserError:
+    """The error for a name outside a table, with the nearest entry as a suggestion."""
+    choices = list(known)
+    nearest = difflib.get_close_matches(str(name), choices, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return UserError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+
+
+def abbreviated(items: Iterable[object], most: int = 10) -> str:
+    """The first few items of a list that may be long, for a message."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -1,0 +1,1 @@
+"""The jobs that tie the other layers together."""

@@ -1,0 +1,129 @@
+"""`fit` and `load`: one path for the command line, notebooks and tests."""
+
+import contextlib
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from dre_jax import terminal
+from dre_jax.config.loading import ConfigLike, read_config
+from dre_jax.config.schema import Config
+from dre_jax.deploy.ensemble import Ensemble
+from dre_jax.deploy.model_file import load_model
+from dre_jax.errors import UserError, unknown_name
+from dre_jax.experiment.finishing import finish
+from dre_jax.experiment.narration import announce, epoch_line
+from dre_jax.experiment.plan import Plan, make_plan
+from dre_jax.experiment.run_folder import RunFolder
+from dre_jax.files import PathLike, to_plain
+from dre_jax.methods.interface import State
+from dre_jax.report.console import show_results
+from dre_jax.training import checkpoints, tensorboard
+from dre_jax.training.loop import Hooks, Trainer
+from dre_jax.training.state import initial_state
+
+
+def fit(
+    config: ConfigLike = None,
+    workdir: PathLike | None = None,
+    *,
+    data: Any = None,
+    module: nn.Module | None = None,
+) -> Ensemble:
+    """Train, calibrate and evaluate an ensemble.
+
+    Args:
+        config: A preset's name, a config file, a ConfigDict, or a dictionary of the fields to
+            change, nested or dotted. By default the fields are chosen from the data.
+        workdir: The run folder. An unfinished run in it is resumed, and a finished one loaded.
+            Without it no run file is written.
+        data: In place of ``data.name``: a name or path, a pair ``(images, labels)``, or a
+            dictionary with the keys of a data ``.npz`` file.
+        module: Your own Flax module in place of ``model.name``. It is called as
+            ``module(images, train=...)``, and its ``kernel`` parameters are masked.
+    """
+    return run(read_config(config), workdir, data, module)
+
+
+def load(path: PathLike, *, module: nn.Module | None = None, engine: str = "auto") -> Ensemble:
+    """Open a finished run's folder, or a model file.
+
+    Args:
+        path: The folder or the ``model.safetensors``.
+        module: The Flax module, if the ensemble was trained on your own.
+        engine: ``auto`` or ``xla``.
+    """
+    if engine not in ("auto", "xla"):
+        raise unknown_name("engine", engine, ("auto", "xla"))
+    place = Path(path).expanduser()
+    if not place.exists():
+        raise UserError(f"There is no run folder or model file {place}.")
+    if not place.is_dir():
+        return load_model(place, module)
+    folder = RunFolder(place)
+    if not folder.model.exists():
+        advice = " Run its command again to finish it." if folder.config.exists() else ""
+        raise UserError(f"{place} holds no finished run: it has no {folder.model.name}.{advice}")
+    results = folder.read_results() if folder.is_finished() else None
+    return dataclasses.replace(load_model(folder.model, module), results=results)
+
+
+def run(
+    config: Config, workdir: PathLike | None, data: Any = None, module: nn.Module | None = None
+) -> Ensemble:
+    if config.train.tensorboard:
+        tensorboard.require(workdir)
+    plan = make_plan(config, data, module)
+    if workdir is None:
+        ensemble = _train(plan, None)
+    else:
+        ensemble = _train_in(plan, RunFolder(Path(workdir).expanduser()), module)
+    assert ensemble.results is not None
+    show_results(ensemble.results)
+    return ensemble
+
+
+def _train_in(plan: Plan, folder: RunFolder, module: nn.Module | None) -> Ensemble:
+    # A finished run is not locked, so that it stays untouched and may be read-only.
+    with contextlib.nullcontext() if folder.is_finished() else folder.locked():
+        folder.check_same_run(plan.trainer.config, plan.fingerprints)
+        if folder.is_finished():
+            terminal.say(f"{folder.path} holds this run, finished. It is left as it is.")
+            return load(folder.path, module=module)
+        if not folder.config.exists():
+            folder.write_config(plan.trainer.config, plan.fingerprints)
+        return _train(plan, folder)
+
+
+def _train(plan: Plan, folder: RunFolder | None) -> Ensemble:
+    trainer = plan.trainer
+    announce(plan)
+    step, state = _starting_point(trainer, folder)
+    history = folder.read_epochs() if folder else []
+
+    def epoch_done(record: dict[str, Any]) -> None:
+        history.append(to_plain(record))
+        if folder:
+            folder.append_epoch(record)
+            if trainer.config.train.tensorboard:
+                tensorboard.log_epoch(folder.tensorboard, history[-1])
+        terminal.say(epoch_line(record, trainer.epochs))
+
+    save = functools.partial(checkpoints.save, folder.checkpoints) if folder else None
+    with terminal.progress("Training", trainer.epochs * trainer.steps_per_epoch) as advance:
+        state = trainer.train(state, step, Hooks(advance, epoch_done, save))
+    return finish(plan, jax.device_get(trainer.final_variables(state)), history, folder)
+
+
+def _starting_point(trainer: Trainer, folder: RunFolder | None) -> tuple[int, State]:
+    restored = checkpoints.restore(folder.checkpoints) if folder else None
+    step, state = restored or (0, initial_state(trainer.config, trainer.network, trainer.method))
+    if folder:
+        folder.keep_epochs(step // trainer.steps_per_epoch)
+    if restored:
+        terminal.say(f"Resuming after step {step:,} of {trainer.epochs * trainer.steps_per_epoch:,}")
+    return step, state

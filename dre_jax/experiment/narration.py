@@ -1,0 +1,77 @@
+"""What a run tells its user before and during training."""
+
+import os
+from typing import Any
+
+from dre_jax import terminal, xla
+from dre_jax.errors import abbreviated
+from dre_jax.experiment.plan import Plan
+from dre_jax.training import hardware
+
+# A training step costs three forward passes; a CPU core manages about this many multiply-adds.
+_MULTIPLY_ADDS_PER_CORE_SECOND = 20e9
+_LONG_SECONDS = 6 * 3600
+
+
+def announce(plan: Plan) -> None:
+    trainer = plan.trainer
+    config, data, members = trainer.config, trainer.data, trainer.method.members
+    terminal.say(
+        f"Data: {config.data.name}; {len(data.train):,} training, {len(data.val or ()):,} "
+        f"validation and {len(data.test):,} test images of "
+        f"{' x '.join(map(str, data.train.image_shape))}; mean {_listed(config.data.mean)}, "
+        f"deviation {_listed(config.data.std)}"
+    )
+    terminal.say(f"Classes ({len(data.class_names)}): {abbreviated(data.class_names)}")
+    model = f"{config.model.name} ({config.model.stem} stem)"
+    if plan.backbone is None:
+        model = type(trainer.network.module).__name__
+    details = [f"{config.method.name}, {members} x {model}"]
+    if config.method.name != "dense":
+        share = 100 * config.method.density / members
+        details.append(f"{share:.3g}% of the weights each ({config.method.allocation})")
+    if config.method.name == "dre":
+        details.append(f"lam {_listed(config.method.lams)} ({config.method.lam_schedule})")
+    terminal.say(f"Model: {', '.join(details)}")
+    terminal.say(
+        f"Training: {trainer.epochs} epochs, batch {trainer.batch_size}, "
+        f"{hardware.compute_dtype(config.train.precision).name} on {hardware.device_name()}"
+    )
+    if hardware.has_unused_nvidia_gpu():
+        terminal.say(
+            "Warning: this machine has an NVIDIA GPU, but JAX does not see it and will use the "
+            'CPU. Install the cuda12 extra (pip install "jax[cuda12]"), and check JAX_PLATFORMS '
+            "and CUDA_VISIBLE_DEVICES."
+        )
+    if xla.on_cpu() and (seconds := _cpu_seconds(plan)) > _LONG_SECONDS:
+        terminal.say(
+            f"Warning: on this CPU the run will take roughly {terminal.duration(seconds)}. Use a "
+            "GPU, or the quick preset: --config cifar10_small."
+        )
+
+
+def epoch_line(record: dict[str, Any], epochs: int) -> str:
+    def each(key: str, form: str) -> str:
+        values = [member[key] for member in record["members"] if key in member]
+        if len(values) > 4:
+            return f"{min(values):{form}} to {max(values):{form}}"
+        return " ".join(f"{value:{form}}" for value in values)
+
+    parts = [f"epoch {record['epoch']:>{len(str(epochs))}}/{epochs}", f"loss {each('loss', '.3f')}"]
+    if validation := each("val_accuracy", ".1%"):
+        parts.append(f"validation {validation}")
+    else:
+        parts.append(f"training {each('accuracy', '.1%')}")
+    return "  ".join([*parts, terminal.duration(record["seconds"])])
+
+
+def _cpu_seconds(plan: Plan) -> float:
+    trainer = plan.trainer
+    images = trainer.epochs * len(trainer.data.train) * trainer.method.members
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    rate = _MULTIPLY_ADDS_PER_CORE_SECOND * (cores or 1)
+    return 3 * sum(trainer.network.multiply_adds.values()) * images / rate
+
+
+def _listed(values: tuple[float, ...] | None) -> str:
+    return ", ".join(f"{value:g}" for value in values or ())

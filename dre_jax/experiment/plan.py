@@ -1,0 +1,126 @@
+"""From a config to everything that a run needs, with every choice made and checked."""
+
+import hashlib
+import math
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+
+from dre_jax.calibration.calibrator import Recipe
+from dre_jax.config.fields import updated, with_defaults
+from dre_jax.config.schema import Config
+from dre_jax.data.dataset import TrainingData
+from dre_jax.data.preprocess import Preprocessing, channel_statistics
+from dre_jax.errors import UserError, unknown_name
+from dre_jax.experiment.datasets import load_training_data
+from dre_jax.methods.table import METHODS
+from dre_jax.models.backbones import BACKBONES, Backbone
+from dre_jax.models.network import Network
+from dre_jax.training.loop import Trainer
+
+# Defaults for data of any size: about this many steps, within a range of epochs.
+_STEPS = 3000
+_EPOCHS = (10, 100)
+
+
+class Plan(NamedTuple):
+    trainer: Trainer
+    backbone: Backbone | None  # None for a user's own module.
+    recipe: Recipe
+    fingerprints: dict[str, str | None]
+
+
+def make_plan(config: Config, data: Any = None, module: nn.Module | None = None) -> Plan:
+    for kind, name, table in (
+        ("method.name", config.method.name, METHODS),
+        ("model.name", config.model.name, BACKBONES),
+    ):
+        if name not in table:
+            raise unknown_name(kind, name, table)
+    entry = METHODS[config.method.name]
+    config = with_defaults(config, {"method.members": entry.default_members(config.method)})
+    config, splits = load_training_data(config, data)
+    config = _completed(config, splits)
+    recipe = Recipe(config.eval.pooling, str(config.eval.order), config.eval.calibrator)
+    recipe.check()
+
+    classes, backbone = len(splits.class_names), None
+    if module is None:
+        model = config.model
+        backbone = Backbone(model.name, classes, entry.trains_weights, model.width, model.stem)
+    network = Network(
+        backbone.build() if backbone else module,  # type: ignore[arg-type]
+        _preprocessing(config, splits),
+        classes,
+    )
+    if module is not None:
+        network.check()
+    fingerprints = {
+        "data": splits.fingerprint(),
+        "module": None if backbone else _module_fingerprint(network),
+    }
+    trainer = Trainer(config, splits, network, entry.build(config, network))
+    return Plan(trainer, backbone, recipe, fingerprints)
+
+
+def _completed(config: Config, data: TrainingData) -> Config:
+    """The config with the fields that were left open chosen from the data."""
+    height, width, _ = data.train.image_shape
+    side = config.augment.resized_crop or min(height, width)
+    examples = len(data.train)
+    batch_size = config.train.batch_size or (32 if examples < 5000 else 64)
+    epochs = round(_STEPS / math.ceil(examples / batch_size))
+    mean, std = channel_statistics(data.train)
+    config = with_defaults(
+        config,
+        {
+            "data.mean": mean,
+            "data.std": std,
+            "augment.pad": 0 if config.augment.resized_crop else side // 16,
+            "model.stem": _stem(config.model.name, side),
+            "train.batch_size": batch_size,
+            "train.epochs": min(max(epochs, _EPOCHS[0]), _EPOCHS[1]),
+            "eval.order": "pool" if data.val is None else "pool_then_calibrate",
+        },
+    )
+    if config.eval.order != "pool" and data.val is None:
+        raise UserError(
+            f"eval.order={config.eval.order} fits on validation data, and this run has none. Set "
+            "data.val_size, or eval.order=pool."
+        )
+    channels = data.train.image_shape[-1]
+    for name in ("mean", "std"):
+        values = getattr(config.data, name)
+        if len(values) not in (1, channels):
+            raise UserError(
+                f"data.{name} has {len(values)} values, but the images have {channels} channel(s). "
+                "Set it to None to have it measured."
+            )
+        config = updated(config, {f"data.{name}": values * (channels // len(values))})
+    return config
+
+
+def _stem(model: str, side: int) -> str:
+    # The small ResNet has one stage fewer, and so must shrink its input sooner.
+    strided_from = 24 if model == "resnet8" else 48
+    return "cifar" if side < strided_from else "strided" if side < 2 * strided_from else "imagenet"
+
+
+def _preprocessing(config: Config, data: TrainingData) -> Preprocessing:
+    assert config.data.mean is not None
+    assert config.data.std is not None
+    return Preprocessing(
+        data.train.image_shape, config.data.mean, config.data.std, config.augment.resized_crop
+    )
+
+
+def _module_fingerprint(network: Network) -> str:
+    shapes = jax.tree.map(lambda leaf: str(leaf.shape), network.shapes)
+    # Functions among the attributes have no stable text, so only plain values count.
+    plain = {
+        name: value
+        for name, value in sorted(vars(network.module).items())
+        if isinstance(value, bool | int | float | str) and not name.startswith("_")
+    }
+    return hashlib.sha256(ascii((tuple(shapes), plain)).encode()).hexdigest()

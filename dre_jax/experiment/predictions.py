@@ -1,0 +1,93 @@
+"""predictions.npz: an ensemble's logits on a test split, and maybe on a validation split."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dre_jax.errors import UserError
+from dre_jax.files import check_version, open_npz, texts, write_npz
+from dre_jax.metrics.inputs import (
+    SMALLEST_PROBABILITY,
+    checked_labels,
+    checked_logits,
+    checked_probs,
+)
+
+FORMAT_VERSION = 1
+
+
+class Scored(NamedTuple):
+    logits: np.ndarray  # (members, examples, classes)
+    labels: np.ndarray
+
+
+class Predictions(NamedTuple):
+    test: Scored
+    val: Scored | None
+    class_names: tuple[str, ...]
+
+
+def write_predictions(predictions: Predictions, path: Path) -> None:
+    arrays = predictions.test._asdict() | {"class_names": np.array(predictions.class_names)}
+    if predictions.val is not None:
+        arrays |= {"val_logits": predictions.val.logits, "val_labels": predictions.val.labels}
+    write_npz(path, {"format_version": np.array(FORMAT_VERSION), **arrays})
+
+
+def read_predictions(path: Path) -> Predictions:
+    with open_npz(path) as arrays:
+        # Files that users make need no version.
+        if "format_version" in arrays:
+            check_version(path, arrays["format_version"].tolist(), FORMAT_VERSION)
+        try:
+            return _predictions(arrays)
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None
+
+
+def _predictions(arrays: Mapping[str, np.ndarray]) -> Predictions:
+    test = _scored(arrays, "")
+    has_val = any(f"val_{name}" in arrays for name in ("logits", "probs", "labels"))
+    val = _scored(arrays, "val_") if has_val else None
+    members, _, classes = test.logits.shape
+    if val is not None and val.logits.shape[::2] != (members, classes):
+        raise UserError(
+            f"{_score_name(arrays, 'val_')} has {val.logits.shape[0]} members and "
+            f"{val.logits.shape[2]} classes, but {_score_name(arrays, '')} has {members} and "
+            f"{classes}."
+        )
+    names = arrays.get("class_names", np.arange(classes))
+    if names.shape != (classes,):
+        raise UserError(f"class_names has shape {names.shape}, but there are {classes} classes.")
+    return Predictions(test, val, texts(names))
+
+
+def _score_name(arrays: Mapping[str, np.ndarray], prefix: str) -> str:
+    names = [prefix + kind for kind in ("logits", "probs") if prefix + kind in arrays]
+    if len(names) != 1 or prefix + "labels" not in arrays:
+        raise UserError(
+            f"it needs {prefix}labels and exactly one of {prefix}logits and {prefix}probs. It "
+            f"holds: {', '.join(arrays) or 'nothing'}."
+        )
+    return names[0]
+
+
+def _scored(arrays: Mapping[str, np.ndarray], prefix: str) -> Scored:
+    name = _score_name(arrays, prefix)
+    scores, labels = arrays[name], arrays[prefix + "labels"]
+    if scores.ndim < 2 or scores.shape[-1] < 2:
+        raise UserError(
+            f"{name} has shape {scores.shape}; it needs (members, examples, classes) or (examples, "
+            "classes), with a column for each of at least two classes."
+        )
+    ndim = min(scores.ndim, 3)
+    if name.endswith("probs"):
+        scores = checked_probs(scores, name, ndim)
+        scores = np.log(np.maximum(scores, SMALLEST_PROBABILITY, out=scores), out=scores)
+    scores = checked_logits(scores, name, ndim)
+    if labels.ndim == 2 and labels.shape[1] == 1:  # As Keras has them.
+        labels = labels[:, 0]
+    labels = checked_labels(labels, scores, prefix + "labels", name)
+    return Scored(scores if ndim == 3 else scores[None], labels)

@@ -1,0 +1,112 @@
+"""Atomic writes, strict JSON, .npz files and format versions."""
+
+import contextlib
+import json
+import math
+import os
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from dre_jax.errors import UserError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """A binary file that replaces ``path`` only once it is whole."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode("utf-8", "backslashreplace"))
+
+
+def to_plain(value: Any) -> Any:
+    """``value`` as strict JSON has it: infinity is the string "inf" and NaN is None."""
+    if isinstance(value, Mapping):
+        return {str(key): to_plain(item) for key, item in value.items()}
+    if hasattr(value, "__array__"):
+        return to_plain(np.asarray(value).tolist())
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    return json.dumps(to_plain(value), indent=indent, allow_nan=False)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, to_json(value, indent=2) + "\n")
+
+
+def read_json(path: Path, newest_version: int) -> dict[str, Any]:
+    """Read one of our JSON files, refusing a damaged one or one from a later release."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from None
+    version = content.get("format_version") if isinstance(content, dict) else None
+    check_version(path, version, newest_version)
+    return content
+
+
+def check_version(path: Path, version: object, newest: int) -> None:
+    if not isinstance(version, int):
+        raise UserError(f"{path} was not written by dre_jax: it has no format version.")
+    if version > newest:
+        raise UserError(
+            f"{path} has format version {version}, and this release of dre_jax reads up to "
+            f"{newest}. Upgrade dre_jax to open it."
+        )
+
+
+def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
+    with atomic_write(path) as file:
+        np.savez(file, **arrays)
+
+
+@contextlib.contextmanager
+def open_npz(path: Path) -> Iterator[Mapping[str, np.ndarray]]:
+    """The arrays of an .npz file, each read when asked for. Nothing is unpickled."""
+    if not path.is_file():
+        raise UserError(f"There is no file {path}.")
+    if not zipfile.is_zipfile(path):
+        raise UserError(f"{path} is truncated, or not an .npz file as numpy.savez writes them.")
+    with _Npz(path) as arrays:  # type: ignore[arg-type]
+        yield arrays
+
+
+class _Npz(np.lib.npyio.NpzFile):
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return np.asarray(super().__getitem__(name))
+        except (ValueError, OSError, EOFError, MemoryError, zlib.error, zipfile.BadZipFile) as error:
+            cause = str(error)
+            if "allow_pickle" in cause:
+                cause = "it holds Python objects. Save it as numbers, or as text with astype(str)"
+            raise UserError(f"The array {name} cannot be read: {cause}.") from None
+
+
+def texts(array: np.ndarray) -> tuple[str, ...]:
+    """An array's entries as text, whether it holds text, bytes or numbers."""
+    items = array.tolist()
+    return tuple(i.decode(errors="replace") if isinstance(i, bytes) else str(i) for i in items)

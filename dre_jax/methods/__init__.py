@@ -1,0 +1,1 @@
+"""Training methods: one file per family, and one entry each in `table`."""

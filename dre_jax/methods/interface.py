@@ -1,0 +1,106 @@
+"""What a training method is: a few pure functions of one member, and its phases."""
+
+import enum
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from dre_jax.config.schema import Config, MethodConfig
+from dre_jax.methods.schedules import Schedule, learning_rate_schedule
+from dre_jax.models.network import Network
+from dre_jax.sparsity.tree import Arrays
+
+
+class Member(NamedTuple):
+    """One member's training state. Several are held as one with a leading member axis."""
+
+    id: Array
+    trained: Arrays  # What the optimiser changes: scores or weights.
+    velocity: Arrays
+    batch_stats: Arrays
+    extras: Arrays  # The method's own: λ, masks, weight averages, example weights.
+    totals: Arrays  # Sums over the current epoch.
+
+
+class State(NamedTuple):
+    shared: Arrays  # Read by all members and never trained.
+    members: Member
+
+
+class Clock(NamedTuple):
+    """Where training stands. It is traced, so one compiled step serves all phases."""
+
+    step: np.int32  # Counted over the whole run.
+    phase: np.int32
+    progress: np.float32  # The share of the phase that is done,
+    epoch_progress: np.float32  # and the same in whole epochs.
+    learning_rate: np.float32
+
+
+class Moment(NamedTuple):
+    """What a method may know about the step in progress."""
+
+    clock: Clock
+    key: Array  # For the method's own randomness.
+    rows: Array  # The batch's indices into the training split.
+
+
+# Gives the logits (members, examples, classes) of the training split, and its labels.
+PredictTrainingSet = Callable[[State], tuple[np.ndarray, np.ndarray]]
+
+
+class Phase(NamedTuple):
+    """A stretch of epochs with one learning-rate schedule."""
+
+    epochs: int
+    learning_rate: Schedule
+    # Which members train. None is all of them; boosting names one at a time.
+    slots: tuple[int, ...] | None = None
+    # Runs on all members after the last epoch: prune, rewind, average, reweigh examples.
+    finish: Callable[[State, PredictTrainingSet], State] | None = None
+
+
+class Method(NamedTuple):
+    members: int
+    phases: tuple[Phase, ...]
+    # () -> shared
+    init_shared: Callable[[], Arrays]
+    # (member id, its place in this run) -> trained, extras
+    init_member: Callable[[Array, Array], tuple[Arrays, Arrays]]
+    # (shared, member, moment) -> the backbone's parameters. The moment is None in prediction.
+    weights: Callable[[Arrays, Member, Moment | None], Arrays]
+    # (per-example losses, member, moment) -> the objective, and figures to log
+    loss: Callable[[Array, Member, Moment], tuple[Array, Arrays]]
+    # (member after the optimiser's step, dense gradient of the weights, moment) -> member
+    update: Callable[[Member, Arrays, Moment], Member] = lambda member, gradients, moment: member
+
+
+class Entry(NamedTuple):
+    """A row of the table of methods."""
+
+    build: Callable[[Config, Network], Method]
+    default_members: Callable[[MethodConfig], int]
+    trains_weights: bool  # Such methods get a backbone with affine BatchNorm and a bias.
+
+
+class Stream(enum.IntEnum):
+    """Independent uses of the seed. Changing a number changes every run's result."""
+
+    SHARED = 0
+    MEMBER = 1
+    STEP = 2
+
+
+def key_for(seed: int, stream: Stream, *indices: Array | np.integer | int) -> Array:
+    key = jax.random.key(seed)
+    for index in (int(stream), *indices):
+        key = jax.random.fold_in(key, index)
+    return key
+
+
+def single_phase(config: Config) -> tuple[Phase]:
+    assert config.train.epochs is not None
+    return (Phase(config.train.epochs, learning_rate_schedule(config.train)),)

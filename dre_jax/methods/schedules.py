@@ -1,0 +1,46 @@
+"""Schedules of the learning rate and of λ."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from dre_jax.config.schema import TrainConfig
+
+# A function of the share of the phase that is done, counted in steps and in whole epochs.
+Schedule = Callable[[float, float], float]
+
+_WARM_UP_SHARE = 0.3
+_ONE_CYCLE_START = 1 / 25
+
+
+def _cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+def _one_cycle(progress: float) -> float:
+    if progress < _WARM_UP_SHARE:
+        return 1 - (1 - _ONE_CYCLE_START) * _cosine(progress / _WARM_UP_SHARE)
+    return _cosine((progress - _WARM_UP_SHARE) / (1 - _WARM_UP_SHARE))
+
+
+_SHAPES: Mapping[str, Schedule] = {
+    "cosine": lambda by_step, by_epoch: _cosine(by_step),
+    "cosine_by_epoch": lambda by_step, by_epoch: _cosine(by_epoch),
+    "one_cycle": lambda by_step, by_epoch: _one_cycle(by_step),
+    "constant": lambda by_step, by_epoch: 1.0,
+}
+
+
+def learning_rate_schedule(config: TrainConfig) -> Schedule:
+    shape = _SHAPES[config.schedule]
+    return lambda by_step, by_epoch: config.learning_rate * shape(by_step, by_epoch)
+
+
+def scheduled_lam(lam: Array, schedule: str, epoch_progress: ArrayLike) -> Array:
+    if schedule == "constant":
+        return lam
+    # This is (1 + cos(πp)) / 2, in a form that never rounds to 0, which times inf is NaN.
+    return lam * jnp.cos(jnp.pi / 2 * jnp.asarray(epoch_progress)) ** 2

@@ -1,0 +1,59 @@
+"""Metrics on probabilities: arrays in, numbers out.
+
+``probs`` has shape (examples, classes), ``member_probs`` (members, examples, classes) and
+``labels`` (examples,). Traced arguments are computed in JAX, so most functions work under `jit`;
+concrete ones are checked and computed in NumPy.
+"""
+
+from dre_jax.metrics.binned import (
+    classwise_ece,
+    confidence_gap,
+    ece,
+    max_calibration_error,
+    reliability,
+)
+from dre_jax.metrics.detection import (
+    auroc,
+    average_precision,
+    f_score_curve,
+    fpr_at_95_tpr,
+    median_entropy_gap,
+)
+from dre_jax.metrics.diversity import disagreement, entropy, mask_overlap, mutual_information
+from dre_jax.metrics.sampling import bootstrap_intervals, ece_if_calibrated
+from dre_jax.metrics.scores import (
+    accuracy,
+    brier,
+    deviation_decomposition,
+    deviation_from_calibration,
+    nll,
+    top_k_accuracy,
+)
+from dre_jax.metrics.selective import aurc, risk_coverage
+
+__all__ = [
+    "accuracy",
+    "aurc",
+    "auroc",
+    "average_precision",
+    "bootstrap_intervals",
+    "brier",
+    "classwise_ece",
+    "confidence_gap",
+    "deviation_decomposition",
+    "deviation_from_calibration",
+    "disagreement",
+    "ece",
+    "ece_if_calibrated",
+    "entropy",
+    "f_score_curve",
+    "fpr_at_95_tpr",
+    "mask_overlap",
+    "max_calibration_error",
+    "median_entropy_gap",
+    "mutual_information",
+    "nll",
+    "reliability",
+    "risk_coverage",
+    "top_k_accuracy",
+]

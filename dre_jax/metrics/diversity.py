@@ -1,0 +1,48 @@
+"""Uncertainty, and how much an ensemble's members differ."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from dre_jax.metrics.inputs import SMALLEST_PROBABILITY, AnyArray, checked_probs, namespace
+
+
+def entropy(probs: AnyArray) -> AnyArray:
+    """Each example's entropy in nats, shape (examples,)."""
+    probs = checked_probs(probs)
+    xp = namespace(probs)
+    return -(probs * xp.log(xp.maximum(probs, SMALLEST_PROBABILITY))).sum(axis=-1)
+
+
+def mutual_information(member_probs: AnyArray) -> AnyArray:
+    """The entropy of the mean minus the members' mean entropy, shape (examples,)."""
+    member_probs = checked_probs(member_probs, "member_probs", ndim=3)
+    own = sum(entropy(probs) for probs in member_probs) / len(member_probs)
+    return namespace(member_probs).maximum(entropy(member_probs.mean(axis=0)) - own, 0)
+
+
+def disagreement(member_probs: AnyArray) -> AnyArray:
+    """The share of examples on which two members' labels differ, averaged over pairs.
+
+    It is NaN for a single member.
+    """
+    return example_disagreement(member_probs).mean()
+
+
+def example_disagreement(member_probs: AnyArray) -> AnyArray:
+    """For each example, the share of member pairs whose labels differ."""
+    votes = checked_probs(member_probs, "member_probs", ndim=3).argmax(axis=-1)
+    differing = sum((votes != own[None]).sum(axis=0) for own in votes)
+    return differing / (len(votes) * (len(votes) - 1) or np.nan)
+
+
+def mask_overlap(masks: Sequence[AnyArray]) -> AnyArray:
+    """The weights that two members both keep over those that either keeps, averaged over pairs.
+
+    ``masks`` has one array a member, non-zero where a weight is kept. It is NaN for one member.
+    """
+    xp = namespace(masks, *masks)
+    kept = [xp.asarray(mask) != 0 for mask in masks]
+    ratios = [(a & b).sum() / (a | b).sum() for a, b in itertools.combinations(kept, 2)]
+    return xp.stack(ratios).mean() if ratios else np.nan

@@ -1,0 +1,78 @@
+"""How much of a figure is sampling noise. These take concrete arrays only."""
+
+import numpy as np
+
+from dre_jax.metrics.binned import Binning, bin_index
+from dre_jax.metrics.inputs import AnyArray, checked_probs, top_label
+from dre_jax.metrics.scores import example_brier, example_nll
+
+_DRAWS = 200
+_Z_95 = 1.959964
+
+
+def bootstrap_intervals(
+    probs: AnyArray, labels: AnyArray, *, bins: int = 15, resamples: int = 500, seed: int = 0
+) -> dict[str, tuple[float, float]]:
+    """95% intervals of accuracy, ece, nll, brier and confidence_gap, by resampling examples.
+
+    Resampling adds noise to the bins and so inflates the ECE; its interval is shifted back by
+    that inflation.
+    """
+    confidence, correct = top_label(probs, labels)
+    gaps, index = confidence - correct, bin_index(confidence, bins, "equal_width")
+    means = {
+        "accuracy": correct,
+        "nll": example_nll(probs, labels),
+        "brier": example_brier(probs, labels),
+        "confidence_gap": gaps,
+    }
+    columns, count = np.stack(list(means.values())).astype(float), len(gaps)
+
+    def figures(repeats: np.ndarray) -> np.ndarray:
+        error = abs(np.bincount(index, repeats * gaps)).sum()
+        return np.append(np.einsum("fn,n->f", columns, repeats), error) / count
+
+    random = np.random.default_rng(seed)
+    draws = (random.integers(count, size=count) for _ in range(resamples))
+    samples = np.stack([figures(np.bincount(draw, minlength=count) * 1.0) for draw in draws])
+    inflation = samples[:, -1].mean() - figures(np.ones(count))[-1]
+    samples[:, -1] = np.maximum(samples[:, -1] - inflation, 0)
+    low, high = np.quantile(samples, [0.025, 0.975], axis=0).tolist()
+    return dict(zip([*means, "ece"], zip(low, high, strict=True), strict=True))
+
+
+def ece_if_calibrated(
+    probs: AnyArray, *, bins: int = 15, binning: Binning = "equal_width", seed: int = 0
+) -> float:
+    """The ECE that a perfectly calibrated model with these confidences would show on average.
+
+    A finite sample never shows 0. An ECE near this value is no evidence of miscalibration.
+    """
+    return float(calibrated_eces(probs, bins, binning, seed).mean())
+
+
+def calibrated_eces(probs: AnyArray, bins: int, binning: Binning, seed: int = 0) -> np.ndarray:
+    """ECEs of draws in which each prediction is right with exactly its confidence."""
+    confidence = checked_probs(probs).max(axis=-1)
+    return _simulate(confidence, bin_index(confidence, bins, binning), _DRAWS, seed)
+
+
+def classwise_ece_if_calibrated(probs: AnyArray, bins: int) -> float:
+    probs = checked_probs(probs)
+    classes = probs.shape[-1]
+    index = bin_index(probs, bins, "equal_width") + bins * np.arange(classes)
+    return float(_simulate(probs.ravel(), index.ravel(), max(2, _DRAWS // classes), 0).mean())
+
+
+def wilson_interval(share: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The 95% interval of a share seen in ``count`` examples. It is not a point at 0 or 1."""
+    pull = _Z_95**2 / count
+    centre = (share + pull / 2) / (1 + pull)
+    half = np.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    return np.minimum(centre - half, share), np.maximum(centre + half, share)
+
+
+def _simulate(chances: np.ndarray, index: np.ndarray, draws: int, seed: int) -> np.ndarray:
+    random = np.random.default_rng(seed)
+    outcomes = (random.random(len(chances)) < chances for _ in range(draws))
+    return np.array([abs(np.bincount(index, chances - o)).sum() for o in outcomes]) / len(chances)

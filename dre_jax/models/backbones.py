@@ -1,0 +1,32 @@
+"""The table of backbones."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import flax.linen as nn
+
+from dre_jax.models.resnet import ResNet
+
+BACKBONES: Mapping[str, Callable[..., nn.Module]] = {
+    "resnet8": partial(ResNet, blocks=(1, 1, 1), width=32),
+    "resnet18": partial(ResNet, blocks=(2, 2, 2, 2)),
+    "resnet34": partial(ResNet, blocks=(3, 4, 6, 3)),
+    "resnet50": partial(ResNet, blocks=(3, 4, 6, 3), bottleneck=True),
+    "resnet101": partial(ResNet, blocks=(3, 4, 23, 3), bottleneck=True),
+    "resnet152": partial(ResNet, blocks=(3, 8, 36, 3), bottleneck=True),
+}
+
+
+class Backbone(NamedTuple):
+    """One of our backbones as plain data. Options left at None are the backbone's own."""
+
+    name: str
+    classes: int
+    affine: bool = False
+    width: int | None = None
+    stem: str | None = None
+
+    def build(self) -> nn.Module:
+        options = {key: value for key, value in self._asdict().items() if value is not None}
+        return BACKBONES[options.pop("name")](**options)

@@ -1,0 +1,1 @@
+"""Sparsity as a function on a parameter tree: masks, density per layer, counts."""

@@ -1,0 +1,90 @@
+"""Terminal output. Nothing is read as markup, so users' text stays text."""
+
+import contextlib
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PLAIN_LINE_SECONDS = 60.0
+_WIDTH_WITHOUT_TERMINAL = 120
+
+Advance = Callable[[float], None]
+
+_console = Console(markup=False, highlight=False, emoji=False)
+
+
+def printable(text: str) -> str:
+    """``text`` with control characters, such as terminal escapes, spelt out."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def say(text: str = "") -> None:
+    # A log file on Windows may not be able to hold every character.
+    encoding = _console.encoding
+    text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    _console.print(text, soft_wrap=True)
+
+
+def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Print a table whose first column is text and whose others are figures."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for index, title in enumerate(header):
+        table.add_column(Text(title), justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    if not (_console.is_terminal or _console.is_jupyter):
+        _console.width = _WIDTH_WITHOUT_TERMINAL
+    _console.print(table)
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 1.5 * length:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+@contextlib.contextmanager
+def progress(label: str, total: float) -> Iterator[Advance]:
+    """Yields a function that takes the amount done so far.
+
+    A terminal or notebook gets a bar with the time remaining; a log gets a line a minute.
+    """
+    first: list[tuple[float, float]] = []
+    last_line = time.monotonic()
+
+    def remaining(done: float) -> str:
+        # The rate is taken from the first report on, which leaves out compilation.
+        if not first:
+            first.append((time.monotonic(), done))
+        since, done_then = first[0]
+        if done <= done_then:
+            return ""
+        return f"{duration((time.monotonic() - since) * (total - done) / (done - done_then))} left"
+
+    def print_line(done: float) -> None:
+        nonlocal last_line
+        left = remaining(done)
+        if left and time.monotonic() - last_line >= _PLAIN_LINE_SECONDS:
+            last_line = time.monotonic()
+            say(f"{label}: {done / total:.0%}, {left}")
+
+    if not (_console.is_terminal or _console.is_jupyter):
+        yield print_line
+        return
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TextColumn("{task.fields[left]}"),
+    )
+    with Progress(*columns, console=_console, transient=True, refresh_per_second=2) as bar:
+        task = bar.add_task(printable(label), total=total, left="")
+        yield lambda done: bar.update(task, completed=done, left=remaining(done))

@@ -1,0 +1,1 @@
+"""The one training step, loop and checkpoint path that all methods share."""

@@ -1,0 +1,55 @@
+"""Each member's data order, and getting its batches onto the device."""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import jax
+import numpy as np
+from jax import Array
+
+from dre_jax.data.dataset import Split
+from dre_jax.training.step import Batch
+
+_RESIDENT_SHARE = 0.25
+_RESIDENT_BYTES_ON_CPU = 1 << 29
+_BATCHES_AHEAD = 4
+
+# Turns a stream of index arrays into a stream of batches of the same leading shape.
+Feeder = Callable[[Iterable[np.ndarray]], Iterator[Batch]]
+
+
+def epoch_order(seed: int, member_id: int, epoch: int, examples: int) -> np.ndarray:
+    return np.random.RandomState([seed, member_id, epoch]).permutation(examples).astype(np.int32)
+
+
+def make_feeder(split: Split) -> Feeder:
+    """A feeder that holds the split on the device if it fits, and else prefetches batches."""
+    if len(split) * split.image_bytes > _resident_limit():
+        return lambda indices: _prefetched(split, indices)
+    images, labels = jax.device_put((split.images(), split.labels))
+    return lambda indices: (_gather(images, labels, rows) for rows in indices)
+
+
+def _resident_limit() -> float:
+    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return _RESIDENT_SHARE * memory if memory else _RESIDENT_BYTES_ON_CPU
+
+
+@jax.jit
+def _gather(images: Array, labels: Array, rows: Array) -> Batch:
+    return Batch(images[rows], labels[rows], rows)
+
+
+def _prefetched(split: Split, indices: Iterable[np.ndarray]) -> Iterator[Batch]:
+    def read(rows: np.ndarray) -> Batch:
+        return Batch(*jax.device_put((split.images(rows), split.labels[rows], rows)))
+
+    with ThreadPoolExecutor(2) as readers:
+        ahead: collections.deque[Future[Batch]] = collections.deque()
+        for rows in indices:
+            ahead.append(readers.submit(read, rows))
+            if len(ahead) > _BATCHES_AHEAD:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()

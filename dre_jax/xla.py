@@ -1,0 +1,33 @@
+"""Compiler settings that depend on the device."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+# XLA's CPU backend hands convolutions to YNNPACK, whose weight gradients run several times
+# slower than Eigen's. This leaves it only matrix products and sums.
+_CPU_OPTIONS = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+}
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def tuned_jit(function: Callable[..., Any], **jit_arguments: Any) -> Any:
+    """`jax.jit` with our settings, which affect this function alone."""
+    return jax.jit(function, compiler_options=_compiler_options(), **jit_arguments)
+
+
+@functools.cache
+def _compiler_options() -> dict[str, Any] | None:
+    if not on_cpu():
+        return None
+    try:
+        jax.jit(lambda: 0, compiler_options=_CPU_OPTIONS).lower().compile()
+    except jax.errors.JaxRuntimeError:  # The option is experimental, so a JAX may lack it.
+        return None
+    return _CPU_OPTIONS
