@@ -99,7 +99,14 @@ class _Npz(np.lib.npyio.NpzFile):
     def __getitem__(self, name: str) -> Any:
         try:
             return np.asarray(super().__getitem__(name))
-        except (ValueError, OSError, EOFError, MemoryError, zlib.error, zipfile.BadZipFile) as error:
+        except (
+            ValueError,
+            OSError,
+            EOFError,
+            MemoryError,
+            zlib.error,
+            zipfile.BadZipFile,
+        ) as error:
             cause = str(error)
             if "allow_pickle" in cause:
                 cause = "it holds Python objects. Save it as numbers, or as text with astype(str)"

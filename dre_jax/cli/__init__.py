@@ -4,10 +4,10 @@ import argparse
 from typing import NoReturn
 
 import dre_jax
-from dre_jax.cli import train
+from dre_jax.cli import calibrate, train
 from dre_jax.errors import UserError, unknown_name
 
-_COMMANDS = {"train": train}
+_COMMANDS = {"train": train, "calibrate": calibrate}
 
 
 class _Parser(argparse.ArgumentParser):

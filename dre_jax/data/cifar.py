@@ -64,7 +64,9 @@ def read_cifar(layout: Layout, root: Path) -> Dataset:
     binary = folder.name == layout.folders[0]
     read = _read_binary if binary else _read_pickled
     try:
-        parts = {name: read(folder, name, layout) for name in (*layout.train_files, layout.test_file)}
+        parts = {
+            name: read(folder, name, layout) for name in (*layout.train_files, layout.test_file)
+        }
         names = _class_names(folder / layout.names_files[not binary], layout)
     except FileNotFoundError as error:
         raise UserError(f"{error.filename} is missing. {_mend(folder)}") from None

@@ -15,6 +15,7 @@ from dre_jax.errors import TrainingError
 from dre_jax.experiment.assessment import Figures, assess
 from dre_jax.experiment.plan import Plan
 from dre_jax.experiment.predictions import Predictions, Scored, write_predictions
+from dre_jax.experiment.reporting import write_mistakes, write_report
 from dre_jax.experiment.run_folder import RunFolder
 from dre_jax.files import to_plain, write_json
 from dre_jax.models.network import Variables
@@ -47,12 +48,15 @@ def finish(
         "seconds": round(sum(record["seconds"] for record in history), 1),
     }
     results["sparsity"] = _sparsity(ensemble)
+    results = to_plain(results)
     ensemble = dataclasses.replace(
-        ensemble, calibrator=calibrator, conformal=conformal, results=to_plain(results)
+        ensemble, calibrator=calibrator, conformal=conformal, results=results
     )
     if folder:
         write_predictions(predictions, folder.predictions)
         save_model(ensemble, folder.model)
+        write_mistakes(folder, data.test, calibrator.predict_proba(predictions.test.logits))
+        write_report(folder, results, calibrator)
         write_json(folder.results, results)
     return ensemble
 
@@ -76,7 +80,9 @@ def _sparsity(ensemble: Ensemble) -> Figures:
         for path, multiply_adds in ensemble.network.multiply_adds.items()
     ]
     masks = [
-        np.concatenate([np.ravel(member.params[path] != 0) for path in ensemble.network.multiply_adds])
+        np.concatenate(
+            [np.ravel(member.params[path] != 0) for path in ensemble.network.multiply_adds]
+        )
         for member in ensemble.members
     ]
     return {

@@ -125,5 +125,7 @@ def _starting_point(trainer: Trainer, folder: RunFolder | None) -> tuple[int, St
     if folder:
         folder.keep_epochs(step // trainer.steps_per_epoch)
     if restored:
-        terminal.say(f"Resuming after step {step:,} of {trainer.epochs * trainer.steps_per_epoch:,}")
+        terminal.say(
+            f"Resuming after step {step:,} of {trainer.epochs * trainer.steps_per_epoch:,}"
+        )
     return step, state

@@ -72,7 +72,9 @@ class RunFolder:
                 f"Another run is live in {self.path}. Wait for it, or stop it. {_ELSEWHERE}"
             ) from None
         except OSError as error:
-            raise UserError(f"Cannot write in {self.path}: {error.strerror}. {_ELSEWHERE}") from None
+            raise UserError(
+                f"Cannot write in {self.path}: {error.strerror}. {_ELSEWHERE}"
+            ) from None
         try:
             yield
         finally:

@@ -1,2 +1,23 @@
-def show_results(results):
-    for k,v in [*enumerate(results["test"]["members"]),*results["methods"].items()]: print(k,[round(v[n],4) for n in ("accuracy","ece","nll")])
+"""Results in the terminal."""
+
+from dre_jax import terminal
+from dre_jax.report.tables import Results, Table, main_table
+from dre_jax.report.verdict import verdict
+
+_MOST_MEMBERS = 8
+
+
+def show_results(results: Results, every_method: bool = False) -> None:
+    show(main_table(results, every_method, _MOST_MEMBERS))
+    if (disagreement := results["test"]["disagreement"]) is not None:
+        terminal.say(f"Two members disagree on {disagreement:.2%} of the test examples.")
+    for paragraph in verdict(results):
+        terminal.say(paragraph)
+
+
+def show(table: Table) -> None:
+    rows = [
+        [("* " if index == table.marked else "") + title, *cells]
+        for index, (title, *cells) in enumerate(table.rows)
+    ]
+    terminal.show_table(table.header, rows)

@@ -24,7 +24,9 @@ def recomputed(
     def batch_statistics(member: Variables, images: Array) -> Arrays:
         def running_update(stats: Arrays) -> Arrays:
             variables = Variables(member.params, stats)
-            return network.train_pass(variables, network.preprocess(images), jax.random.key(seed))[1]
+            return network.train_pass(variables, network.preprocess(images), jax.random.key(seed))[
+                1
+            ]
 
         # The update is momentum * old + (1 - momentum) * batch. Its slope tells the momentum,
         # whatever the module chose.

@@ -113,7 +113,9 @@ class Trainer:
         by_step = by_epoch + (step / self.steps_per_epoch - epoch.number) / epoch.phase.epochs
         rate = epoch.phase.learning_rate(by_step, by_epoch)
         return Clock(
-            np.int32(step), np.int32(epoch.phase_number), *map(np.float32, (by_step, by_epoch, rate))
+            np.int32(step),
+            np.int32(epoch.phase_number),
+            *map(np.float32, (by_step, by_epoch, rate)),
         )
 
     def _run_epoch(

@@ -1,0 +1,39 @@
+"""Pool, calibrate and report on any ensemble's logits or probabilities."""
+
+import argparse
+from pathlib import Path
+
+from dre_jax.config.fields import checked
+from dre_jax.config.schema import EvalConfig
+
+# Flags that are the config's eval fields: their defaults and help.
+_SETTINGS = {
+    "bins": (EvalConfig.bins, "of the ECE"),
+    "pooling": ("prob_mean", "logit_mean, prob_mean, median or trimmed_mean"),
+    "order": (None, "pool, calibrate_then_pool, joint or pool_then_calibrate (the default)"),
+    "calibrator": (EvalConfig.calibrator, "ts, ets, irova or irova_ts"),
+    "coverage": (EvalConfig.coverage, "of the conformal sets"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "predictions",
+        type=Path,
+        metavar="PREDICTIONS",
+        help="an .npz of logits (or probs) and labels, and optionally val_logits (or val_probs), "
+        "val_labels and class_names",
+    )
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+    for name, (default, text) in _SETTINGS.items():
+        parser.add_argument(
+            f"--{name}", default=default, help=text + (f" (default: {default})" if default else "")
+        )
+
+
+def run(options: argparse.Namespace) -> None:
+    settings = {name: checked(f"eval.{name}", getattr(options, name)) for name in _SETTINGS}
+
+    from dre_jax.experiment.calibrating import calibrate
+
+    calibrate(options.predictions, options.out, **settings)

@@ -1,0 +1,69 @@
+"""Rendering sections into one self-contained HTML page."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jinja2
+import matplotlib.style
+import numpy as np
+from matplotlib.figure import Figure
+from PIL import Image
+
+from dre_jax.report.tables import Table
+from dre_jax.terminal import printable
+
+# Text stays text in the SVG, so the browser finds a font for any script.
+_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "dre_jax", "font.size": 9}
+
+
+class Picture(NamedTuple):
+    caption: str
+    source: str  # A data: address.
+
+
+class Section(NamedTuple):
+    title: str
+    text: str = ""
+    tables: Sequence[Table] = ()
+    pictures: Sequence[Picture] = ()
+    layout: str = "plots"  # A class of the style sheet: plots, wide, small or photos.
+    folded: tuple[str, Table] | None = None  # A long table behind a summary line.
+
+
+def plotted(
+    caption: str, draw: Callable[..., object], size: tuple[float, float] = (4.0, 3.0)
+) -> Picture:
+    """The picture that ``draw(ax=...)`` makes, whatever style the user's session has."""
+    content = io.BytesIO()
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+        figure = Figure(size, layout="constrained")
+        draw(ax=figure.subplots())
+        figure.savefig(content, format="svg", metadata={"Date": None, "Creator": None})
+    return Picture(caption, _data_address("image/svg+xml", content))
+
+
+def photo(caption: str, pixels: np.ndarray) -> Picture:
+    content = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(content, "PNG")
+    return Picture(caption, _data_address("image/png", content))
+
+
+def render(title: str, verdict: Sequence[str], sections: Sequence[Section]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("dre_jax.report", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    template = environment.get_template("page.html")
+    return template.render(title=title, verdict=verdict, sections=sections)
+
+
+def _data_address(kind: str, content: io.BytesIO) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content.getvalue()).decode()}"

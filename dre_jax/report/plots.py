@@ -1,0 +1,213 @@
+"""Plots. Each draws on ``ax``, or on a new figure, returns the axes and sets nothing globally."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from dre_jax import metrics
+from dre_jax.metrics.inputs import AnyArray, prepared
+from dre_jax.metrics.sampling import wilson_interval
+from dre_jax.terminal import printable
+
+__all__ = [
+    "class_accuracy",
+    "confidence_histogram",
+    "confusion_matrix",
+    "ensemble_size_curve",
+    "layer_density",
+    "reliability_diagram",
+    "risk_coverage_curve",
+    "training_curve",
+]
+
+BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#8a8f98"
+MOST_NAMED_CLASSES = 25
+_MOST_NAMED_MEMBERS = 6
+_LONGEST_NAME = 24
+_TITLES = {
+    "accuracy": "Accuracy",
+    "ece": "ECE",
+    "nll": "NLL",
+    "brier": "Brier score",
+    "cross_entropy": "Cross-entropy",
+}
+
+
+def reliability_diagram(
+    probs: AnyArray, labels: AnyArray, *, bins: int = 15, ax: Axes | None = None
+) -> Axes:
+    """Each bin's accuracy, with its 95% interval, against its confidence.
+
+    Points below the diagonal are over-confident. Grey bars show each bin's share of the examples.
+    """
+    ax = styled(ax, "Confidence", "Accuracy", percent="xy")
+    table = metrics.reliability(probs, labels, bins=bins)
+    count, confidence, accuracy = (column[table.count > 0] for column in table)
+    low, high = wilson_interval(accuracy, count)
+    centres, shares = (np.arange(bins) + 0.5) / bins, table.count / count.sum()
+    ax.bar(centres, shares, 0.9 / bins, color=GREY, alpha=0.3, label="share of examples")
+    ax.plot([0, 1], [0, 1], "--", color=GREY, linewidth=1, label="calibrated")
+    errors = np.stack([accuracy - low, high - accuracy])
+    ax.errorbar(confidence, accuracy, errors, fmt="o-", color=BLUE, markersize=4, elinewidth=0.8)
+    ax.set(xlim=(0, 1.02), ylim=(0, 1.02))
+    return with_legend(ax, "upper left")
+
+
+def confidence_histogram(
+    probs: AnyArray, labels: AnyArray, *, bins: int = 20, ax: Axes | None = None
+) -> Axes:
+    """How many right and wrong predictions were made at each confidence, on a log scale."""
+    ax = styled(ax, "Confidence", "Examples", percent="x")
+    table = metrics.reliability(probs, labels, bins=bins)
+    right, edges = np.round(table.count * table.accuracy), np.linspace(0, 1, bins + 1)
+    ax.stairs(right, edges, fill=True, alpha=0.6, color=BLUE, label="right")
+    ax.stairs(table.count - right, edges, fill=True, alpha=0.6, color=ORANGE, label="wrong")
+    ax.set(yscale="log", xlim=(0, 1), ylim=(0.7, 1.5 * table.count.sum()))
+    ax.yaxis.set_major_formatter("{x:,.0f}")
+    ax.minorticks_off()
+    return with_legend(ax, "upper left")
+
+
+def risk_coverage_curve(
+    probs: AnyArray, labels: AnyArray, *, label: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """The error rate when only the most confident share of examples is answered."""
+    ax = styled(ax, "Share answered", "Error rate", percent="xy")
+    curve = metrics.risk_coverage(probs, labels)
+    shown = np.linspace(0, len(curve.risk) - 1, 401).round().astype(int)[1:]
+    ax.plot(curve.coverage[shown], curve.risk[shown], label=label)
+    ax.set_xlim(0, 1)
+    return with_legend(ax, "upper left")
+
+
+def ensemble_size_curve(
+    curves: Mapping[str, Sequence[Mapping[str, float]]],
+    metric: str = "ece",
+    *,
+    ax: Axes | None = None,
+) -> Axes:
+    """A metric against the number of members. ``curves`` is ``results["ensemble_size"]``."""
+    ax = metric_axes(ax, "Members", metric)
+    for (name, points), style in zip(curves.items(), ("o-", "s--"), strict=False):
+        columns = ([p[key] for p in points] for key in ("size", metric, f"{metric}_deviation"))
+        ax.errorbar(*columns, fmt=style, markersize=4, elinewidth=0.8, label=name)
+    return with_legend(ax)
+
+
+def class_accuracy(
+    probs: AnyArray,
+    labels: AnyArray,
+    *,
+    class_names: Sequence[str] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Accuracy and its 95% interval for each class; with over 25 classes, for the worst 25."""
+    ax = styled(ax, "Accuracy", "", percent="x")
+    counts = confusion_counts(probs, labels)
+    present = np.flatnonzero(counts.sum(axis=1))
+    totals = counts.sum(axis=1)[present]
+    shares = counts.diagonal()[present] / totals
+    worst = np.argsort(shares, kind="stable")[:MOST_NAMED_CLASSES]
+    low, high = wilson_interval(shares[worst], totals[worst])
+    errors, rows = np.stack([shares[worst] - low, high - shares[worst]]), range(len(worst))
+    ax.barh(rows, shares[worst], xerr=errors, color=BLUE, alpha=0.7, error_kw={"linewidth": 0.8})
+    ax.set_yticks(rows, _names(class_names, present[worst]), parse_math=False, usetex=False)
+    ax.set_xlim(0, 1)
+    return ax
+
+
+def confusion_matrix(
+    probs: AnyArray,
+    labels: AnyArray,
+    *,
+    class_names: Sequence[str] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """For each true class, the shares of the predicted ones. Up to 25 classes are named."""
+    ax = styled(ax, "Predicted class", "True class")
+    counts = confusion_counts(probs, labels)
+    shares, classes = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1), range(len(counts))
+    # The square root keeps rare confusions visible beside the diagonal.
+    ax.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1, interpolation="none")
+    if len(classes) <= MOST_NAMED_CLASSES:
+        names, text = _names(class_names, classes), {"parse_math": False, "usetex": False}
+        slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+        ax.set_xticks(classes, names, **text, **(slant if max(map(len, names)) > 2 else {}))  # type: ignore[arg-type]
+        ax.set_yticks(classes, names, **text)  # type: ignore[arg-type]
+    if len(classes) <= 12:
+        for true, predicted in np.argwhere(counts):
+            colour = "white" if shares[true, predicted] > 0.35 else "black"
+            count = str(counts[true, predicted])
+            ax.text(predicted, true, count, ha="center", va="center", color=colour, size="x-small")
+    return ax
+
+
+def training_curve(
+    history: Sequence[Mapping[str, Any]], metric: str = "cross_entropy", *, ax: Axes | None = None
+) -> Axes:
+    """Each member's ``metric`` by epoch. ``history`` holds the lines of ``metrics.jsonl``."""
+    ax = metric_axes(ax, "Epoch", metric.removeprefix("val_"))
+    members = list(zip(*(record["members"] for record in history), strict=True))
+    epochs = [record["epoch"] for record in history]
+    for slot, records in enumerate(members):
+        values = [record.get(metric, np.nan) for record in records]
+        style = _member_style(slot, len(members), records[0]["member"])
+        ax.plot(epochs, values, marker="o" if len(epochs) <= 10 else "", markersize=3, **style)
+    return with_legend(ax)
+
+
+def layer_density(layers: Sequence[Mapping[str, Any]], *, ax: Axes | None = None) -> Axes:
+    """A member's share of kept weights by layer. ``layers`` is ``results["sparsity"]["layers"]``."""
+    ax = styled(ax, "Layer, from input to output", "Weights kept", percent="y")
+    shares = [np.mean(layer["kept"]) / layer["weights"] for layer in layers]
+    ax.bar(range(1, len(layers) + 1), shares, color=BLUE, alpha=0.7)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return ax
+
+
+def confusion_counts(probs: AnyArray, labels: AnyArray) -> np.ndarray:
+    _, probs, labels = prepared(probs, labels)
+    classes = probs.shape[-1]
+    cells = labels.astype(np.int64) * classes + probs.argmax(axis=-1)
+    return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
+
+
+def styled(ax: Axes | None, x_label: str, y_label: str, percent: str = "") -> Axes:
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(layout="constrained")[1]
+    ax.set(xlabel=x_label, ylabel=y_label)
+    ax.spines[["top", "right"]].set_visible(False)
+    for name in percent:
+        (ax.xaxis if name == "x" else ax.yaxis).set_major_formatter(PercentFormatter(1))
+    return ax
+
+
+def metric_axes(ax: Axes | None, x_label: str, metric: str) -> Axes:
+    percent = "y" if metric in ("accuracy", "ece") else ""
+    ax = styled(ax, x_label, _TITLES.get(metric, metric), percent)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return ax
+
+
+def with_legend(ax: Axes, place: Any = "best") -> Axes:
+    if ax.get_legend_handles_labels()[0]:
+        for text in ax.legend(loc=place, frameon=False, fontsize="small").get_texts():
+            text.set(parse_math=False, usetex=False)
+    return ax
+
+
+def _member_style(slot: int, members: int, member_id: int) -> dict[str, Any]:
+    if members <= _MOST_NAMED_MEMBERS:
+        return {"label": f"member {member_id}", "linewidth": 1.3}
+    return {"color": colormaps["viridis"](slot / members), "linewidth": 0.7}
+
+
+def _names(class_names: Sequence[str] | None, classes: Any) -> list[str]:
+    names = (printable(str(c if class_names is None else class_names[c])) for c in classes)
+    return [n if len(n) <= _LONGEST_NAME else n[: _LONGEST_NAME - 1] + "…" for n in names]

@@ -1,0 +1,200 @@
+"""The sections of a report: those that any logits give, and those that need a run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from dre_jax.calibration import Calibrator
+from dre_jax.pooling import pool, softmax
+from dre_jax.report import plots
+from dre_jax.report.page import Section, photo, plotted
+from dre_jax.report.tables import (
+    Results,
+    Table,
+    conformal_table,
+    detail_table,
+    main_table,
+    member_title,
+    method_title,
+    percent,
+    uncalibrated,
+)
+
+_MOST_MEMBERS = 32
+_SMALL = (3.0, 2.2)
+
+
+def prediction_sections(
+    results: Results, logits: np.ndarray, labels: np.ndarray, calibrator: Calibrator
+) -> Iterator[Section]:
+    test, members = results["test"], len(logits)
+    probs = calibrator.predict_proba(logits)
+    views = [(uncalibrated(results), np.exp(pool(logits, calibrator.recipe.pooling)))]
+    if calibrator.recipe.order != "pool":
+        views.append((test["ensemble"], probs))
+    pooled = [(method_title(method, members), method, own) for method, own in views]
+
+    yield Section(
+        "Members and methods" if members > 1 else "Methods",
+        "All figures are on the test examples, and everything fitted saw validation examples only. "
+        "The marked row is the saved predictor. “If calibrated” is the ECE that a perfectly "
+        "calibrated model would show on this many examples. The gap is mean confidence minus "
+        "accuracy, so above 0 is over-confident. TS is temperature scaling, by T.",
+        [main_table(results, every_method=True, most_members=_MOST_MEMBERS)],
+    )
+    yield Section(
+        "Reliability",
+        "Accuracy at each level of confidence, with 95% intervals. Below the diagonal is "
+        "over-confident, above it under-confident.",
+        pictures=[
+            plotted(
+                f"{title}\nECE {method['ece']:.2%}; {method['ece_if_calibrated']:.2%} if calibrated",
+                partial(plots.reliability_diagram, own, labels, bins=results["bins"]),
+            )
+            for title, method, own in pooled
+        ],
+    )
+    histograms = [
+        plotted(title, partial(plots.confidence_histogram, own, labels), _SMALL)
+        for title, _, own in pooled
+    ] + [
+        plotted(
+            member_title(slot, member),
+            partial(plots.confidence_histogram, softmax(logits[slot]), labels),
+            _SMALL,
+        )
+        for slot, member in enumerate(test["members"][:_MOST_MEMBERS] if members > 1 else [])
+    ]
+    yield Section(
+        "Confidence of right and wrong predictions",
+        "Wrong predictions at the right-hand edge are the costly ones."
+        + (f" The first {_MOST_MEMBERS} members are shown." if members > _MOST_MEMBERS else ""),
+        pictures=histograms,
+        layout="small",
+    )
+    yield _abstaining(results, probs, logits, labels)
+    if members > 1:
+        yield Section(
+            "Ensemble size",
+            "The mean and deviation over subsets of the members.",
+            pictures=[
+                plotted("", partial(plots.ensemble_size_curve, _titled(results), metric), _SMALL)
+                for metric in ("accuracy", "ece", "nll", "brier")
+            ],
+            layout="small",
+        )
+    yield _classes(results["class_names"], probs, labels)
+    yield Section(
+        "All figures of the saved predictor",
+        "The intervals resample the test examples. They leave out what another training seed or "
+        "validation split would change.",
+        [detail_table(results)],
+    )
+
+
+def run_sections(
+    results: Results, history: Sequence[Mapping[str, Any]], mistakes: Mapping[str, np.ndarray]
+) -> Iterator[Section]:
+    curves = {"cross_entropy": "training, on augmented images", "accuracy": "training"}
+    if results["val_examples"]:
+        curves |= dict.fromkeys(("val_accuracy", "val_nll", "val_ece"), "validation")
+    yield Section(
+        "Training",
+        pictures=[
+            plotted(caption, partial(plots.training_curve, history, metric))
+            for metric, caption in curves.items()
+        ],
+    )
+    layers = results["sparsity"]["layers"]
+    rows = [
+        [f"{number}. {layer['name']}", f"{layer['weights']:,}", f"{np.mean(layer['kept']):,.0f}"]
+        for number, layer in enumerate(layers, start=1)
+    ]
+    yield Section(
+        "Density by layer",
+        f"Summed over members, {results['sparsity']['density']:.1%} of one network's weights "
+        "are kept.",
+        pictures=[plotted("one member", partial(plots.layer_density, layers), (5.2, 2.8))],
+        layout="wide",
+        folded=("Every layer", Table(("Layer", "Weights", "Kept by a member"), rows)),
+    )
+    names = results["class_names"]
+    columns = (mistakes[key] for key in ("images", "labels", "predicted", "confidence"))
+    photos = [
+        photo(f"said {names[said]}, {confidence:.1%}\nlabelled {names[label]}", image)
+        for image, label, said, confidence in zip(*columns, strict=True)
+    ]
+    yield Section(
+        "Most confident mistakes",
+        "Some of these may be wrong labels." if photos else "There are none in the test split.",
+        pictures=photos,
+        layout="photos",
+    )
+
+
+def _abstaining(
+    results: Results, probs: np.ndarray, logits: np.ndarray, labels: np.ndarray
+) -> Section:
+    def draw(ax: Axes) -> None:
+        plots.risk_coverage_curve(probs, labels, label="saved predictor", ax=ax)
+        if len(logits) > 1:
+            first = member_title(0, results["test"]["members"][0])
+            plots.risk_coverage_curve(softmax(logits[0]), labels, label=first, ax=ax)
+
+    text = "The curve gives the error rate when the least confident examples go unanswered."
+    if conformal := results["test"]["conformal"]:
+        text += (
+            f" A prediction set answers with several classes instead, or none, and aims to hold "
+            f"the true one for {100 * conformal['target']:g}% of examples. Half of the validation "
+            "examples fitted the sets' calibrator, and the other half set their threshold."
+        )
+    return Section(
+        "Risk and coverage",
+        text,
+        [conformal_table(conformal)] if conformal else [],
+        [plotted(f"area {results['test']['ensemble']['aurc']:.2%}", draw)],
+    )
+
+
+def _titled(results: Results) -> dict[str, Any]:
+    curves = results["ensemble_size"].values()
+    return dict(zip(("pooled", "pooled, then TS"), curves, strict=False))
+
+
+def _classes(names: Sequence[str], probs: np.ndarray, labels: np.ndarray) -> Section:
+    counts = plots.confusion_counts(probs, labels)
+    wrong = counts - np.diag(counts.diagonal())
+    rows = [
+        [
+            name,
+            f"{total:,}",
+            percent(counts[label, label] / total if total else None, ".1f"),
+            f"{names[wrong[label].argmax()]} ({wrong[label].max()})" if wrong[label].any() else "",
+        ]
+        for label, (name, total) in enumerate(zip(names, counts.sum(axis=1), strict=True))
+    ]
+    arguments = {"probs": probs, "labels": labels, "class_names": names}
+    many = len(names) > plots.MOST_NAMED_CLASSES
+    return Section(
+        "Classes",
+        pictures=[
+            plotted(
+                f"accuracy of the worst {plots.MOST_NAMED_CLASSES}"
+                if many
+                else "accuracy by class",
+                partial(plots.class_accuracy, **arguments),
+                (5.2, min(4.4, 1.2 + 0.32 * len(names))),
+            ),
+            plotted(
+                "confusion matrix"
+                + (", numbered from 0 in the order of the table" if many else ""),
+                partial(plots.confusion_matrix, **arguments),
+                (5.2, min(4.4, 2.2 + 0.3 * len(names))),
+            ),
+        ],
+        layout="wide",
+        folded=("Every class", Table(("Class", "Examples", "Accuracy %", "Most taken for"), rows)),
+    )

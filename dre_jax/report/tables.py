@@ -1,0 +1,135 @@
+"""Tables for people, from results.json. The terminal and the page share them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dre_jax.calibration.calibrator import Recipe
+
+Results = Mapping[str, Any]
+
+_POOLING_TITLES = {
+    "logit_mean": "logit mean",
+    "prob_mean": "probability mean",
+    "median": "median",
+    "trimmed_mean": "trimmed mean",
+}
+_CALIBRATOR_TITLES = {"ts": "TS", "ets": "ETS", "irova": "IROvA", "irova_ts": "IROvA-TS"}
+FIGURE_HEADER = ("Accuracy %", "ECE %", "if calibrated", "Gap %", "NLL", "Brier")
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    marked: int | None = None  # The row to stress.
+
+
+def percent(share: float | None, form: str = ".2f") -> str:
+    return "–" if share is None else f"{100 * share:{form}}"
+
+
+def figure_cells(figures: Results) -> list[str]:
+    return [
+        *(percent(figures[key]) for key in ("accuracy", "ece", "ece_if_calibrated")),
+        percent(figures["confidence_gap"], "+.2f"),
+        *(f"{figures[key]:.4f}" for key in ("nll", "brier")),
+    ]
+
+
+def member_title(slot: int, member: Results) -> str:
+    lam = f" (lam {float(member['lam']):g})" if "lam" in member else ""
+    return f"member {member.get('member', slot)}{lam}"
+
+
+def method_title(method: Results, members: int) -> str:
+    pooling, calibrator = (
+        _POOLING_TITLES[method["pooling"]],
+        _CALIBRATOR_TITLES[method["calibrator"]],
+    )
+    if members == 1:
+        return "uncalibrated" if method["order"] == "pool" else calibrator
+    return {
+        "pool": pooling,
+        "calibrate_then_pool": f"{calibrator} each, then {pooling}",
+        "joint": f"one joint T, then {pooling}",
+        "pool_then_calibrate": f"{pooling}, then {calibrator}",
+    }[method["order"]]
+
+
+def uncalibrated(results: Results) -> Results:
+    """The figures of the chosen pooling without its calibrator."""
+    return results["methods"][Recipe(results["test"]["ensemble"]["pooling"], "pool").name]
+
+
+def main_table(results: Results, every_method: bool, most_members: int) -> Table:
+    """The members, then the ways to pool them, with the chosen one marked."""
+    members, chosen = results["test"]["members"], results["test"]["ensemble"]
+    rows = []
+    if 1 < len(members) <= most_members:
+        rows = [[member_title(*pair), *figure_cells(pair[1]), ""] for pair in enumerate(members)]
+    elif len(members) > 1:
+        mean = {key: sum(m[key] for m in members) / len(members) for key in _averaged(members[0])}
+        rows = [[f"mean of {len(members)} members", *figure_cells(mean), ""]]
+    methods = results["methods"].values() if every_method else [uncalibrated(results)]
+    # A single model makes all poolings and orders the same, and they share a title.
+    titled = {method_title(method, len(members)): method for method in (*methods, chosen)}
+    marked = len(rows) + list(titled).index(method_title(chosen, len(members)))
+    rows += [[title, *figure_cells(m), _temperature(m)] for title, m in titled.items()]
+    return Table(("", *FIGURE_HEADER, "T"), rows, marked)
+
+
+def detail_table(results: Results) -> Table:
+    """The chosen method's figures with their intervals, and the ensemble's diversity."""
+    test = results["test"]
+    figures, parts = test["ensemble"], test["deviation_decomposition"]
+
+    def row(title: str, key: str, source: Results = figures) -> list[str]:
+        scale, digits = (100, 2) if title.endswith("%") else (1, 4)
+        ends = [f"{scale * end:.{digits}f}" for end in source.get("intervals", {}).get(key, ())]
+        floor = source.get(f"{key}_if_calibrated")
+        value = f"{scale * source[key]:.{digits}f}"
+        return [title, value, " to ".join(ends), "" if floor is None else percent(floor)]
+
+    rows = [
+        row("Accuracy %", "accuracy"),
+        *([row("Top-5 accuracy %", "top5_accuracy")] if len(results["class_names"]) > 5 else []),
+        row("NLL", "nll"),
+        row("Brier score", "brier"),
+        row(f"ECE, {results['bins']} equal-width bins %", "ece"),
+        row("ECE, equal-mass bins %", "ece_equal_mass"),
+        row("Class-wise ECE %", "classwise_ece"),
+        row("Largest error of a bin %", "max_calibration_error"),
+        row("Confidence minus accuracy %", "confidence_gap"),
+        row("Deviation from calibration", "deviation_from_calibration"),
+        row("Area under risk-coverage %", "aurc"),
+        row("Entropy, nats", "entropy"),
+    ]
+    if len(test["members"]) > 1:
+        rows += [
+            row("Members' mutual information, nats", "mutual_information", test),
+            row("Members' disagreement %", "disagreement", test),
+            row("Members' mean deviation from calibration", "members", parts),
+            row("What averaging probabilities takes off it", "diversity", parts),
+        ]
+        if "sparsity" in results:
+            rows.append(row("Overlap of the members' masks %", "mask_overlap", results["sparsity"]))
+    return Table(("", "Value", "95% interval", "if calibrated"), rows)
+
+
+def conformal_table(conformal: Results) -> Table:
+    rows = [
+        [kind, percent(sets["coverage"]), f"{sets['size']:.2f}", percent(sets["empty"])]
+        for kind, sets in conformal.items()
+        if kind != "target"
+    ]
+    return Table(("Sets", "Coverage %", "Mean size", "Empty %"), rows)
+
+
+def _averaged(member: Results) -> list[str]:
+    return [key for key, value in member.items() if isinstance(value, float) and key != "lam"]
+
+
+def _temperature(method: Results) -> str:
+    value = method["temperature"]
+    if isinstance(value, list):
+        return f"{min(value):.2f}–{max(value):.2f}"
+    return "" if value is None else f"{value:.3f}"

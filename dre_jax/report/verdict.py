@@ -1,0 +1,78 @@
+"""What the figures mean, in plain words."""
+
+from dre_jax.report.tables import Results, method_title, uncalibrated
+
+_SLIGHT_ECE = 0.02
+_FEW_EXAMPLES = 200
+
+
+def verdict(results: Results) -> list[str]:
+    """How accurate, how calibrated, and what calibration changed: a paragraph each."""
+    test = results["test"]
+    return [
+        accuracy_sentences(test),
+        confidence_sentences(test["ensemble"]),
+        _calibration_sentences(results),
+    ]
+
+
+def accuracy_sentences(split: Results) -> str:
+    figures, own = split["ensemble"], [member["accuracy"] for member in split["members"]]
+    low, high = figures["intervals"]["accuracy"]
+    text = (
+        f"The {'ensemble' if len(own) > 1 else 'model'} is right on {figures['accuracy']:.1%} of "
+        f"{split['examples']:,} test examples (95% interval {low:.1%} to {high:.1%})."
+    )
+    if len(own) > 1:
+        text += f" Alone, its {len(own)} members reach {min(own):.1%} to {max(own):.1%}."
+    if split["examples"] < _FEW_EXAMPLES:
+        text += " With so few examples, all figures and intervals are rough."
+    return text
+
+
+def confidence_state(figures: Results) -> str:
+    if figures["ece"] <= figures["ece_if_calibrated_95"]:
+        return "calibrated, as far as these examples can tell"
+    low, high = figures["intervals"]["confidence_gap"]
+    degree = "slightly " if figures["ece"] < _SLIGHT_ECE else ""
+    if low <= 0 <= high:
+        return f"right on average but {degree}off at some levels of confidence"
+    return degree + ("over-confident" if low > 0 else "under-confident")
+
+
+def confidence_sentences(figures: Results) -> str:
+    return (
+        f"It is {confidence_state(figures)}: its mean confidence is "
+        f"{figures['accuracy'] + figures['confidence_gap']:.1%}, and its calibration error (ECE) "
+        f"is {figures['ece']:.2%}, where a perfectly calibrated model would show "
+        f"{figures['ece_if_calibrated']:.2%}."
+    )
+
+
+def _calibration_sentences(results: Results) -> str:
+    after, before = results["test"]["ensemble"], uncalibrated(results)
+    if not results["val_examples"]:
+        mend = (
+            "Set data.val_size to hold one out"
+            if "training" in results
+            else "Add val_logits (or val_probs) and val_labels, from held-out examples, to the file"
+        )
+        return (
+            f"Nothing was calibrated, since there is no validation split. {mend} to get the fitted "
+            "methods and prediction sets."
+        )
+    if after["order"] == "pool":
+        return "No calibrator is applied, as asked. The table shows what each would have given."
+    if after["notes"] and after["nll"] == before["nll"]:
+        return " ".join(after["notes"])
+    better = [after[key] < before[key] for key in ("ece", "nll")]
+    outcome = "helped" if all(better) else "had mixed effects" if any(better) else "did not help"
+    title = method_title(after, len(results["test"]["members"]))
+    return " ".join(
+        [
+            f"Calibration ({title}; fitted on {results['val_examples']:,} validation examples) "
+            f"{outcome}: ECE went from {before['ece']:.2%} to {after['ece']:.2%}, and NLL from "
+            f"{before['nll']:.4f} to {after['nll']:.4f}. Before, it was {confidence_state(before)}.",
+            *after["notes"],
+        ]
+    )
