@@ -9,7 +9,6 @@ It first checks that both give the same losses and score gradients, then times t
 import argparse
 import os
 import statistics
-import time
 
 # JAX would otherwise take most of a GPU's memory before PyTorch starts.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -17,6 +16,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import numpy as np
 
+from benchmarks.measure import seconds
 from benchmarks.torch_baseline import Baseline, to_torch_layout
 from dre_jax import xla
 from dre_jax.config.loading import read_config
@@ -85,12 +85,6 @@ class Contest:
                 size += float(scores.grad.square().sum())
             errors.append((difference / size) ** 0.5)
         return loss_error, max(errors)
-
-
-def seconds(function):
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
 
 
 def main():

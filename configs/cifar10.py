@@ -44,4 +44,8 @@ def get_config():
 
     config.eval.bins = 10
     config.eval.pooling = "logit_mean"
+    # Run with --config.eval.after_training=true, since they are a 3 GB download.
+    config.eval.shift = "cifar10_c"
+    config.eval.open_set = "svhn"
+    config.eval.open_set_share = 0.2
     return config

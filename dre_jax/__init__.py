@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dre_jax import calibration, metrics, pooling
     from dre_jax.config.loading import get_config
     from dre_jax.deploy.ensemble import Ensemble
+    from dre_jax.experiment.evaluating import evaluate
     from dre_jax.experiment.fitting import fit, load
     from dre_jax.report import plots
 
@@ -27,6 +28,7 @@ __all__ = [
     "dro_cross_entropy",
     "dro_loss",
     "dro_weights",
+    "evaluate",
     "fit",
     "get_config",
     "load",
@@ -44,6 +46,7 @@ _LAZY_MODULES = {
 }
 _LAZY_NAMES = {
     "Ensemble": "deploy.ensemble",
+    "evaluate": "experiment.evaluating",
     "fit": "experiment.fitting",
     "get_config": "config.loading",
     "load": "experiment.fitting",

@@ -140,7 +140,7 @@ def fit_calibrator(
         return MAPS[calibrator](own, labels) if _has_mistakes(own, labels) else Map()
 
     def joint_loss(temperature: float) -> float:
-        log_probs = pool_transformed(logits, pooling, Map(temperature))
+        log_probs = pool_transformed(logits, pooling, lambda z: log_softmax(z / temperature))
         return float(-log_probs[np.arange(len(labels)), labels].mean())
 
     if order == "pool":

@@ -4,10 +4,10 @@ import argparse
 from typing import NoReturn
 
 import dre_jax
-from dre_jax.cli import calibrate, train
+from dre_jax.cli import calibrate, evaluate, train
 from dre_jax.errors import UserError, unknown_name
 
-_COMMANDS = {"train": train, "calibrate": calibrate}
+_COMMANDS = {"train": train, "evaluate": evaluate, "calibrate": calibrate}
 
 
 class _Parser(argparse.ArgumentParser):

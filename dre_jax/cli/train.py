@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--data", metavar="PATH", help="a folder of class folders, a CSV, an .npz, or a set's name"
     )
     parser.add_argument("--workdir", metavar="DIR", help="default: runs/NAME_OF_THE_CONFIG")
+    parser.add_argument("--skip-unreadable", action="store_true", help="leave out damaged images")
     parser.set_defaults(overrides={})
     parser.epilog = "Set any config field with a flag such as --config.train.epochs=3."
 
@@ -19,12 +20,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from dre_jax.config.loading import read_config
 
-    overrides = options.overrides | ({"data.name": options.data} if options.data else {})
-    config = read_config(options.config, overrides)
-    name = Path(options.config or config.data.name.replace(":", "_")).resolve().stem
-    workdir = Path(options.workdir or Path("runs", name))
+    flags = {"data.name": options.data, "data.skip_unreadable": options.skip_unreadable or None}
+    given = {name: value for name, value in flags.items() if value is not None}
+    config = read_config(options.config, options.overrides | given)
+    workdir = Path(options.workdir or Path("runs", _run_name(options.config, config.data.name)))
 
     from dre_jax.experiment import fitting
 
     fitting.run(config, workdir)
     terminal.say(f"Report: {workdir / 'report.html'}")
+
+
+def _run_name(config: str | None, data: str) -> str:
+    path = Path(config or data.replace(":", "_")).resolve()
+    return path.name if path.is_dir() else path.stem

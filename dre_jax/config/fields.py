@@ -30,7 +30,7 @@ FIELDS = dict(_walk(Config))
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Dotted names for the leaves of nested dictionaries or ConfigDicts."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in nested.items():
         if hasattr(value, "items"):
             flat |= flatten(value, f"{prefix}{key}.")

@@ -6,7 +6,7 @@ import runpy
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
@@ -17,7 +17,7 @@ from dre_jax.files import PathLike, read_json
 
 CONFIG_FILE_VERSION = 1
 
-ConfigLike = ConfigDict | Mapping[str, Any] | PathLike | None
+ConfigLike: TypeAlias = ConfigDict | Mapping[str, Any] | PathLike | None
 
 
 def get_config(source: ConfigLike = None) -> ConfigDict:

@@ -65,7 +65,7 @@ class AugmentConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    name: str = setting("resnet8")
+    name: str | None = setting(None)
     width: int | None = setting(None, POSITIVE)
     stem: Literal["cifar", "strided", "imagenet"] | None = setting(None)
 
@@ -111,6 +111,10 @@ class EvalConfig:
     )
     calibrator: Literal["ts", "ets", "irova", "irova_ts"] = setting("ts")
     coverage: float = setting(0.9, Range(lambda value: 0 < value < 1, "in (0, 1)"))
+    shift: str | None = setting(None, defines_result=False)
+    open_set: str | None = setting(None, defines_result=False)
+    open_set_share: float | None = setting(None, POSITIVE, defines_result=False)
+    after_training: bool = setting(False, defines_result=False)
 
 
 @dataclass(frozen=True)

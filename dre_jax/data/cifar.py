@@ -7,16 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dre_jax.data.dataset import Dataset, Split
-from dre_jax.data.download import Remote, unpacked
-from dre_jax.errors import UserError
+from dre_jax.data.download import Remote, damaged, unpacked
 
 _SITE = "https://www.cs.toronto.edu/~kriz/"
 _PIXELS = 3 * 32 * 32
 
 
 class Layout(NamedTuple):
-    folders: tuple[str, str]  # Binary, then pickled.
-    remotes: tuple[Remote, Remote]
+    versions: dict[str, Remote]  # By folder: binary, then pickled.
     train_files: tuple[str, ...]
     test_file: str
     names_files: tuple[str, str]
@@ -26,14 +24,15 @@ class Layout(NamedTuple):
 
 
 CIFAR10 = Layout(
-    folders=("cifar-10-batches-bin", "cifar-10-batches-py"),
-    remotes=(
-        Remote(
+    versions={
+        "cifar-10-batches-bin": Remote(
             _SITE + "cifar-10-binary.tar.gz",
             "sha256:c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
         ),
-        Remote(_SITE + "cifar-10-python.tar.gz", "md5:c58f30108f718f92721af3b95e74349a"),
-    ),
+        "cifar-10-batches-py": Remote(
+            _SITE + "cifar-10-python.tar.gz", "md5:c58f30108f718f92721af3b95e74349a"
+        ),
+    },
     train_files=tuple(f"data_batch_{number}" for number in range(1, 6)),
     test_file="test_batch",
     names_files=("batches.meta.txt", "batches.meta"),
@@ -42,14 +41,15 @@ CIFAR10 = Layout(
     classes=10,
 )
 CIFAR100 = Layout(
-    folders=("cifar-100-binary", "cifar-100-python"),
-    remotes=(
-        Remote(
+    versions={
+        "cifar-100-binary": Remote(
             _SITE + "cifar-100-binary.tar.gz",
             "sha256:58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",
         ),
-        Remote(_SITE + "cifar-100-python.tar.gz", "md5:eb9058c3a382ffc7106e4002c42a8d85"),
-    ),
+        "cifar-100-python": Remote(
+            _SITE + "cifar-100-python.tar.gz", "md5:eb9058c3a382ffc7106e4002c42a8d85"
+        ),
+    },
     train_files=("train",),
     test_file="test",
     names_files=("fine_label_names.txt", "meta"),
@@ -60,8 +60,8 @@ CIFAR100 = Layout(
 
 
 def read_cifar(layout: Layout, root: Path) -> Dataset:
-    folder = unpacked(root, layout.folders, layout.remotes)
-    binary = folder.name == layout.folders[0]
+    folder = unpacked(root, layout.versions)
+    binary = folder.name == next(iter(layout.versions))
     read = _read_binary if binary else _read_pickled
     try:
         parts = {
@@ -69,13 +69,13 @@ def read_cifar(layout: Layout, root: Path) -> Dataset:
         }
         names = _class_names(folder / layout.names_files[not binary], layout)
     except FileNotFoundError as error:
-        raise UserError(f"{error.filename} is missing. {_mend(folder)}") from None
+        raise damaged(folder, f"{Path(error.filename).name} is missing") from None
 
     # CIFAR-10's files are of one length, which shows a cut at the end of a record too.
     lengths = {name: len(labels) for name, (_, labels) in parts.items()}
     shortest = min(layout.train_files, key=lengths.__getitem__)
     if lengths[shortest] < max(lengths[name] for name in layout.train_files):
-        raise _damaged(folder / (shortest + ".bin" * binary), "it is shorter than the others")
+        raise damaged(folder / (shortest + ".bin" * binary), "it is shorter than the others")
 
     def split(*files: str) -> Split:
         pixels, labels = map(np.concatenate, zip(*(parts[name] for name in files), strict=True))
@@ -89,7 +89,7 @@ def _read_binary(folder: Path, name: str, layout: Layout) -> tuple[np.ndarray, n
     path = folder / f"{name}.bin"
     content, record = np.fromfile(path, np.uint8), layout.label_bytes + _PIXELS
     if content.size == 0 or content.size % record:
-        raise _damaged(path, f"{content.size:,} bytes are no whole number of {record}-byte records")
+        raise damaged(path, f"{content.size:,} bytes are no whole number of {record}-byte records")
     records = content.reshape(-1, record)
     labels = records[:, layout.label_bytes - 1]
     return records[:, layout.label_bytes :], _checked(labels, path, layout)
@@ -99,7 +99,7 @@ def _read_pickled(folder: Path, name: str, layout: Layout) -> tuple[np.ndarray, 
     path = folder / name
     pixels, labels = map(np.asarray, _unpickle(path, "data", f"{layout.key_prefix}labels"))
     if pixels.dtype != np.uint8 or pixels.shape != (len(labels), _PIXELS):
-        raise _damaged(path, f"it has {len(labels)} labels for pixels of shape {pixels.shape}")
+        raise damaged(path, f"it has {len(labels)} labels for pixels of shape {pixels.shape}")
     return pixels, _checked(labels, path, layout)
 
 
@@ -109,13 +109,13 @@ def _class_names(path: Path, layout: Layout) -> tuple[str, ...]:
     else:
         (names,) = _unpickle(path, f"{layout.key_prefix}label_names")
     if len(names) != layout.classes:
-        raise _damaged(path, f"it names {len(names)} classes, not {layout.classes}")
+        raise damaged(path, f"it names {len(names)} classes, not {layout.classes}")
     return tuple(names)
 
 
 def _checked(labels: np.ndarray, path: Path, layout: Layout) -> np.ndarray:
     if np.any((labels < 0) | (labels >= layout.classes)):
-        raise _damaged(path, f"it has labels outside 0 to {layout.classes - 1}")
+        raise damaged(path, f"it has labels outside 0 to {layout.classes - 1}")
     return labels
 
 
@@ -144,12 +144,4 @@ def _unpickle(path: Path, *keys: str) -> list[Any]:
             }
             return [content[key] for key in keys]
         except Exception as error:  # A damaged pickle can raise almost anything.
-            raise _damaged(path, f"{type(error).__name__}: {error}") from None
-
-
-def _damaged(path: Path, cause: str) -> UserError:
-    return UserError(f"{path} is truncated or damaged: {cause}. {_mend(path.parent)}")
-
-
-def _mend(folder: Path) -> str:
-    return f"Replace it, or delete {folder} to have it downloaded again."
+            raise damaged(path, f"{type(error).__name__}: {error}") from None

@@ -7,7 +7,7 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from gzip import BadGzipFile
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO, NamedTuple
@@ -38,7 +38,7 @@ def cache_dir() -> Path:
 
 
 def data_dir(setting: str | None) -> Path:
-    folder = Path(setting or os.environ.get("DRE_DATA_DIR") or cache_dir()).expanduser()
+    folder = Path(setting or os.environ.get("DRE_DATA_DIR") or cache_dir()).expanduser().absolute()
     if folder.exists() and not folder.is_dir():
         raise UserError(f"data.dir must be a folder, but {folder} is a file.")
     return folder
@@ -46,7 +46,7 @@ def data_dir(setting: str | None) -> Path:
 
 def find(root: Path, names: Sequence[str]) -> Path | None:
     """The first of ``names`` under ``root``, or in the cache that stands in for a read-only one."""
-    places = (folder / name for folder in (root, _writable(root)) for name in names)
+    places = (folder / name for folder in (root, writable(root)) for name in names)
     return next((place for place in places if place.exists()), None)
 
 
@@ -66,7 +66,7 @@ def fetch(root: Path, remote: Remote, subfolder: str = "") -> Path:
                 remote.url,
                 remote.checksum or None,
                 remote.name,
-                _writable(root) / subfolder,
+                writable(root) / subfolder,
                 downloader=download,
             )
         )
@@ -81,17 +81,25 @@ def fetch(root: Path, remote: Remote, subfolder: str = "") -> Path:
     )
 
 
-def unpacked(root: Path, folders: Sequence[str], remotes: Sequence[Remote]) -> Path:
-    """The first of ``folders`` that exists, unpacked from an archive if none does.
+def unpacked(root: Path, versions: Mapping[str, Remote]) -> Path:
+    """The first of the folders in ``versions`` that exists, unpacked from its archive if none does.
 
-    ``remotes[i]`` holds ``folders[i]``. Only the first is ever downloaded.
+    Only the first archive is ever downloaded.
     """
-    if found := find(root, folders):
+    if found := find(root, list(versions)):
         return found
-    for folder, remote in zip(folders, remotes, strict=False):
+    for folder, remote in versions.items():
         if archive := find(root, [remote.name]):
-            return extract(archive, folder, _writable(root))
-    return extract(fetch(root, remotes[0]), folders[0], _writable(root))
+            return extract(archive, folder, writable(root))
+    folder, remote = next(iter(versions.items()))
+    return extract(fetch(root, remote), folder, writable(root))
+
+
+def damaged(path: Path, cause: str) -> UserError:
+    return UserError(
+        f"{path} is truncated or damaged: {cause.rstrip('.:')}. Replace it, or delete the data set "
+        "to have it downloaded again."
+    )
 
 
 def extract(archive: Path, folder: str, parent: Path) -> Path:
@@ -102,10 +110,7 @@ def extract(archive: Path, folder: str, parent: Path) -> Path:
         try:
             _write_files(archive, Path(scratch))
         except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, BadGzipFile) as error:
-            raise UserError(
-                f"{archive} is truncated or damaged ({str(error).splitlines()[0].rstrip(':')}). "
-                "Delete it and get it again."
-            ) from None
+            raise damaged(archive, str(error).splitlines()[0]) from None
         if not (Path(scratch) / folder).is_dir():
             raise UserError(f"{archive} does not hold the folder {folder}. Replace the file.")
         try:
@@ -163,6 +168,7 @@ def _download(url: str, partial: Path, remote: Remote) -> None:
         raise ValueError("wrong size")
 
 
-def _writable(root: Path) -> Path:
+def writable(root: Path) -> Path:
+    """``root``, or the user's cache folder if ``root`` is read-only."""
     existing = next(folder for folder in (root, *root.absolute().parents) if folder.exists())
     return root if os.access(existing, os.W_OK) else cache_dir()

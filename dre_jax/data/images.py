@@ -2,10 +2,12 @@
 
 import functools
 import math
+import re
 import warnings
 from pathlib import Path
 
 import numpy as np
+import PIL
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from dre_jax.errors import UserError
@@ -13,8 +15,8 @@ from dre_jax.errors import UserError
 # Above a 108-megapixel phone photo. Larger images are refused from their header alone.
 MOST_PIXELS = 120_000_000
 HEIC_SUFFIXES = frozenset({".heic", ".heif", ".hif"})
-IMAGE_SUFFIXES = HEIC_SUFFIXES | frozenset(
-    [".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2"]
+_IMAGE_NAME = re.compile(
+    r".\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|p[pgbn]m|jp2|hei[cf]|hif)\Z", re.IGNORECASE
 )
 # Pillow knows others, such as EPS, that start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000", "HEIF")
@@ -59,7 +61,7 @@ def conform_array(pixels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def as_batch(images: object, name: str) -> np.ndarray:
-    """A user's array as uint8 (N, H, W, C). Other types are refused, since their scale is unknown."""
+    """A user's array as uint8 (N, H, W, C). Floats are refused: their scale is unknown."""
     try:
         array = np.asarray(images)
     except ValueError:
@@ -81,6 +83,15 @@ def as_batch(images: object, name: str) -> np.ndarray:
         f"{name} must be uint8 pixels from 0 to 255, not {array.dtype}. For floats in [0, 1], pass "
         f"({name} * 255).round().astype('uint8'), without any normalisation."
     )
+
+
+def has_image_suffix(name: str) -> bool:
+    return _IMAGE_NAME.search(name) is not None
+
+
+def decoder_identity() -> tuple[str, ...]:
+    """What decides a file's pixels, or whether it can be read at all."""
+    return (PIL.__version__, *_formats())
 
 
 def require_heic() -> None:

@@ -32,7 +32,7 @@ class Preprocessing:
         return self.normalise(pixels)
 
     def normalise(self, pixels: Array) -> Array:
-        mean, std = (np.reshape(np.float32(v), (1, 1, 1, -1)) for v in (self.mean, self.std))
+        mean, std = (np.array(v, np.float32, ndmin=4) for v in (self.mean, self.std))
         return (pixels - mean) / std
 
 

@@ -67,9 +67,9 @@ def load_model(path: Path, module: nn.Module | None = None) -> Ensemble:
         )
     if module is None and backbone.name not in BACKBONES:
         raise UserError(f"{path} needs the backbone {backbone.name!r}. Upgrade dre_jax to open it.")
-    preprocess = Preprocessing(
-        **{k: tuple(v) if isinstance(v, list) else v for k, v in header["preprocessing"].items()}
-    )
+    stored = header["preprocessing"]
+    shape, mean, std = (tuple(stored[key]) for key in ("image_shape", "mean", "std"))
+    preprocess = Preprocessing(shape, mean, std, stored["crop_size"])
     class_names = tuple(header["class_names"])
     network = Network(backbone.build() if module is None else module, preprocess, len(class_names))
     shapes = {name: tuple(shape) for name, shape in header["shapes"].items()}

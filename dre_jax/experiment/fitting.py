@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import operator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from dre_jax.config.schema import Config
 from dre_jax.deploy.ensemble import Ensemble
 from dre_jax.deploy.model_file import load_model
 from dre_jax.errors import UserError, unknown_name
+from dre_jax.experiment import evaluating
 from dre_jax.experiment.finishing import finish
 from dre_jax.experiment.narration import announce, epoch_line
 from dre_jax.experiment.plan import Plan, make_plan
@@ -62,28 +64,29 @@ def load(path: PathLike, *, module: nn.Module | None = None, engine: str = "auto
     place = Path(path).expanduser()
     if not place.exists():
         raise UserError(f"There is no run folder or model file {place}.")
-    if not place.is_dir():
-        return load_model(place, module)
-    folder = RunFolder(place)
-    if not folder.model.exists():
-        advice = " Run its command again to finish it." if folder.config.exists() else ""
-        raise UserError(f"{place} holds no finished run: it has no {folder.model.name}.{advice}")
-    results = folder.read_results() if folder.is_finished() else None
-    return dataclasses.replace(load_model(folder.model, module), results=results)
+    return RunFolder(place).read_model(module) if place.is_dir() else load_model(place, module)
 
 
 def run(
     config: Config, workdir: PathLike | None, data: Any = None, module: nn.Module | None = None
 ) -> Ensemble:
+    for name in ("train.tensorboard", "eval.after_training"):
+        if workdir is None and operator.attrgetter(name)(config):
+            raise UserError(f"{name} writes into the run folder, so it needs a workdir.")
     if config.train.tensorboard:
-        tensorboard.require(workdir)
+        tensorboard.require()
     plan = make_plan(config, data, module)
-    if workdir is None:
-        ensemble = _train(plan, None)
-    else:
-        ensemble = _train_in(plan, RunFolder(Path(workdir).expanduser()), module)
+    config, network = plan.trainer.config, plan.trainer.network
+    if config.eval.after_training:
+        evaluating.check_available(config, network.preprocess.image_shape, network.classes)
+    folder = None if workdir is None else RunFolder(Path(workdir).expanduser())
+    ensemble = _train(plan, None) if folder is None else _train_in(plan, folder, module)
     assert ensemble.results is not None
     show_results(ensemble.results)
+    if folder and config.eval.after_training:
+        options = evaluating.requested_by(config)
+        evaluating.record(evaluating.Evaluation(folder, ensemble, config, options, data))
+        return dataclasses.replace(ensemble, results=folder.read_results())
     return ensemble
 
 
@@ -93,7 +96,7 @@ def _train_in(plan: Plan, folder: RunFolder, module: nn.Module | None) -> Ensemb
         folder.check_same_run(plan.trainer.config, plan.fingerprints)
         if folder.is_finished():
             terminal.say(f"{folder.path} holds this run, finished. It is left as it is.")
-            return load(folder.path, module=module)
+            return folder.read_model(module)
         if not folder.config.exists():
             folder.write_config(plan.trainer.config, plan.fingerprints)
         return _train(plan, folder)

@@ -22,6 +22,8 @@ from dre_jax.training.loop import Trainer
 # Defaults for data of any size: about this many steps, within a range of epochs.
 _STEPS = 3000
 _EPOCHS = (10, 100)
+_MANY_EXAMPLES = 100_000
+_MANY_CLASSES = 20
 
 
 class Plan(NamedTuple):
@@ -36,7 +38,7 @@ def make_plan(config: Config, data: Any = None, module: nn.Module | None = None)
         ("method.name", config.method.name, METHODS),
         ("model.name", config.model.name, BACKBONES),
     ):
-        if name not in table:
+        if name is not None and name not in table:
             raise unknown_name(kind, name, table)
     entry = METHODS[config.method.name]
     config = with_defaults(config, {"method.members": entry.default_members(config.method)})
@@ -48,7 +50,7 @@ def make_plan(config: Config, data: Any = None, module: nn.Module | None = None)
     classes, backbone = len(splits.class_names), None
     if module is None:
         model = config.model
-        backbone = Backbone(model.name, classes, entry.trains_weights, model.width, model.stem)
+        backbone = Backbone(str(model.name), classes, entry.trains_weights, model.width, model.stem)
     network = Network(
         backbone.build() if backbone else module,  # type: ignore[arg-type]
         _preprocessing(config, splits),
@@ -71,6 +73,8 @@ def _completed(config: Config, data: TrainingData) -> Config:
     examples = len(data.train)
     batch_size = config.train.batch_size or (32 if examples < 5000 else 64)
     epochs = round(_STEPS / math.ceil(examples / batch_size))
+    model = config.model.name or ("resnet8" if examples < _MANY_EXAMPLES else "resnet18")
+    is_crowded = model == "resnet8" and len(data.class_names) > _MANY_CLASSES
     mean, std = channel_statistics(data.train)
     config = with_defaults(
         config,
@@ -78,7 +82,9 @@ def _completed(config: Config, data: TrainingData) -> Config:
             "data.mean": mean,
             "data.std": std,
             "augment.pad": 0 if config.augment.resized_crop else side // 16,
-            "model.stem": _stem(config.model.name, side),
+            "model.name": model,
+            "model.width": 64 if is_crowded else None,
+            "model.stem": _stem(model, side),
             "train.batch_size": batch_size,
             "train.epochs": min(max(epochs, _EPOCHS[0]), _EPOCHS[1]),
             "eval.order": "pool" if data.val is None else "pool_then_calibrate",

@@ -9,6 +9,7 @@ from dre_jax.experiment.assessment import Figures
 from dre_jax.experiment.predictions import read_predictions
 from dre_jax.experiment.run_folder import RunFolder
 from dre_jax.files import check_version, open_npz, write_npz, write_text
+from dre_jax.report.evaluations import evaluation_sections
 from dre_jax.report.page import render
 from dre_jax.report.sections import prediction_sections, run_sections
 from dre_jax.report.verdict import verdict
@@ -43,6 +44,7 @@ def write_report(folder: RunFolder, results: Figures, calibrator: Calibrator) ->
         check_version(folder.mistakes, int(mistakes["format_version"]), MISTAKES_VERSION)
         sections = [
             *prediction_sections(results, *test, calibrator),
+            *evaluation_sections(results),
             *run_sections(results, folder.read_epochs(), mistakes),
         ]
     write_text(folder.report, render(folder.path.resolve().name, verdict(results), sections))

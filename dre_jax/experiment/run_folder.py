@@ -12,11 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import flax.linen as nn
 
 import dre_jax
 from dre_jax.config.fields import differences
 from dre_jax.config.loading import CONFIG_FILE_VERSION, read_config
 from dre_jax.config.schema import Config
+from dre_jax.deploy.ensemble import Ensemble
+from dre_jax.deploy.model_file import load_model
 from dre_jax.errors import UserError
 from dre_jax.experiment.assessment import RESULTS_VERSION
 from dre_jax.files import read_json, to_json, write_json, write_text
@@ -53,6 +56,15 @@ class RunFolder:
 
     def read_results(self) -> dict[str, Any]:
         return read_json(self.results, RESULTS_VERSION)
+
+    def read_model(self, module: nn.Module | None = None) -> Ensemble:
+        if not self.model.exists():
+            advice = " Run its command again to finish it." if self.config.exists() else ""
+            raise UserError(
+                f"{self.path} holds no finished run: it has no {self.model.name}.{advice}"
+            )
+        results = self.read_results() if self.is_finished() else None
+        return dataclasses.replace(load_model(self.model, module), results=results)
 
     def read_config(self) -> Config:
         return read_config(self.config)

@@ -1,6 +1,7 @@
 """Results in the terminal."""
 
 from dre_jax import terminal
+from dre_jax.report.evaluations import evaluation_sections
 from dre_jax.report.tables import Results, Table, main_table
 from dre_jax.report.verdict import verdict
 
@@ -13,6 +14,13 @@ def show_results(results: Results, every_method: bool = False) -> None:
         terminal.say(f"Two members disagree on {disagreement:.2%} of the test examples.")
     for paragraph in verdict(results):
         terminal.say(paragraph)
+
+
+def show_evaluations(results: Results) -> None:
+    for section in evaluation_sections(results, with_plots=False):
+        terminal.say(f"{section.title}\n{section.text}")
+        for table in section.tables:
+            show(table)
 
 
 def show(table: Table) -> None:

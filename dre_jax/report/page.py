@@ -17,6 +17,7 @@ from dre_jax.terminal import printable
 
 # Text stays text in the SVG, so the browser finds a font for any script.
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "dre_jax", "font.size": 9}
+SMALL = (3.0, 2.2)  # A plot's inches in the small layout.
 
 
 class Picture(NamedTuple):

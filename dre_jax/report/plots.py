@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from dre_jax import metrics
+from dre_jax.metrics.binned import Reliability
 from dre_jax.metrics.inputs import AnyArray, prepared
 from dre_jax.metrics.sampling import wilson_interval
 from dre_jax.terminal import printable
@@ -44,8 +45,11 @@ def reliability_diagram(
 
     Points below the diagonal are over-confident. Grey bars show each bin's share of the examples.
     """
-    ax = styled(ax, "Confidence", "Accuracy", percent="xy")
-    table = metrics.reliability(probs, labels, bins=bins)
+    return draw_reliability(metrics.reliability(probs, labels, bins=bins), ax)
+
+
+def draw_reliability(table: Reliability, ax: Axes | None) -> Axes:
+    ax, bins = styled(ax, "Confidence", "Accuracy", percent="xy"), len(table.count)
     count, confidence, accuracy = (column[table.count > 0] for column in table)
     low, high = wilson_interval(accuracy, count)
     centres, shares = (np.arange(bins) + 0.5) / bins, table.count / count.sum()
@@ -64,8 +68,8 @@ def confidence_histogram(
     ax = styled(ax, "Confidence", "Examples", percent="x")
     table = metrics.reliability(probs, labels, bins=bins)
     right, edges = np.round(table.count * table.accuracy), np.linspace(0, 1, bins + 1)
-    ax.stairs(right, edges, fill=True, alpha=0.6, color=BLUE, label="right")
-    ax.stairs(table.count - right, edges, fill=True, alpha=0.6, color=ORANGE, label="wrong")
+    ax.stairs(right, edges, fill=True, alpha=0.45, color=BLUE, label="right")
+    ax.stairs(table.count - right, edges, linewidth=1.6, color=ORANGE, label="wrong")
     ax.set(yscale="log", xlim=(0, 1), ylim=(0.7, 1.5 * table.count.sum()))
     ax.yaxis.set_major_formatter("{x:,.0f}")
     ax.minorticks_off()
@@ -93,8 +97,9 @@ def ensemble_size_curve(
     """A metric against the number of members. ``curves`` is ``results["ensemble_size"]``."""
     ax = metric_axes(ax, "Members", metric)
     for (name, points), style in zip(curves.items(), ("o-", "s--"), strict=False):
-        columns = ([p[key] for p in points] for key in ("size", metric, f"{metric}_deviation"))
-        ax.errorbar(*columns, fmt=style, markersize=4, elinewidth=0.8, label=name)
+        keys = ("size", metric, f"{metric}_deviation")
+        sizes, means, deviations = ([point[key] for point in points] for key in keys)
+        ax.errorbar(sizes, means, deviations, fmt=style, markersize=4, elinewidth=0.8, label=name)
     return with_legend(ax)
 
 
@@ -161,7 +166,7 @@ def training_curve(
 
 
 def layer_density(layers: Sequence[Mapping[str, Any]], *, ax: Axes | None = None) -> Axes:
-    """A member's share of kept weights by layer. ``layers`` is ``results["sparsity"]["layers"]``."""
+    """A member's density by layer. ``layers`` is ``results["sparsity"]["layers"]``."""
     ax = styled(ax, "Layer, from input to output", "Weights kept", percent="y")
     shares = [np.mean(layer["kept"]) / layer["weights"] for layer in layers]
     ax.bar(range(1, len(layers) + 1), shares, color=BLUE, alpha=0.7)
@@ -195,9 +200,11 @@ def metric_axes(ax: Axes | None, x_label: str, metric: str) -> Axes:
     return ax
 
 
-def with_legend(ax: Axes, place: Any = "best") -> Axes:
+def with_legend(ax: Axes, place: Any = "best", **style: Any) -> Axes:
     if ax.get_legend_handles_labels()[0]:
-        for text in ax.legend(loc=place, frameon=False, fontsize="small").get_texts():
+        for text in ax.legend(
+            loc=place, frameon=False, **{"fontsize": "small"} | style
+        ).get_texts():
             text.set(parse_math=False, usetex=False)
     return ax
 

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from dre_jax.calibration import Calibrator
 from dre_jax.pooling import pool, softmax
 from dre_jax.report import plots
-from dre_jax.report.page import Section, photo, plotted
+from dre_jax.report.page import SMALL, Section, photo, plotted
 from dre_jax.report.tables import (
     Results,
     Table,
@@ -24,7 +24,6 @@ from dre_jax.report.tables import (
 )
 
 _MOST_MEMBERS = 32
-_SMALL = (3.0, 2.2)
 
 
 def prediction_sections(
@@ -51,20 +50,21 @@ def prediction_sections(
         "over-confident, above it under-confident.",
         pictures=[
             plotted(
-                f"{title}\nECE {method['ece']:.2%}; {method['ece_if_calibrated']:.2%} if calibrated",
+                f"{title}\nECE {method['ece']:.2%}; "
+                f"{method['ece_if_calibrated']:.2%} if calibrated",
                 partial(plots.reliability_diagram, own, labels, bins=results["bins"]),
             )
             for title, method, own in pooled
         ],
     )
     histograms = [
-        plotted(title, partial(plots.confidence_histogram, own, labels), _SMALL)
+        plotted(title, partial(plots.confidence_histogram, own, labels), SMALL)
         for title, _, own in pooled
     ] + [
         plotted(
             member_title(slot, member),
             partial(plots.confidence_histogram, softmax(logits[slot]), labels),
-            _SMALL,
+            SMALL,
         )
         for slot, member in enumerate(test["members"][:_MOST_MEMBERS] if members > 1 else [])
     ]
@@ -81,7 +81,7 @@ def prediction_sections(
             "Ensemble size",
             "The mean and deviation over subsets of the members.",
             pictures=[
-                plotted("", partial(plots.ensemble_size_curve, _titled(results), metric), _SMALL)
+                plotted("", partial(plots.ensemble_size_curve, _titled(results), metric), SMALL)
                 for metric in ("accuracy", "ece", "nll", "brier")
             ],
             layout="small",
@@ -176,7 +176,7 @@ def _classes(names: Sequence[str], probs: np.ndarray, labels: np.ndarray) -> Sec
         ]
         for label, (name, total) in enumerate(zip(names, counts.sum(axis=1), strict=True))
     ]
-    arguments = {"probs": probs, "labels": labels, "class_names": names}
+    arguments: dict[str, Any] = {"probs": probs, "labels": labels, "class_names": names}
     many = len(names) > plots.MOST_NAMED_CLASSES
     return Section(
         "Classes",

@@ -31,9 +31,11 @@ def accuracy_sentences(split: Results) -> str:
 
 
 def confidence_state(figures: Results) -> str:
-    if figures["ece"] <= figures["ece_if_calibrated_95"]:
-        return "calibrated, as far as these examples can tell"
     low, high = figures["intervals"]["confidence_gap"]
+    # A gap that all bins share shows sooner in the mean than in the ECE.
+    limit = figures["ece_if_calibrated_95" if low <= 0 <= high else "ece_if_calibrated"]
+    if figures["ece"] <= limit:
+        return "calibrated, as far as these examples can tell"
     degree = "slightly " if figures["ece"] < _SLIGHT_ECE else ""
     if low <= 0 <= high:
         return f"right on average but {degree}off at some levels of confidence"
@@ -72,7 +74,8 @@ def _calibration_sentences(results: Results) -> str:
         [
             f"Calibration ({title}; fitted on {results['val_examples']:,} validation examples) "
             f"{outcome}: ECE went from {before['ece']:.2%} to {after['ece']:.2%}, and NLL from "
-            f"{before['nll']:.4f} to {after['nll']:.4f}. Before, it was {confidence_state(before)}.",
+            f"{before['nll']:.4f} to {after['nll']:.4f}. Before, it was "
+            f"{confidence_state(before)}.",
             *after["notes"],
         ]
     )

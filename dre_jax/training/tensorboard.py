@@ -7,9 +7,7 @@ from typing import Any
 from dre_jax.errors import UserError
 
 
-def require(workdir: object) -> None:
-    if workdir is None:
-        raise UserError("train.tensorboard writes into the run folder, so it needs a workdir.")
+def require() -> None:
     if importlib.util.find_spec("tensorboardX") is None:
         raise UserError("train.tensorboard needs the tensorboard extra: pip install tensorboardX.")
 

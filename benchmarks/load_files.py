@@ -1,0 +1,56 @@
+"""The time and memory of loading a folder of 32 x 32 JPEG files, first and from the cache.
+
+python -m benchmarks.load_files
+"""
+
+import argparse
+import io
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.measure import usage
+
+LOAD = """
+import sys
+from dre_jax.config.loading import read_config
+from dre_jax.experiment.datasets import load_training_data
+if sys.argv[1:]:
+    load_training_data(read_config({"data.dir": sys.argv[2]}), sys.argv[1])[1].fingerprint()
+"""
+
+
+def write_files(folder, count):
+    random = np.random.default_rng(0)
+    for label in range(10):
+        content = io.BytesIO()
+        Image.fromarray(random.integers(256, size=(32, 32, 3), dtype=np.uint8)).save(
+            content, "JPEG"
+        )
+        (folder / str(label)).mkdir(parents=True)
+        for index in range(count // 10):
+            (folder / str(label) / f"{index}.jpg").write_bytes(content.getvalue())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--files", type=int, nargs="+", default=[20_000, 200_000])
+    counts = parser.parse_args().files
+
+    def show(title, *arguments):
+        used = usage([sys.executable, "-c", LOAD, *arguments])
+        print(f"{title}: {used.seconds:.1f} s, {used.peak_megabytes:.0f} MB", flush=True)
+
+    show("imports alone")
+    for count in counts:
+        with tempfile.TemporaryDirectory() as folder:
+            write_files(Path(folder, "images"), count)
+            for state in ("first", "cached"):
+                show(f"{count:,} files, {state}", Path(folder, "images"), folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+import os
+
+import hypothesis
+import jax
+import pytest
+import requests
+
+import dre_jax
+from tests.helpers import TINY
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+# Known answers are exact only in full precision, which GPUs do not use by default.
+jax.config.update("jax_default_matmul_precision", "highest")
+os.environ["MPLBACKEND"] = "Agg"
+
+hypothesis.settings.register_profile(
+    "quick", max_examples=25, deadline=None, derandomize=True, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_folders(tmp_path_factory):
+    """Keep the tests away from the user's data and cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        cache = tmp_path_factory.mktemp("cache")
+        patch.setattr("platformdirs.user_cache_path", lambda name: cache / name)
+        patch.setenv("XDG_CACHE_HOME", str(cache))
+        patch.delenv("DRE_DATA_DIR", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory):
+    """The folder of an uninterrupted TINY run, and its ensemble. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("runs") / "tiny"
+    return folder, dre_jax.fit(TINY, folder)
+
+
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch):
+    """No test may download anything, except from its own server on loopback."""
+    send = requests.Session.request
+
+    def request(session, method, url, **options):
+        if not url.startswith("http://127.0.0.1:"):
+            raise requests.ConnectionError(url)
+        session.trust_env = False
+        return send(session, method, url, **options)
+
+    monkeypatch.setattr(requests.Session, "request", request)

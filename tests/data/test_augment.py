@@ -1,0 +1,81 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from PIL import Image
+from sklearn.datasets import load_sample_image
+
+from dre_jax.data import augment
+from dre_jax.data.corruptions import CORRUPTIONS, SEVERITIES, corrupt
+from dre_jax.data.dataset import Split
+from dre_jax.data.images import conform_batch
+from dre_jax.data.preprocess import Preprocessing, channel_statistics
+from tests.helpers import picture
+
+KEY = jax.random.key(0)
+
+
+def distinct(images):
+    return {np.asarray(image).tobytes() for image in images}
+
+
+def test_crops_are_exactly_the_shifts_and_flips_the_mirrors():
+    image = picture(0, (4, 5, 3))
+    batch, padded = np.tile(image, (200, 1, 1, 1)), np.pad(image, ((1, 1), (1, 1), (0, 0)))
+    shifts = [padded[y : y + 4, x : x + 5] for y in range(3) for x in range(3)]
+    assert distinct(augment.pad_and_crop(KEY, batch, 1)) == distinct(shifts)
+    assert distinct(augment.flip(KEY, batch)) == distinct([image, image[:, ::-1]])
+
+
+def test_cutout_removes_one_square_clipped_at_the_border():
+    holes = np.asarray(augment.cutout(KEY, jnp.ones((300, 8, 8, 1)), 3))[..., 0] == 0
+    assert set(holes.sum(axis=(1, 2))) == {4, 6, 9}
+
+
+def test_mixup_blends_inputs_and_targets_alike_by_one_share():
+    inputs, targets = augment.mixup(KEY, jnp.eye(6).reshape(6, 2, 3, 1), jnp.eye(6), 1.0)
+    assert_allclose(inputs.reshape(6, 6), targets)
+    assert_allclose([targets.sum(axis=0), targets.sum(axis=1)], 1, rtol=1e-6)
+    assert 0 < targets[0, 0] < 1
+    assert_allclose(targets.diagonal(), targets[0, 0])
+
+
+def test_jitter_scales_grey_within_its_range():
+    levels = augment.color_jitter(KEY, jnp.full((500, 2, 2, 3), 0.5), 0.2)
+    assert_allclose([levels.min(), levels.max()], [0.4, 0.6], atol=0.005)
+
+
+def test_resized_crops_have_the_stated_areas_and_ratios():
+    ramp = np.stack(np.meshgrid(np.arange(64.0), np.arange(64.0), indexing="ij"), axis=-1) / 64
+    crops = augment.resized_crop(KEY, jnp.tile(ramp[None], (300, 1, 1, 1)), 32)
+    sides = 2 * np.asarray(crops[:, 24, 24] - crops[:, 8, 8])
+    areas, ratios = sides.prod(axis=1), sides[:, 0] / sides[:, 1]
+    assert 0.078 < areas.min() < 0.12
+    assert 0.9 < areas.max() < 1.01
+    assert_allclose([ratios.min(), ratios.max()], [3 / 4, 4 / 3], atol=0.03)
+
+
+def test_the_test_view_is_pillows_resize_and_centre_crop():
+    image = picture(0, (16, 16, 3))
+    ours = Preprocessing(image.shape, (0,) * 3, (1,) * 3, crop_size=56)(image[None])[0]
+    theirs = Image.fromarray(image).resize((64, 64), Image.Resampling.BILINEAR).crop((4, 4, 60, 60))
+    assert_allclose(255 * ours, np.asarray(theirs), atol=1.1)
+
+
+def test_channel_statistics():
+    images = picture(0, (9, 4, 4, 3))
+    expected = [function(images / 255, axis=(0, 1, 2)) for function in (np.mean, np.std)]
+    assert_allclose(channel_statistics(Split.of(images, np.zeros(9))), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(32, 32, 3), (28, 40, 1)])
+@pytest.mark.parametrize("kind", CORRUPTIONS)
+def test_corruptions_grow_with_severity(kind, shape):
+    clean = conform_batch(
+        np.stack([load_sample_image(f"{n}.jpg") for n in ("china", "flower")]), shape
+    )
+    damaged = [corrupt(clean, kind, level, np.random.default_rng(0)) for level in SEVERITIES]
+    assert {(images.shape, images.dtype) for images in damaged} == {(clean.shape, clean.dtype)}
+    errors = [np.mean((images - clean.astype(float)) ** 2) for images in damaged]
+    assert np.all(np.diff([0, *errors]) > 0)

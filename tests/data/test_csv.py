@@ -1,0 +1,77 @@
+import pytest
+
+from dre_jax import UserError
+from dre_jax.data.csv_files import list_csv
+
+
+@pytest.fixture
+def listed(tmp_path):
+    (tmp_path / "img").mkdir()
+    for name in ("a.png", "é,1.JPG"):
+        (tmp_path / "img" / name).touch()
+
+    def read(text, encoding="utf-8"):
+        (tmp_path / "list.csv").write_bytes(text.encode(encoding))
+        return {
+            split: [
+                (path.removeprefix(f"{tmp_path}/"), label)
+                for path, label in zip(files.paths, files.labels, strict=True)
+            ]
+            for split, files in list_csv(tmp_path / "list.csv").items()
+        }
+
+    return read
+
+
+EXPECTED = {"train": [("img/a.png", "1"), ("img/é,1.JPG", "2")]}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'path,label\nimg/a.png,1\n"img/é,1.JPG",2\n',
+        'img/a.png,1\n"img/é,1.JPG",2',
+        "sep=;\r\nLabel;File Name\r\n1;img\\a.png\r\n;\r\n\r\n2;.\\img\\é,1.JPG\r\n",
+        "Pets, 2026;\nmade for a.png\n\nBild;Art\nimg/a.png;1,0\nimg/é,1.JPG;2,0\n",
+        "\tpath\tlabel\tnotes\r0\t img/a.png \t1.0\tx\r1\timg/é,1.JPG\t2.0\r",
+        "# path|label\nIMG/A.PNG|1\n# a remark\nimg/É,1.jpg|2\n",
+        "image;level\nimg/a;1\nimage;level\nimg/é,1;2\nimg/a;1\n",
+        "path;label\nC:\\Users\\me\\img\\a.png;1\nC:\\Users\\me\\img\\é,1.JPG;2\n",
+        ";path;label;\n;img/a.png;1;\n;img/é,1.JPG;2;\n",
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_the_same_table_as_people_save_it(listed, text, encoding):
+    assert listed(text, encoding) == EXPECTED
+
+
+@pytest.mark.parametrize("header", ["", "path;label;split\n"])
+def test_a_split_column(listed, header):
+    found = listed(header + "img/a.png;1;Train\nimg/é,1.JPG;2;valid")
+    assert found == {"train": EXPECTED["train"][:1], "val": EXPECTED["train"][1:]}
+
+
+def test_a_missing_file_is_never_taken_for_another_of_its_name(listed):
+    found = listed("path;label\nC:\\x\\img\\é,1.JPG;1\nC:\\x\\gone\\img\\a.png;2")
+    assert found["train"][1] == ("C:\\x\\gone\\img\\a.png", "2")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "has no rows"),
+        ("path,label\n", "a header but no rows"),
+        ("path,label\nimg/a.png,1\n\nb.png,\n", "line 4: 'b.png' has no label"),
+        ("path,label\nimg/a.png,1\nb.png,#N/A\n", "line 3: 'b.png' has no label"),
+        ("b.png,\nimg/a.png,1\n", "line 1: 'b.png' has no label"),
+        ("path,label\nimg/a.png,1\nb.png,1\n,2\n", "line 4: it names no image"),
+        ("path,label\nimg/a.png,cat,tabby\n", "line 2: it has 3 cells"),
+        ('path,label\nimg/a.png,"cat\nb.png,dog\n', "quotation mark"),
+        ("path,label\nimg/a.png,1\nimg/a.png,2\n", "another label or split on line 2"),
+        ("path,label,split\nimg/a.png,1,dev\n", "the split 'dev'"),
+        ("path,colour,size\nimg/a.png,red,3\n", "holds the label, among 'colour', 'size'"),
+    ],
+)
+def test_what_is_unclear_is_refused(listed, text, cause):
+    with pytest.raises(UserError, match=cause):
+        listed(text)

@@ -1,0 +1,35 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dre_jax.config.schema import DataConfig
+from dre_jax.data.dataset import Dataset, Split
+from dre_jax.data.splitting import make_splits
+
+
+def dataset(counts):
+    labels = np.repeat(range(len(counts)), counts)
+    return Dataset(("x",) * len(counts), Split.of(np.zeros((len(labels), 1, 1, 1)), labels))
+
+
+@given(st.lists(st.integers(1, 60), min_size=1, max_size=5), st.integers(0, 99))
+def test_made_splits_share_nothing_lose_nothing_and_train_on_every_class(counts, seed):
+    counts = [50, *counts]
+    data = make_splits(dataset(counts), DataConfig(), seed)
+    rows = np.concatenate([data.train.rows, data.val.rows, data.test.rows])
+    assert sorted(rows) == list(range(sum(counts)))
+    assert len(set(data.train.labels)) == len(counts)
+    assert np.all(
+        abs(np.bincount(data.test.labels, minlength=len(counts)) - np.multiply(counts, 0.2)) < 2
+    )
+
+
+def test_sizes_are_exact_seeded_and_leave_the_test_split_alone():
+    source = dataset([600, 300, 100])
+    source = Dataset(source.class_names, source.train, None, dataset([5, 5, 5]).train)
+    config = DataConfig(train_size=100, val_size=0.05)
+    first, again, other = (make_splits(source, config, seed) for seed in (0, 0, 1))
+    assert np.bincount(first.train.labels).tolist() == [60, 30, 10]
+    assert np.bincount(first.val.labels).tolist() == [30, 15, 5]
+    assert first.test is source.test
+    assert first.train.rows.tolist() == again.train.rows.tolist() != other.train.rows.tolist()

@@ -1,0 +1,93 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import numpy as np
+from PIL import Image
+
+from dre_jax.config.loading import read_config
+from dre_jax.data.dataset import Dataset, Split
+from dre_jax.experiment.plan import make_plan
+from dre_jax.main import main
+
+STORED = Path(__file__).parent / "stored"
+TINY = {
+    "data.name": "digits",
+    "data.train_size": 512,
+    "data.val_size": 64,
+    "data.test_size": 100,
+    "augment.pad": 1,
+    "model.width": 4,
+    "method.density": 1.0,
+    "method.lam_schedule": "cosine",
+    "train.epochs": 4,
+    "train.batch_size": 32,
+}
+
+
+def flags(values):
+    return [f"--config.{name}={value}" for name, value in values.items()]
+
+
+def python(code, **options):
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def refusal(capsys, *arguments):
+    """The message of a command that must end with one line of error and status 2."""
+    capsys.readouterr()
+    assert main([str(argument) for argument in arguments]) == 2
+    message = capsys.readouterr().err
+    assert message.startswith("Error: ")
+    assert message.count("\n") == 1
+    return message
+
+
+class Perceptron(nn.Module):
+    """A user's own module. It compiles quickly, and has BatchNorm, dropout and a bias."""
+
+    classes: int = 3
+    hidden: int = 16
+
+    @nn.compact
+    def __call__(self, images, train):
+        x = nn.Dense(self.hidden, use_bias=False)(images.reshape(len(images), -1))
+        x = nn.relu(nn.BatchNorm(use_running_average=not train, momentum=0.9)(x))
+        return nn.Dense(self.classes)(nn.Dropout(0.1, deterministic=not train)(x))
+
+
+def noise(examples, classes=3, side=4):
+    images = np.random.default_rng(0).integers(256, size=(examples, side, side, 1), dtype=np.uint8)
+    split = Split.of(images, np.arange(examples) % classes)
+    return Dataset(tuple(map(str, range(classes))), split, None, split)
+
+
+def trainer(settings=(), *, data=None, module=Perceptron()):  # noqa: B008
+    defaults = {"data.val_size": 0, "train.epochs": 2, "train.batch_size": 8}
+    return make_plan(read_config(defaults | dict(settings)), data or noise(16), module).trainer
+
+
+def assert_trees_equal(first, second):
+    jax.tree.map(np.testing.assert_array_equal, first, second)
+
+
+def ensemble_logits(members=3, examples=400, classes=5, sharpness=2.0, seed=0):
+    """Noisy copies of logits that are calibrated at a sharpness of 1, and labels."""
+    random = np.random.default_rng(seed)
+    truth = 2 * random.normal(size=(examples, classes))
+    labels = (truth + random.gumbel(size=truth.shape)).argmax(axis=-1)
+    return sharpness * (truth + 0.5 * random.normal(size=(members, *truth.shape))), labels
+
+
+def picture(seed, shape=(8, 8, 3)):
+    return np.random.default_rng(seed).integers(256, size=shape, dtype=np.uint8)
+
+
+def write_image(path, pixels, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.squeeze(pixels)).save(path, **options)
+    return path

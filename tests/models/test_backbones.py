@@ -1,0 +1,73 @@
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import pytest
+from numpy.testing import assert_allclose
+
+from dre_jax import UserError
+from dre_jax.data.preprocess import Preprocessing
+from dre_jax.models.backbones import Backbone
+from dre_jax.models.layers import conv
+from dre_jax.models.network import Network
+from dre_jax.sparsity.tree import kernel_shapes
+from tests.helpers import Perceptron
+
+
+def network(module, side=32, classes=10):
+    return Network(module, Preprocessing((side, side, 3), (0.5,) * 3, (0.25,) * 3), classes)
+
+
+@pytest.mark.parametrize(
+    ("depth", "entries"),
+    [(18, 11_164_352), (34, 21_265_088), (50, 23_467_712), (101, 42_407_616), (152, 58_005_184)],
+)
+def test_kernel_entries(depth, entries):
+    params = network(Backbone(f"resnet{depth}", 10).build()).shapes.params
+    assert list(kernel_shapes(params)) == list(params)
+    assert sum(map(math.prod, kernel_shapes(params).values())) == entries
+
+
+def test_multiply_adds_of_resnet50():
+    counts = network(Backbone("resnet50", 10).build()).multiply_adds
+    assert sum(counts.values()) == pytest.approx(1.298e9, rel=4e-4)
+    assert next(iter(counts.items())) == ("stem/kernel", 32 * 32 * 27 * 64)
+
+
+def test_the_imagenet_resnet50_has_the_well_known_size():
+    net = network(Backbone("resnet50", 1000, affine=True, stem="imagenet").build(), 224, 1000)
+    assert sum(leaf.size for leaf in net.shapes.params.values()) == 25_557_032
+    assert sum(net.multiply_adds.values()) == pytest.approx(4.089e9, rel=1e-3)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_pointwise_product_is_a_convolution(stride):
+    images = jax.random.normal(jax.random.key(0), (2, 5, 4, 3))
+    ours, params = conv(6, 1, stride, name="a").init_with_output(jax.random.key(1), images)
+    plain = nn.Conv(6, (1, 1), stride, "VALID", use_bias=False)
+    assert_allclose(ours, plain.apply(params, images), atol=1e-5)
+
+
+class WithoutTrain(nn.Module):
+    def __call__(self, images):
+        return images
+
+
+class WithoutKernel(nn.Module):
+    def __call__(self, images, train):
+        return jnp.zeros((len(images), 10))
+
+
+@pytest.mark.parametrize(
+    ("module", "cause"),
+    [
+        (Perceptron, "an instance of flax.linen.Module"),
+        (WithoutTrain(), r"module\(images, train=...\)"),
+        (WithoutKernel(), "no parameter named 'kernel'"),
+        (Perceptron(classes=3), "each of the 10 classes"),
+    ],
+)
+def test_modules_that_break_the_contract(module, cause):
+    with pytest.raises(UserError, match=cause):
+        network(module).check()

@@ -1,0 +1,34 @@
+import pkgutil
+import re
+from pathlib import Path
+
+import dre_jax
+from dre_jax.config.fields import FIELDS
+from tests.helpers import python
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def test_the_core_loads_nothing_heavy_and_touches_no_device():
+    python("""
+import sys
+from dre_jax import dro_cross_entropy, dro_loss, dro_weights, topk_mask
+heavy = {"flax", "orbax", "sklearn", "matplotlib", "tensorflow"} & set(sys.modules)
+assert not heavy, heavy
+from jax._src import xla_bridge
+assert not xla_bridge.backends_are_initialized()
+""")
+
+
+def test_no_module_shares_a_name_with_a_public_function():
+    for package in (dre_jax, dre_jax.metrics, dre_jax.calibration):
+        modules = {module.name for module in pkgutil.iter_modules(package.__path__)}
+        assert not modules & {name for name in package.__all__ if callable(getattr(package, name))}
+
+
+def test_the_docs_list_the_public_interface():
+    words = set(re.findall(r"\w+", (DOCS / "api.md").read_text(encoding="utf-8")))
+    for package in (dre_jax, dre_jax.metrics, dre_jax.calibration, dre_jax.plots):
+        assert set(package.__all__) <= words
+    config = (DOCS / "config.md").read_text(encoding="utf-8")
+    assert [name for name in FIELDS if f"`{name}`" not in config] == []
