@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from dre_jax import calibration, metrics, pooling
     from dre_jax.config.loading import get_config
     from dre_jax.deploy.ensemble import Ensemble
+    from dre_jax.experiment.distilling import distill
     from dre_jax.experiment.evaluating import evaluate
-    from dre_jax.experiment.fitting import fit, load
+    from dre_jax.experiment.fitting import fit
+    from dre_jax.experiment.shipping import export_onnx, load
     from dre_jax.report import plots
 
 __version__ = "0.1.0"
@@ -25,10 +27,12 @@ __all__ = [
     "TrainingError",
     "UserError",
     "calibration",
+    "distill",
     "dro_cross_entropy",
     "dro_loss",
     "dro_weights",
     "evaluate",
+    "export_onnx",
     "fit",
     "get_config",
     "load",
@@ -46,10 +50,12 @@ _LAZY_MODULES = {
 }
 _LAZY_NAMES = {
     "Ensemble": "deploy.ensemble",
+    "distill": "experiment.distilling",
+    "export_onnx": "experiment.shipping",
     "evaluate": "experiment.evaluating",
     "fit": "experiment.fitting",
     "get_config": "config.loading",
-    "load": "experiment.fitting",
+    "load": "experiment.shipping",
 }
 
 

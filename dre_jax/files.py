@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import tempfile
 import uuid
 import zipfile
 import zlib
@@ -30,6 +31,15 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def make_writable(folder: Path) -> None:
+    """Make the folder, or say now that nothing can be written there."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(f"Cannot write in {folder}: {error.strerror}. Choose another.") from None
 
 
 def write_text(path: Path, text: str) -> None:

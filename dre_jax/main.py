@@ -13,6 +13,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         run_command(list(sys.argv[1:] if arguments is None else arguments))
     except UserError as error:
         return _fail(f"Error: {error}", 2)
+    except BrokenPipeError:  # The reader, such as head, has seen enough.
+        return 0
     except (TrainingError, OSError) as error:
         return _fail(f"Error: {error}", 1)
     except Interrupted as stop:

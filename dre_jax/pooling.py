@@ -1,8 +1,7 @@
 """Pooling an ensemble's members into one prediction, in log space."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -10,7 +9,8 @@ from dre_jax.errors import unknown_name
 from dre_jax.metrics.inputs import AnyArray, checked_logits
 
 _BLOCK_VALUES = 1 << 18
-_TRIMMED_SHARE = 0.1
+# Each pooling, and the share of members that it drops from each end.
+POOLINGS = {"logit_mean": 0, "prob_mean": 0, "median": 0.5, "trimmed_mean": 0.1}
 
 
 def pool(logits: AnyArray, pooling: str = "logit_mean") -> np.ndarray:
@@ -34,8 +34,12 @@ def pool_transformed(
     """`pool` after a map of the members' logits, a block of examples at a time to save memory."""
     if pooling not in POOLINGS:
         raise unknown_name("pooling", pooling, POOLINGS)
-    blocks = [POOLINGS[pooling](to_log_probs(block)) for block in _blocks(logits)]
+    blocks = [_pooled(to_log_probs(block), pooling) for block in _blocks(logits)]
     return log_softmax(np.concatenate(blocks, dtype=np.float64))
+
+
+def dropped_from_each_end(pooling: str, members: int) -> int:
+    return min(math.ceil(round(POOLINGS[pooling] * members, 9)), (members - 1) // 2)
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -60,21 +64,11 @@ def _blocks(logits: np.ndarray) -> Iterator[np.ndarray]:
     return (logits[:, start : start + size] for start in range(0, examples, size))
 
 
-def _log_sum(log_probs: np.ndarray) -> np.ndarray:
+def _pooled(log_probs: np.ndarray, pooling: str) -> np.ndarray:
+    """Logits of the pooled prediction."""
+    if pooling == "logit_mean":
+        return log_probs.mean(axis=0)
+    if dropped := dropped_from_each_end(pooling, len(log_probs)):
+        log_probs = np.sort(log_probs, axis=0)[dropped:-dropped]
     top = log_probs.max(axis=0)
     return top + np.log(_exp(log_probs - top).sum(axis=0))
-
-
-def _log_sum_of_middle(log_probs: np.ndarray, share: float) -> np.ndarray:
-    members = len(log_probs)
-    dropped = min(math.ceil(round(share * members, 9)), (members - 1) // 2)
-    return _log_sum(np.sort(log_probs, axis=0)[dropped : members - dropped])
-
-
-# Each gives logits of the pooled prediction from the members' log-probabilities.
-POOLINGS: Mapping[str, Callable[[np.ndarray], np.ndarray]] = {
-    "logit_mean": lambda log_probs: log_probs.mean(axis=0),
-    "prob_mean": _log_sum,
-    "median": functools.partial(_log_sum_of_middle, share=0.5),
-    "trimmed_mean": functools.partial(_log_sum_of_middle, share=_TRIMMED_SHARE),
-}

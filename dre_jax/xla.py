@@ -1,6 +1,7 @@
 """Compiler settings that depend on the device."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,11 @@ _CPU_OPTIONS = {
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+def cores() -> int:
+    """How many CPU cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def tuned_jit(function: Callable[..., Any], **jit_arguments: Any) -> Any:

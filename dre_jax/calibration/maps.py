@@ -11,7 +11,7 @@ from dre_jax.calibration.temperature import fit_temperature
 from dre_jax.pooling import log_softmax, softmax
 
 # Keeps the order of classes that an isotonic map sends to one value, and every probability above 0.
-_LOG_TIE_BREAK = math.log(1e-9)
+TIE_BREAK = 1e-9
 
 
 class Map(NamedTuple):
@@ -32,7 +32,7 @@ class Map(NamedTuple):
         if self.knots is not None:
             columns = zip(np.exp(log_probs).T, self.knots, strict=True)
             mapped = np.stack([np.interp(probs, x, y) for probs, (x, y) in columns], axis=-1)
-            return log_softmax(np.logaddexp(_log(mapped), _LOG_TIE_BREAK + log_probs))
+            return log_softmax(np.logaddexp(_log(mapped), math.log(TIE_BREAK) + log_probs))
         return log_probs
 
 

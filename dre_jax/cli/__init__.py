@@ -4,10 +4,17 @@ import argparse
 from typing import NoReturn
 
 import dre_jax
-from dre_jax.cli import calibrate, evaluate, train
+from dre_jax.cli import calibrate, distill, evaluate, export, predict, train
 from dre_jax.errors import UserError, unknown_name
 
-_COMMANDS = {"train": train, "evaluate": evaluate, "calibrate": calibrate}
+_COMMANDS = {
+    "train": train,
+    "evaluate": evaluate,
+    "calibrate": calibrate,
+    "predict": predict,
+    "export": export,
+    "distill": distill,
+}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,6 +1,7 @@
 """Train an ensemble, or resume training it."""
 
 import argparse
+import dataclasses
 from pathlib import Path
 
 from dre_jax import terminal
@@ -25,9 +26,9 @@ def run(options: argparse.Namespace) -> None:
     config = read_config(options.config, options.overrides | given)
     workdir = Path(options.workdir or Path("runs", _run_name(options.config, config.data.name)))
 
-    from dre_jax.experiment import fitting
+    from dre_jax.experiment.fitting import fit
 
-    fitting.run(config, workdir)
+    fit(dataclasses.asdict(config), workdir)
     terminal.say(f"Report: {workdir / 'report.html'}")
 
 

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import itertools
 import math
-import os
 import shutil
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ from typing import IO, Any, NamedTuple
 import filelock
 import numpy as np
 
-from dre_jax import terminal
+from dre_jax import terminal, xla
 from dre_jax.data.download import writable
 from dre_jax.data.images import UnreadableImage, decoder_identity
 from dre_jax.errors import UserError
@@ -73,7 +72,7 @@ def _decode(job: Job, shape: tuple[int, ...], file: IO[bytes]) -> tuple[dict[int
             return str(error)
 
     terminal.say(f"Decoding {job.length:,} images from {job.source}")
-    threads = min(os.cpu_count() or 1, _MOST_THREADS)
+    threads = min(xla.cores(), _MOST_THREADS)
     with ThreadPoolExecutor(threads) as pool, terminal.progress("Decoding", job.length) as advance:
         while block := list(itertools.islice(items, _BLOCK)):
             for outcome in pool.map(attempt, block):

@@ -48,7 +48,9 @@ def decode_files(source: object, splits: Mapping[str, Files], request: Request) 
 
     job = Job(f"{source} ({', '.join(wanted)})", map(_stamp, paths), len(paths), paths, read)
     store, failures, _ = decoded(job, shape, request.root)
-    report_unreadable({paths[row]: cause for row, cause in failures.items()}, request)
+    report_unreadable(
+        {paths[row]: cause for row, cause in failures.items()}, request.config.skip_unreadable
+    )
 
     result, start = {}, 0
     for name in wanted:
@@ -61,12 +63,12 @@ def decode_files(source: object, splits: Mapping[str, Files], request: Request) 
     return Dataset(class_names, **result)
 
 
-def report_unreadable(causes: Mapping[str, str], request: Request) -> None:
+def report_unreadable(causes: Mapping[str, str], skip: bool) -> None:
     """List unreadable images by name, and stop unless the user asked to skip them."""
     if not causes:
         return
     lines = [f"  {path}: {cause}" for path, cause in causes.items()]
-    if request.config.skip_unreadable:
+    if skip:
         terminal.say("\n".join([f"Skipping {len(lines):,} unreadable image(s):", *lines]))
         return
     if len(lines) > _MOST_LISTED:

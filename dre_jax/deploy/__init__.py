@@ -1,1 +1,1 @@
-"""The trained ensemble: prediction and its file."""
+"""The trained ensemble: prediction, its file, the sparse engine and ONNX."""

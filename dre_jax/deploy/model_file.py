@@ -14,6 +14,7 @@ import safetensors
 import safetensors.numpy
 
 from dre_jax.calibration import Calibrator, ConformalSets
+from dre_jax.calibration.abstention import Abstention
 from dre_jax.data.preprocess import Preprocessing
 from dre_jax.deploy.ensemble import Ensemble
 from dre_jax.deploy.packing import pack, unpack
@@ -47,6 +48,7 @@ def serialise(ensemble: Ensemble) -> bytes:
             "class_names": ensemble.class_names,
             "calibrator": ensemble.calibrator.to_dict(),
             "conformal": ensemble.conformal and ensemble.conformal.to_dict(),
+            "abstention": ensemble.abstention and ensemble.abstention._asdict(),
         }
     )
     metadata = {
@@ -82,6 +84,7 @@ def load_model(path: Path, module: nn.Module | None = None) -> Ensemble:
         class_names,
         Calibrator.from_dict(header["calibrator"]),
         header["conformal"] and ConformalSets.from_dict(header["conformal"]),
+        header["abstention"] and Abstention(**header["abstention"]),
     )
 
 

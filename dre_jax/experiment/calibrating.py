@@ -1,6 +1,5 @@
 """The job of ``dre-jax calibrate``: pool, calibrate and report on logits from anywhere."""
 
-import tempfile
 from pathlib import Path
 
 from dre_jax import terminal
@@ -8,7 +7,7 @@ from dre_jax.calibration.calibrator import Recipe
 from dre_jax.errors import UserError
 from dre_jax.experiment.assessment import assess
 from dre_jax.experiment.predictions import read_predictions
-from dre_jax.files import to_plain, write_json, write_text
+from dre_jax.files import make_writable, to_plain, write_json, write_text
 from dre_jax.report.console import show_results
 from dre_jax.report.page import render
 from dre_jax.report.sections import prediction_sections
@@ -37,7 +36,7 @@ def calibrate(
     recipe.check()
     if recipe.order != "pool" and predictions.val is None:
         raise UserError(f"--order {order} needs val_logits and val_labels, which {source} lacks.")
-    _make_writable(out)
+    make_writable(out)
 
     members, examples, classes = predictions.test.logits.shape
     terminal.say(f"{source}: {members} member(s), {examples:,} test examples, {classes} classes")
@@ -51,11 +50,3 @@ def calibrate(
     show_results(results, every_method=True)
     terminal.say(f"Report: {report_file}")
     terminal.say(f"In Python: dre_jax.calibration.load_calibrator({str(calibrator_file)!r})")
-
-
-def _make_writable(out: Path) -> None:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    except OSError as error:
-        raise UserError(f"Cannot write in {out}: {error.strerror}. Choose another --out.") from None

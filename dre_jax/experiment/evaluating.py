@@ -76,9 +76,7 @@ def evaluate(
         skip_unreadable: Leave out unreadable images instead of stopping.
         module: The Flax module, if the run was trained on your own.
     """
-    folder = RunFolder(Path(run).expanduser())
-    if not (folder.is_finished() and folder.config.exists()):
-        raise UserError(f"{run} is not the folder of a finished run.")
+    folder = RunFolder.finished(run)
     changes = {
         "eval.bins": bins,
         "data.dir": data_dir,

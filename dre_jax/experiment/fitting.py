@@ -1,4 +1,4 @@
-"""`fit` and `load`: one path for the command line, notebooks and tests."""
+"""`fit`: one path for the command line, notebooks and tests."""
 
 import contextlib
 import dataclasses
@@ -12,10 +12,8 @@ import jax
 
 from dre_jax import terminal
 from dre_jax.config.loading import ConfigLike, read_config
-from dre_jax.config.schema import Config
 from dre_jax.deploy.ensemble import Ensemble
-from dre_jax.deploy.model_file import load_model
-from dre_jax.errors import UserError, unknown_name
+from dre_jax.errors import UserError
 from dre_jax.experiment import evaluating
 from dre_jax.experiment.finishing import finish
 from dre_jax.experiment.narration import announce, epoch_line
@@ -48,35 +46,18 @@ def fit(
         module: Your own Flax module in place of ``model.name``. It is called as
             ``module(images, train=...)``, and its ``kernel`` parameters are masked.
     """
-    return run(read_config(config), workdir, data, module)
+    return carry_out(make_plan(read_config(config), data, module), workdir, data, module)
 
 
-def load(path: PathLike, *, module: nn.Module | None = None, engine: str = "auto") -> Ensemble:
-    """Open a finished run's folder, or a model file.
-
-    Args:
-        path: The folder or the ``model.safetensors``.
-        module: The Flax module, if the ensemble was trained on your own.
-        engine: ``auto`` or ``xla``.
-    """
-    if engine not in ("auto", "xla"):
-        raise unknown_name("engine", engine, ("auto", "xla"))
-    place = Path(path).expanduser()
-    if not place.exists():
-        raise UserError(f"There is no run folder or model file {place}.")
-    return RunFolder(place).read_model(module) if place.is_dir() else load_model(place, module)
-
-
-def run(
-    config: Config, workdir: PathLike | None, data: Any = None, module: nn.Module | None = None
+def carry_out(
+    plan: Plan, workdir: PathLike | None, data: Any = None, module: nn.Module | None = None
 ) -> Ensemble:
+    config, network = plan.trainer.config, plan.trainer.network
     for name in ("train.tensorboard", "eval.after_training"):
         if workdir is None and operator.attrgetter(name)(config):
             raise UserError(f"{name} writes into the run folder, so it needs a workdir.")
     if config.train.tensorboard:
         tensorboard.require()
-    plan = make_plan(config, data, module)
-    config, network = plan.trainer.config, plan.trainer.network
     if config.eval.after_training:
         evaluating.check_available(config, network.preprocess.image_shape, network.classes)
     folder = None if workdir is None else RunFolder(Path(workdir).expanduser())

@@ -1,6 +1,5 @@
 """What a run tells its user before and during training."""
 
-import os
 from typing import Any
 
 from dre_jax import terminal, xla
@@ -68,8 +67,7 @@ def epoch_line(record: dict[str, Any], epochs: int) -> str:
 def _cpu_seconds(plan: Plan) -> float:
     trainer = plan.trainer
     images = trainer.epochs * len(trainer.data.train) * trainer.method.members
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    rate = _MULTIPLY_ADDS_PER_CORE_SECOND * (cores or 1)
+    rate = _MULTIPLY_ADDS_PER_CORE_SECOND * xla.cores()
     return 3 * sum(trainer.network.multiply_adds.values()) * images / rate
 
 

@@ -31,6 +31,7 @@ class Plan(NamedTuple):
     backbone: Backbone | None  # None for a user's own module.
     recipe: Recipe
     fingerprints: dict[str, str | None]
+    teacher: dict[str, Any] | None = None  # Its figures, if this run is distilled.
 
 
 def make_plan(config: Config, data: Any = None, module: nn.Module | None = None) -> Plan:
@@ -60,6 +61,7 @@ def make_plan(config: Config, data: Any = None, module: nn.Module | None = None)
         network.check()
     fingerprints = {
         "data": splits.fingerprint(),
+        "teacher": None,
         "module": None if backbone else _module_fingerprint(network),
     }
     trainer = Trainer(config, splits, network, entry.build(config, network))

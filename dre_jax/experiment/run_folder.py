@@ -22,7 +22,7 @@ from dre_jax.deploy.ensemble import Ensemble
 from dre_jax.deploy.model_file import load_model
 from dre_jax.errors import UserError
 from dre_jax.experiment.assessment import RESULTS_VERSION
-from dre_jax.files import read_json, to_json, write_json, write_text
+from dre_jax.files import PathLike, read_json, to_json, write_json, write_text
 from dre_jax.training import hardware
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
@@ -50,6 +50,13 @@ class RunFolder:
     report = _File("report.html")
     tensorboard = _File("tensorboard")
     results = _File("results.json")  # Written last: it marks the run as finished.
+
+    @classmethod
+    def finished(cls, path: PathLike) -> "RunFolder":
+        folder = cls(Path(path).expanduser())
+        if not (folder.is_finished() and folder.config.exists()):
+            raise UserError(f"{path} is not the folder of a finished run.")
+        return folder
 
     def is_finished(self) -> bool:
         return self.results.exists()
@@ -108,8 +115,9 @@ class RunFolder:
             # Other data changes the measured normalisation too, which would only distract.
             causes = [cause for cause in causes if not cause.startswith(("data.mean", "data.std"))]
             causes.append(f"its images, labels or splits (from {stored_config.data.name}) differ")
-        if stored["module"] != fingerprints["module"]:
-            causes.append("its Flax module differs")
+        for key, title in (("module", "Flax module"), ("teacher", "teacher")):
+            if stored.get(key) != fingerprints[key]:
+                causes.append(f"its {title} differs")
         if causes:
             raise UserError(f"{self.path} holds a different run: {'; '.join(causes)}. {_ELSEWHERE}")
 

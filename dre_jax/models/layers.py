@@ -5,6 +5,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 kaiming_normal = nn.initializers.variance_scaling(2.0, "fan_in", "normal")
@@ -42,5 +43,4 @@ def _pointwise_product(
     # As a matrix product a 1 x 1 convolution is faster on CPUs, and stays one under vmap.
     if tuple(strides) != (1, 1):
         inputs = jax.lax.slice(inputs, (0, 0, 0, 0), inputs.shape, (1, *strides, 1))
-    rows = inputs.reshape(-1, inputs.shape[-1]) @ kernel[0, 0]
-    return rows.reshape(*inputs.shape[:-1], -1)
+    return jnp.tensordot(inputs, kernel[0, 0], 1)

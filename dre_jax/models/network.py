@@ -55,15 +55,16 @@ class Network:
 
     def forward(self, variables: Variables, images: Array) -> Array:
         """Logits of uint8 images."""
-        logits: Any = self.module.apply(_nested(variables), self.preprocess(images), train=False)
+        return self.logits(variables, self.preprocess(images))
+
+    def logits(self, variables: Variables, inputs: Array) -> Array:
+        logits: Any = self.module.apply(_nested(variables), inputs, train=False)
         return logits.astype(jnp.float32)
 
     def member_logits(self, members: Sequence[Variables], batch: np.ndarray) -> np.ndarray:
         """Logits (members, examples, classes) of up to `batch_size` images."""
-        # Padding to a power of two leaves few batch sizes to compile.
-        padding = (1 << (len(batch) - 1).bit_length()) - len(batch)
-        padded = jnp.asarray(np.pad(batch, ((0, padding), (0, 0), (0, 0), (0, 0))))
-        logits = [self._compiled_forward(member, padded) for member in members]
+        images = jnp.asarray(padded(batch))
+        logits = [self._compiled_forward(member, images) for member in members]
         return np.stack(jax.device_get(logits))[:, : len(batch)]
 
     def split_logits(self, members: Sequence[Variables], split: Split) -> np.ndarray:
@@ -120,6 +121,12 @@ class Network:
     @functools.cached_property
     def _compiled_forward(self) -> Any:
         return xla.tuned_jit(self.forward)
+
+
+def padded(batch: np.ndarray) -> np.ndarray:
+    """The batch filled up to a power of two, which leaves few batch sizes to compile."""
+    missing = (1 << (len(batch) - 1).bit_length()) - len(batch)
+    return np.pad(batch, ((0, missing), (0, 0), (0, 0), (0, 0))) if missing else batch
 
 
 def _nested(variables: Variables) -> dict[str, Any]:

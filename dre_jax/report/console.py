@@ -2,7 +2,7 @@
 
 from dre_jax import terminal
 from dre_jax.report.evaluations import evaluation_sections
-from dre_jax.report.tables import Results, Table, main_table
+from dre_jax.report.tables import Results, Table, main_table, teacher_table
 from dre_jax.report.verdict import verdict
 
 _MOST_MEMBERS = 8
@@ -14,6 +14,8 @@ def show_results(results: Results, every_method: bool = False) -> None:
         terminal.say(f"Two members disagree on {disagreement:.2%} of the test examples.")
     for paragraph in verdict(results):
         terminal.say(paragraph)
+    if "teacher" in results:
+        show(teacher_table(results))
 
 
 def show_evaluations(results: Results) -> None:

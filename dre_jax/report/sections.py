@@ -15,11 +15,14 @@ from dre_jax.report.tables import (
     Results,
     Table,
     conformal_table,
+    cost_table,
     detail_table,
+    latency_table,
     main_table,
     member_title,
     method_title,
     percent,
+    teacher_table,
     uncalibrated,
 )
 
@@ -36,6 +39,9 @@ def prediction_sections(
         views.append((test["ensemble"], probs))
     pooled = [(method_title(method, members), method, own) for method, own in views]
 
+    if "teacher" in results:
+        text = f"This network was distilled from {results['teacher']['run']}."
+        yield Section("Beside its teacher", text, [teacher_table(results)])
     yield Section(
         "Members and methods" if members > 1 else "Methods",
         "All figures are on the test examples, and everything fitted saw validation examples only. "
@@ -98,6 +104,13 @@ def prediction_sections(
 def run_sections(
     results: Results, history: Sequence[Mapping[str, Any]], mistakes: Mapping[str, np.ndarray]
 ) -> Iterator[Section]:
+    cost = results["cost"]
+    yield Section(
+        "Cost",
+        "Kept counts are summed over members, and dense files are float32. Latency is that of "
+        f"predict_proba on the {cost['device']} that finished the run.",
+        [cost_table(cost, len(results["test"]["members"])), latency_table(cost)],
+    )
     curves = {"cross_entropy": "training, on augmented images", "accuracy": "training"}
     if results["val_examples"]:
         curves |= dict.fromkeys(("val_accuracy", "val_nll", "val_ece"), "validation")

@@ -124,6 +124,44 @@ def conformal_table(conformal: Results) -> Table:
     return Table(("Sets", "Coverage %", "Mean size", "Empty %"), rows)
 
 
+def cost_table(cost: Results, members: int) -> Table:
+    rows = [
+        [title, *(f"{count:,}" for count in (own["kept"], members * own["dense"], own["dense"]))]
+        for title, own in (
+            ("Parameters", cost["parameters"]),
+            ("Multiply-adds an image", cost["multiply_adds"]),
+        )
+    ]
+    dense_bytes = 4 * cost["parameters"]["dense"]
+    rows.append(
+        ["File, MB", *map(megabytes, (cost["file_bytes"], members * dense_bytes, dense_bytes))]
+    )
+    return Table(("", "Kept", "All members dense", "One dense network"), rows)
+
+
+def latency_table(cost: Results) -> Table:
+    times = cost["latency_seconds"]
+    rows = [[name, *(f"{1000 * t:.2f}" for t in own.values())] for name, own in times.items()]
+    return Table(("Engine", *(f"Batch {size}, ms" for size in times["xla"])), rows)
+
+
+def teacher_table(results: Results) -> Table:
+    def row(title: str, figures: Results, cost: Results) -> list[str]:
+        counts = (f"{cost[key]['kept']:,}" for key in ("parameters", "multiply_adds"))
+        return [title, *figure_cells(figures), *counts, megabytes(cost["file_bytes"])]
+
+    teacher = results["teacher"]
+    rows = [
+        row("teacher", teacher["ensemble"], teacher["cost"]),
+        row("student", results["test"]["ensemble"], results["cost"]),
+    ]
+    return Table(("", *FIGURE_HEADER, "Parameters", "Multiply-adds", "MB"), rows)
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:,.2f}"
+
+
 def _averaged(member: Results) -> list[str]:
     return [key for key, value in member.items() if isinstance(value, float) and key != "lam"]
 

@@ -5,7 +5,7 @@ import math
 import signal
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -49,6 +49,8 @@ class Trainer:
     data: TrainingData
     network: Network
     method: Method
+    # Gives probabilities (examples, classes) to learn in place of the training labels.
+    soft_targets: Callable[[], np.ndarray] | None = None
 
     @property
     def batch_size(self) -> int:
@@ -70,7 +72,10 @@ class Trainer:
 
     @functools.cached_property
     def feeder(self) -> Feeder:
-        return make_feeder(self.data.train)
+        train = self.data.train
+        return make_feeder(
+            replace(train, labels=self.soft_targets()) if self.soft_targets else train
+        )
 
     def variables(self, state: State) -> list[Variables]:
         """Each member as it predicts."""

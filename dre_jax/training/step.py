@@ -20,7 +20,7 @@ TOTALS = ("examples", "loss", "cross_entropy", "correct")
 
 class Batch(NamedTuple):
     images: Array  # uint8
-    labels: Array
+    labels: Array  # Classes, or probabilities in distillation.
     rows: Array  # Indices into the training split.
 
 
@@ -41,7 +41,9 @@ def make_step(config: Config, network: Network, method: Method, dtype: Any) -> S
         augment_key, mixup_key, dropout_key, method_key = jax.random.split(key, 4)
         moment = Moment(clock, method_key, batch.rows)
         inputs = augment(augment_key, batch.images, config.augment, network.preprocess)
-        targets = jax.nn.one_hot(batch.labels, network.classes, dtype=jnp.float32)
+        targets = batch.labels
+        if targets.ndim == 1:
+            targets = jax.nn.one_hot(targets, network.classes, dtype=jnp.float32)
         targets = optax.smooth_labels(targets, config.train.label_smoothing)
         if config.augment.mixup:
             inputs, targets = mixup(mixup_key, inputs, targets, config.augment.mixup)

@@ -1,0 +1,20 @@
+"""Train one sparse network on a finished run's calibrated predictions."""
+
+import argparse
+from pathlib import Path
+
+from dre_jax import terminal
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="the teacher's run folder")
+    parser.add_argument("--workdir", metavar="DIR", required=True, help="the student's run folder")
+    parser.set_defaults(overrides={})
+    parser.epilog = "Change the student with flags such as --config.method.density=0.1."
+
+
+def run(options: argparse.Namespace) -> None:
+    from dre_jax.experiment.distilling import distill
+
+    distill(options.run, options.workdir, config=options.overrides)
+    terminal.say(f"Report: {Path(options.workdir, 'report.html')}")

@@ -1,0 +1,69 @@
+"""Predictions as rows of text, for the terminal or a CSV file."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from rich.cells import cell_len
+
+from dre_jax import terminal
+from dre_jax.deploy.ensemble import Prediction
+from dre_jax.files import atomic_write
+
+FIRST_COLUMNS = ("input", "label", "confidence")
+_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")  # noqa: RUF001
+_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
+_ROWS_MEASURED = 64
+
+
+def rows(
+    batches: Iterable[Prediction], class_names: Sequence[str], extras: Collection[str]
+) -> Iterator[list[str]]:
+    """The header, then a row an input. ``extras`` is of unsure, set, disagreement and probs."""
+    names = np.array(class_names)
+    chosen = [column for column in ("unsure", "set", "disagreement") if column in extras]
+    yield [*FIRST_COLUMNS, *chosen, *(f"p_{name}" for name in class_names if "probs" in extras)]
+    for batch in batches:
+        for row, probs in enumerate(batch.probs):
+            cells = [str(batch.input[row]), str(batch.label[row]), f"{batch.confidence[row]:.6f}"]
+            if batch.unsure is not None:
+                cells.append(str(batch.unsure[row]).lower())
+            if batch.sets is not None and "set" in extras:
+                order = np.argsort(-probs, kind="stable")
+                cells.append("|".join(names[order[batch.sets[row, order]]]))
+            if "disagreement" in extras:
+                share = batch.disagreement[row]
+                cells.append("" if np.isnan(share) else f"{share:.3f}")
+            yield cells + [f"{value:.6g}" for value in (probs if "probs" in extras else ())]
+
+
+def write_csv(path: Path, table: Iterable[Sequence[str]]) -> int:
+    """Write the rows, and return how many are below the header."""
+    count = -1
+    with atomic_write(path) as file:
+        text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
+        writer = csv.writer(text)
+        for row in table:
+            writer.writerow(map(as_text, row))
+            count += 1
+        text.detach()
+    return count
+
+
+def as_text(cell: str) -> str:
+    """A cell that a spreadsheet would run as a formula gets a leading apostrophe."""
+    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+
+
+def show_rows(table: Iterable[Sequence[str]]) -> None:
+    """Print the rows as they come, in columns as wide as the first few need."""
+    safe = ([terminal.printable(cell).replace("\n", "\\n") for cell in row] for row in table)
+    first = list(itertools.islice(safe, _ROWS_MEASURED))
+    widths = [max(map(cell_len, column)) for column in zip(*first, strict=True)]
+    for row in itertools.chain(first, safe):
+        cells = (cell + " " * (w - cell_len(cell)) for cell, w in zip(row, widths, strict=True))
+        terminal.say("  ".join(cells).rstrip())
