@@ -23,7 +23,7 @@ def made_up_split(examples, random):
 def write_predictions(path, examples):
     random = np.random.default_rng(0)
     logits, labels = made_up_split(examples, random)
-    val_logits, val_labels = made_up_split(examples // 5, random)
+    val_logits, val_labels = made_up_split(examples, random)
     np.savez(path, logits=logits, labels=labels, val_logits=val_logits, val_labels=val_labels)
 
 
@@ -37,7 +37,7 @@ def main():
                 [sys.executable, "-m", "dre_jax.main", "calibrate", source, "--out", folder]
             )
         print(
-            f"{examples:,} test and {examples // 5:,} validation examples: {used.seconds:.0f} s, "
+            f"{examples:,} test and as many validation examples: {used.seconds:.0f} s, "
             f"{used.peak_megabytes:,.0f} MB",
             flush=True,
         )

@@ -44,18 +44,20 @@ def dropped_from_each_end(pooling: str, members: int) -> int:
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = logits - logits.max(axis=-1, keepdims=True)
-    shifted -= np.log(_exp(shifted).sum(axis=-1, keepdims=True))
+    shifted -= np.log(floored_exp(shifted).sum(axis=-1, keepdims=True))
     return shifted
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = log_softmax(logits)
-    return np.exp(shifted, out=shifted)
+    odds = logits - logits.max(axis=-1, keepdims=True)
+    np.exp(odds, out=odds)
+    return np.divide(odds, odds.sum(axis=-1, keepdims=True), out=odds)
 
 
-def _exp(shifted: np.ndarray) -> np.ndarray:
-    # Next to a term of 1 the floor changes nothing, and it avoids slow subnormal numbers.
-    return np.exp(np.maximum(shifted, -80))
+def floored_exp(shifted: np.ndarray) -> np.ndarray:
+    """For sums with a term of 1. The floor changes nothing there, and avoids slow subnormals."""
+    floored = np.maximum(shifted, -80)
+    return np.exp(floored, out=floored)
 
 
 def _blocks(logits: np.ndarray) -> Iterator[np.ndarray]:
@@ -71,4 +73,4 @@ def _pooled(log_probs: np.ndarray, pooling: str) -> np.ndarray:
     if dropped := dropped_from_each_end(pooling, len(log_probs)):
         log_probs = np.sort(log_probs, axis=0)[dropped:-dropped]
     top = log_probs.max(axis=0)
-    return top + np.log(_exp(log_probs - top).sum(axis=0))
+    return top + np.log(floored_exp(log_probs - top).sum(axis=0))

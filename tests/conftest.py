@@ -27,6 +27,9 @@ def _own_folders(tmp_path_factory):
         patch.setattr("platformdirs.user_cache_path", lambda name: cache / name)
         patch.setenv("XDG_CACHE_HOME", str(cache))
         patch.delenv("DRE_DATA_DIR", raising=False)
+        # Many tests compile the same functions.
+        jax.config.update("jax_compilation_cache_dir", str(cache / "jax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         yield
 
 

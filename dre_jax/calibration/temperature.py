@@ -10,7 +10,7 @@ from scipy import optimize
 
 from dre_jax.errors import DreWarning
 from dre_jax.metrics.inputs import AnyArray, checked_labels, checked_logits
-from dre_jax.pooling import softmax
+from dre_jax.pooling import floored_exp
 
 _RANGE = 100.0
 
@@ -28,23 +28,26 @@ def fit_temperature(logits: AnyArray, labels: AnyArray) -> float:
     >>> round(fit_temperature([[2.0, 0.0]] * 4, [0, 0, 0, 1]), 4)
     1.8205
     """
-    logits = checked_logits(logits).astype(np.float64)
+    logits = checked_logits(logits)
     labels = checked_labels(labels, logits, scores_name="logits")
-    gaps = logits - np.take_along_axis(logits, labels[:, None], axis=-1)
     low, high = bounds = _log_bounds(logits)
+    shifted = (logits - logits.max(axis=-1, keepdims=True)).astype(np.float32)
+    true = shifted[np.arange(len(labels)), labels]
 
     # The loss is convex in 1 / T, so its slope has one root at most.
     @functools.cache
     def slope(log_temperature: float) -> float:
-        return float(np.einsum("nc,nc->", softmax(gaps / math.exp(log_temperature)), gaps))
+        odds = floored_exp(shifted * math.exp(-log_temperature))
+        expected = np.einsum("nc,nc->n", odds, shifted) / np.einsum("nc->n", odds)
+        return float((expected - true).sum(dtype=np.float64))
 
-    if not gaps.any():
+    if not shifted.any():
         return 1.0
     if slope(low) <= 0:
         return _at_bound(low, bounds)
     if slope(high) >= 0:
         return _at_bound(high, bounds)
-    return math.exp(optimize.brentq(slope, low, high, xtol=1e-7))
+    return math.exp(optimize.brentq(slope, low, high, xtol=1e-6))
 
 
 def minimise_over_temperature(loss: Callable[[float], float], logits: np.ndarray) -> float:

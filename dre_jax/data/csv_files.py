@@ -21,7 +21,7 @@ _LABEL_HEADERS = (
 )
 _SPLIT_HEADERS = {"split", "set", "subset", "partition", "usage"}
 _MISSING = re.compile(r"|nan|null|n/?a|[-–—?]|#(n/a|\w+[!?]|div/0!)", re.IGNORECASE)
-_WHOLE_NUMBER = re.compile(r"(-?[0-9]+)([.,]00?)?")
+_NUMBER = re.compile(r"-?[0-9]+([.,]00?|(\.[0-9]+)?[eE][+-][0-9]{1,2})?")
 _SAMPLE = 200
 
 
@@ -34,8 +34,7 @@ def list_csv(path: Path, image_folders: Sequence[Path] = ()) -> dict[str, Files]
     width = len(table.header.cells) if table.header else max(image, label, split or 0) + 1
     folders = image_folders or (path.parent, path.with_suffix(""), path.parent / "images")
     finder = _Finder(folders, [row.cell(image) for row in table.rows[:_SAMPLE]])
-    # A spreadsheet or pandas may have written the label 1 as 1.0.
-    whole = all(_WHOLE_NUMBER.fullmatch(row.cell(label)) for row in table.rows)
+    names = _label_names({row.cell(label) for row in table.rows})
 
     def fault(row: Row, cause: str) -> UserError:
         return UserError(f"{path}, line {row.line}: {cause}.")
@@ -43,13 +42,13 @@ def list_csv(path: Path, image_folders: Sequence[Path] = ()) -> dict[str, Files]
     splits: dict[str, Files] = collections.defaultdict(Files)
     first_rows: dict[str, tuple[int, str, str]] = {}
     for row in table.rows:
-        name = _WHOLE_NUMBER.sub(r"\1", row.cell(label)) if whole else row.cell(label)
+        name = names[row.cell(label)]
         role = "train" if split is None else SPLIT_NAMES.get(row.cell(split).lower())
         if len(row.cells) > width:
             raise fault(row, f"it has {len(row.cells)} cells, not {width}. Quote text with commas")
         if any("\n" in row.cell(column) or "\r" in row.cell(column) for column in (image, label)):
             raise fault(
-                row, "a path or label runs over several lines. Is a quotation mark missing?"
+                row, "a path or label runs over several lines. Look for a lone quotation mark"
             )
         if not row.cell(image):
             raise fault(row, "it names no image. Fill it in, or remove the row")
@@ -66,6 +65,16 @@ def list_csv(path: Path, image_folders: Sequence[Path] = ()) -> dict[str, Files]
     if repeats := len(table.rows) - len(first_rows):
         terminal.say(f"Note: {repeats:,} row(s) of {path} repeat an earlier one and are left out.")
     return dict(splits)
+
+
+def _label_names(cells: set[str]) -> dict[str, str]:
+    """Each label's class name. pandas and NumPy write the label 1 as 1.0 or 1.000e+00."""
+    names = {cell: cell for cell in cells}
+    if all(map(_NUMBER.fullmatch, cells)):
+        for cell in cells:
+            if not cell.isdecimal() and (value := float(cell.replace(",", "."))).is_integer():
+                names[cell] = str(int(value))
+    return names
 
 
 def _columns(path: Path, table: Table) -> tuple[int, int, int | None]:
@@ -94,6 +103,8 @@ def _columns(path: Path, table: Table) -> tuple[int, int, int | None]:
     if not splits and len(others) > 1:
         splits = [c for c in others if all(r.cell(c).lower() in SPLIT_NAMES for r in table.rows)]
     others = [column for column in others if column not in splits]
+    if not others:
+        raise UserError(f"{path} has image paths but no labels. Add a column 'label'.")
     by_name = ([column for column in others if keys[column] in names] for names in _LABEL_HEADERS)
     # pandas and R write the row number under an empty header.
     titled = [c for c in others if not table.header or keys[c] not in ("", "unnamed0", "id")]

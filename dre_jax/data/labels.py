@@ -40,6 +40,10 @@ def numbered(labels: Iterable[str], class_names: Sequence[str]) -> np.ndarray:
     return np.fromiter((number[label] for label in labels), np.int32)
 
 
+def _look(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold().strip(".,;:'\" ")
+
+
 def check_classes(class_names: Sequence[str], labels: Mapping[str, np.ndarray]) -> None:
     """Refuse or point out classes that look like slips. ``labels`` is by split."""
     counts = np.bincount(labels["train"], minlength=len(class_names))
@@ -51,14 +55,14 @@ def check_classes(class_names: Sequence[str], labels: Mapping[str, np.ndarray]) 
         )
     spelt: dict[str, str] = {}
     for name in trained:
-        if (first := spelt.setdefault(name.casefold(), name)) != name:
+        if (first := spelt.setdefault(_look(name), name)) != name:
             terminal.say(f"Note: {first!r} and {name!r} are taken as two classes.")
     used = np.unique(np.concatenate(list(labels.values())))
     untrained = [class_names[label] for label in used if not counts[label]]
     for name in untrained:
-        if name.casefold() in spelt:
+        if _look(name) in spelt:
             raise UserError(
-                f"The class {name!r} has no training images, but {spelt[name.casefold()]!r} has. "
+                f"The class {name!r} has no training images, but {spelt[_look(name)]!r} has. "
                 "Spell it the same way in every split."
             )
     if untrained:

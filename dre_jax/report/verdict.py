@@ -9,8 +9,9 @@ _FEW_EXAMPLES = 200
 def verdict(results: Results) -> list[str]:
     """How accurate, how calibrated, and what calibration changed: a paragraph each."""
     test = results["test"]
+    is_guessing = test["ensemble"]["intervals"]["accuracy"][0] <= 1 / len(results["class_names"])
     return [
-        accuracy_sentences(test),
+        accuracy_sentences(test) + (" This is no better than guessing." if is_guessing else ""),
         confidence_sentences(test["ensemble"]),
         _calibration_sentences(results),
     ]

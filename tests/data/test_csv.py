@@ -37,6 +37,7 @@ EXPECTED = {"train": [("img/a.png", "1"), ("img/é,1.JPG", "2")]}
         "# path|label\nIMG/A.PNG|1\n# a remark\nimg/É,1.jpg|2\n",
         "image;level\nimg/a;1\nimage;level\nimg/é,1;2\nimg/a;1\n",
         "path;label\nC:\\Users\\me\\img\\a.png;1\nC:\\Users\\me\\img\\é,1.JPG;2\n",
+        "path;label\nimg/a.png;1.000e+00\nimg/é,1.JPG;2.000e+00\n",
         ";path;label;\n;img/a.png;1;\n;img/é,1.JPG;2;\n",
     ],
 )
@@ -60,6 +61,7 @@ def test_a_missing_file_is_never_taken_for_another_of_its_name(listed):
     ("text", "cause"),
     [
         ("", "has no rows"),
+        ("path,label\nimg/a.png,\n", "no labels"),
         ("path,label\n", "a header but no rows"),
         ("path,label\nimg/a.png,1\n\nb.png,\n", "line 4: 'b.png' has no label"),
         ("path,label\nimg/a.png,1\nb.png,#N/A\n", "line 3: 'b.png' has no label"),
