@@ -21,7 +21,6 @@ def get_config():
     config.augment.flip = True
 
     config.model.name = "resnet50"
-    config.model.width = 64
     config.model.stem = "cifar"
 
     config.method.name = "dre"
@@ -43,7 +42,6 @@ def get_config():
     config.train.precision = "float32"
 
     config.eval.bins = 10
-    config.eval.pooling = "logit_mean"
     # Run with --config.eval.after_training=true, since they are a 3 GB download.
     config.eval.shift = "cifar10_c"
     config.eval.open_set = "svhn"

@@ -86,4 +86,4 @@ def test_paper_presets_are_the_papers_recipe(name, model, lam, weights):
     assert (method.same_scores, method.stop_gradient, method.score_scale) == (True, False, 1)
     assert (train.epochs, train.batch_size, train.learning_rate) == (200, 128, 0.1)
     assert (train.schedule, train.momentum, train.weight_decay) == ("cosine_by_epoch", 0.9, 1e-4)
-    assert (config.data.val_size, config.eval.bins, config.eval.pooling) == (0, 10, "logit_mean")
+    assert (config.data.val_size, config.eval.bins, config.method.name) == (0, 10, "dre")

@@ -20,6 +20,7 @@ POSITIVE = Range(lambda value: 0 < value < math.inf, "above 0")
 NOT_NEGATIVE = Range(lambda value: 0 <= value < math.inf, "0 or more")
 FINITE = Range(math.isfinite, "finite")
 BELOW_ONE = Range(lambda value: 0 <= value < 1, "in [0, 1)")
+SHARE = Range(lambda value: 0 < value < 1, "in (0, 1)")
 SEED = Range(lambda value: 0 <= value < 2**31, "in [0, 2**31)")
 LAM = Range(lambda value: value > 0, "above 0 (inf is the plain mean)")
 DENSITY = Range(lambda value: 0 < value <= 1, "in (0, 1]: it is the share kept, 0.09 for 9%")
@@ -83,6 +84,11 @@ class MethodConfig:
     score_scale: float = setting(0.3, POSITIVE)
     same_scores: bool = setting(False)
     first_member: int = setting(0, SEED)
+    robust: bool = setting(False)
+    rounds: int | None = setting(None, POSITIVE)
+    rewind: float = setting(0.0, BELOW_ONE)
+    update_every: float | None = setting(None, SHARE)
+    random_drop: float = setting(0.01, BELOW_ONE)
 
 
 @dataclass(frozen=True)
@@ -105,12 +111,12 @@ class TrainConfig:
 @dataclass(frozen=True)
 class EvalConfig:
     bins: int = setting(15, BINS)
-    pooling: Literal["logit_mean", "prob_mean", "median", "trimmed_mean"] = setting("logit_mean")
+    pooling: Literal["logit_mean", "prob_mean", "median", "trimmed_mean"] | None = setting(None)
     order: Literal["pool", "calibrate_then_pool", "joint", "pool_then_calibrate"] | None = setting(
         None
     )
     calibrator: Literal["ts", "ets", "irova", "irova_ts"] = setting("ts")
-    coverage: float = setting(0.9, Range(lambda value: 0 < value < 1, "in (0, 1)"))
+    coverage: float = setting(0.9, SHARE)
     shift: str | None = setting(None, defines_result=False)
     open_set: str | None = setting(None, defines_result=False)
     open_set_share: float | None = setting(None, POSITIVE, defines_result=False)

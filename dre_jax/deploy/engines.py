@@ -16,7 +16,7 @@ from dre_jax.models.network import Network, Variables
 
 ENGINES = ("auto", "xla", "sparse")
 # The sparse engine wins below this share of kept multiply-adds. See docs/performance.md.
-_BREAK_EVEN = 0.3
+_BREAK_EVEN = 0.4
 
 
 class Engine(NamedTuple):

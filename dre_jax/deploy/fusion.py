@@ -7,15 +7,18 @@ params are ``kernel`` (H, W, in, out), ``bias``, ``strides``, ``padding`` and ``
 import collections
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from dre_jax.deploy.graph import Node, Value, needed_for
 
+_ABSORBED = ("add", "sub", "mul", "max")
 _CHANNELS_LAST = ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
 
 
-def fuse(nodes: Sequence[Node]) -> list[Node]:
+def fuse(nodes: Sequence[Node], all_linear: bool = False) -> list[Node]:
+    """With ``all_linear``, flattening and steps that follow no layer become "linear" nodes too."""
     uses = collections.Counter(v for node in nodes for v in node.inputs if isinstance(v, Node))
     fused: dict[Node, Node] = {}
     for old in nodes:
@@ -28,7 +31,9 @@ def fuse(nodes: Sequence[Node]) -> list[Node]:
             if isinstance(value, Node) and uses[value] == 1 and _is_open(fused[value], old)
         ]
         absorbed = _absorbed(node, open_layers[0]) if open_layers else None
-        fused[old] = _as_linear(node) or _as_mean(node) or absorbed or node
+        if all_linear and absorbed is None:
+            absorbed = _absorbed_by_identity(node)
+        fused[old] = _as_linear(node, all_linear) or _as_mean(node) or absorbed or node
     return needed_for(fused[nodes[-1]], list(fused.values()))
 
 
@@ -36,7 +41,7 @@ def _is_open(node: Node, user: Node) -> bool:
     return node.op == "linear" and not node.params["relu"] and node.shape == user.shape
 
 
-def _as_linear(node: Node) -> Node | None:
+def _as_linear(node: Node, through_flattening: bool) -> Node | None:
     if node.op not in ("conv_general_dilated", "dot_general"):
         return None
     (source, kernel), params = node.inputs, node.params
@@ -48,15 +53,39 @@ def _as_linear(node: Node) -> Node | None:
             return None
         skipping = _subsampling(source)
         kernel, strides, padding = kernel[None, None], skipping or (1, 1), ((0, 0), (0, 0))
-        source = source.inputs[0] if skipping else source
+        if skipping:
+            source = source.inputs[0]
+        elif through_flattening and _is_flattening(source):
+            source = source.inputs[0]
+            kernel = kernel.reshape(*source.shape[1:], -1)
     else:
         plain = (*params["lhs_dilation"], *params["rhs_dilation"], params["feature_group_count"])
         strides, padding = params["window_strides"], params["padding"]
         if tuple(numbers) != _CHANNELS_LAST or set(plain) != {1} or np.min(padding) < 0:
             return None
+    return _linear(source, node.shape, kernel, strides, padding)
+
+
+def _linear(
+    source: Value, shape: tuple[int, ...], kernel: np.ndarray, strides: Any, padding: Any
+) -> Node:
     layer = {"kernel": kernel, "bias": np.zeros(kernel.shape[-1], np.float32), "relu": False}
     layer |= {"strides": tuple(strides), "padding": tuple(padding)}
-    return Node("linear", [source], layer, node.shape, node.dtype)
+    return Node("linear", [source], layer, shape, np.dtype(np.float32))
+
+
+def _is_flattening(node: Node) -> bool:
+    is_plain = node.op == "reshape" and not node.params["dimensions"]
+    return is_plain and (len(node.inputs[0].shape), len(node.shape)) == (4, 2)
+
+
+def _absorbed_by_identity(node: Node) -> Node | None:
+    index = next((i for i, value in enumerate(node.inputs) if isinstance(value, Node)), None)
+    if node.op not in _ABSORBED or index is None or node.inputs[index].shape != node.shape:
+        return None
+    inputs, kernel = list(node.inputs), np.eye(node.shape[-1], dtype=np.float32)[None, None]
+    inputs[index] = _linear(inputs[index], node.shape, kernel, (1, 1), ((0, 0), (0, 0)))
+    return _absorbed(dataclasses.replace(node, inputs=inputs), index)
 
 
 def _as_mean(node: Node) -> Node | None:
@@ -81,7 +110,7 @@ def _subsampling(node: Node) -> tuple[int, ...] | None:
 
 def _absorbed(node: Node, index: int) -> Node | None:
     """The layer ``node.inputs[index]`` with ``node`` done as part of it, if that can be."""
-    if node.op not in ("add", "sub", "mul", "max"):
+    if node.op not in _ABSORBED:
         return None
     layer, other = node.inputs[index], node.inputs[1 - index]
     assert isinstance(layer, Node)

@@ -21,7 +21,7 @@ from dre_jax.deploy.packing import pack, unpack
 from dre_jax.errors import UserError, abbreviated
 from dre_jax.files import atomic_write, check_version, to_json
 from dre_jax.models.backbones import BACKBONES, Backbone
-from dre_jax.models.network import Network, Variables
+from dre_jax.models.network import LOGIT_SCALE, Network, Variables
 
 FORMAT_VERSION = 1
 
@@ -124,7 +124,8 @@ def _members(
 def _check_module(network: Network, stored: Mapping[str, tuple[int, ...]], path: Path) -> None:
     network.check()
     own = {name: array.shape for name, array in _named(network.shapes).items()}
-    if differing := sorted(name for name in {*own, *stored} if own.get(name) != stored.get(name)):
+    names = {*own, *stored} - {f"params/{LOGIT_SCALE}"}
+    if differing := sorted(name for name in names if own.get(name) != stored.get(name)):
         raise UserError(
             f"The module is not the one that {path} was trained on. These arrays are missing or "
             f"have another shape: {abbreviated(differing, 5)}."

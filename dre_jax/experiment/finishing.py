@@ -20,6 +20,7 @@ from dre_jax.experiment.predictions import Predictions, Scored, write_prediction
 from dre_jax.experiment.reporting import write_mistakes, write_report
 from dre_jax.experiment.run_folder import RunFolder
 from dre_jax.files import to_plain, write_json
+from dre_jax.methods.table import used_lams
 from dre_jax.models.network import Variables
 
 
@@ -42,8 +43,8 @@ def finish(
     )
     for slot, member in enumerate(results["test"]["members"]):
         member["member"] = config.method.first_member + slot
-        if config.method.name == "dre":
-            member["lam"] = config.method.lams[slot]
+        if lams := used_lams(config.method):
+            member["lam"] = lams[slot]
     results["training"] = {
         "examples": len(data.train),
         "epochs": plan.trainer.epochs,

@@ -5,6 +5,7 @@ from typing import Any
 from dre_jax import terminal, xla
 from dre_jax.errors import abbreviated
 from dre_jax.experiment.plan import Plan
+from dre_jax.methods.table import METHODS, used_lams
 from dre_jax.training import hardware
 
 # A training step costs three forward passes; a CPU core manages about this many multiply-adds.
@@ -22,15 +23,16 @@ def announce(plan: Plan) -> None:
         f"deviation {_listed(config.data.std)}"
     )
     terminal.say(f"Classes ({len(data.class_names)}): {abbreviated(data.class_names)}")
-    model = f"{config.model.name} ({config.model.stem} stem)"
+    model = f"{config.model.name}" + (f" ({config.model.stem} stem)" if config.model.stem else "")
     if plan.backbone is None:
         model = type(trainer.network.module).__name__
     details = [f"{config.method.name}, {members} x {model}"]
     if config.method.name != "dense":
         share = 100 * config.method.density / members
-        details.append(f"{share:.3g}% of the weights each ({config.method.allocation})")
-    if config.method.name == "dre":
-        details.append(f"lam {_listed(config.method.lams)} ({config.method.lam_schedule})")
+        spread = "" if METHODS[config.method.name].trains_weights else config.method.allocation
+        details.append(f"{share:.3g}% of the weights each" + (spread and f" ({spread})"))
+    if lams := used_lams(config.method):
+        details.append(f"lam {_listed(lams)} ({config.method.lam_schedule})")
     terminal.say(f"Model: {', '.join(details)}")
     terminal.say(
         f"Training: {trainer.epochs} epochs, batch {trainer.batch_size}, "
@@ -66,7 +68,9 @@ def epoch_line(record: dict[str, Any], epochs: int) -> str:
 
 def _cpu_seconds(plan: Plan) -> float:
     trainer = plan.trainer
-    images = trainer.epochs * len(trainer.data.train) * trainer.method.members
+    method = trainer.method
+    passes = sum(p.epochs * (len(p.slots) if p.slots else method.members) for p in method.phases)
+    images = passes * len(trainer.data.train)
     rate = _MULTIPLY_ADDS_PER_CORE_SECOND * xla.cores()
     return 3 * sum(trainer.network.multiply_adds.values()) * images / rate
 

@@ -14,8 +14,9 @@ from dre_jax.data.dataset import TrainingData
 from dre_jax.data.preprocess import Preprocessing, channel_statistics
 from dre_jax.errors import UserError, unknown_name
 from dre_jax.experiment.datasets import load_training_data
+from dre_jax.methods.interface import Setup
 from dre_jax.methods.table import METHODS
-from dre_jax.models.backbones import BACKBONES, Backbone
+from dre_jax.models.backbones import BACKBONES, Backbone, has_stem
 from dre_jax.models.network import Network
 from dre_jax.training.loop import Trainer
 
@@ -42,10 +43,11 @@ def make_plan(config: Config, data: Any = None, module: nn.Module | None = None)
         if name is not None and name not in table:
             raise unknown_name(kind, name, table)
     entry = METHODS[config.method.name]
-    config = with_defaults(config, {"method.members": entry.default_members(config.method)})
+    members = entry.members or len(config.method.lams)
+    config = with_defaults(config, {"method.members": members, "eval.pooling": entry.pooling})
     config, splits = load_training_data(config, data)
     config = _completed(config, splits)
-    recipe = Recipe(config.eval.pooling, str(config.eval.order), config.eval.calibrator)
+    recipe = Recipe(str(config.eval.pooling), str(config.eval.order), config.eval.calibrator)
     recipe.check()
 
     classes, backbone = len(splits.class_names), None
@@ -64,7 +66,9 @@ def make_plan(config: Config, data: Any = None, module: nn.Module | None = None)
         "teacher": None,
         "module": None if backbone else _module_fingerprint(network),
     }
-    trainer = Trainer(config, splits, network, entry.build(config, network))
+    trainer = Trainer(
+        config, splits, network, entry.build(Setup(config, network, len(splits.train)))
+    )
     return Plan(trainer, backbone, recipe, fingerprints)
 
 
@@ -92,6 +96,8 @@ def _completed(config: Config, data: TrainingData) -> Config:
             "eval.order": "pool" if data.val is None else "pool_then_calibrate",
         },
     )
+    if not has_stem(model):
+        config = updated(config, {"model.stem": None})
     if config.eval.order != "pool" and data.val is None:
         raise UserError(
             f"eval.order={config.eval.order} fits on validation data, and this run has none. Set "

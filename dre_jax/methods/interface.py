@@ -1,6 +1,7 @@
 """What a training method is: a few pure functions of one member, and its phases."""
 
 import enum
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,10 +9,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from dre_jax.config.schema import Config, MethodConfig
+from dre_jax.config.schema import Config
 from dre_jax.methods.schedules import Schedule, learning_rate_schedule
 from dre_jax.models.network import Network
-from dre_jax.sparsity.tree import Arrays
+from dre_jax.sparsity.tree import Arrays, kernel_shapes
 
 
 class Member(NamedTuple):
@@ -76,14 +77,46 @@ class Method(NamedTuple):
     loss: Callable[[Array, Member, Moment], tuple[Array, Arrays]]
     # (member after the optimiser's step, dense gradient of the weights, moment) -> member
     update: Callable[[Member, Arrays, Moment], Member] = lambda member, gradients, moment: member
+    # Whether the final weights were never run, so that BatchNorm's statistics must be recomputed.
+    averages_weights: bool = False
 
 
-class Entry(NamedTuple):
-    """A row of the table of methods."""
+class Setup(NamedTuple):
+    """What a method is built from. The config's open fields are filled."""
 
-    build: Callable[[Config, Network], Method]
-    default_members: Callable[[MethodConfig], int]
-    trains_weights: bool  # Such methods get a backbone with affine BatchNorm and a bias.
+    config: Config
+    network: Network
+    examples: int
+
+    @property
+    def members(self) -> int:
+        assert self.config.method.members is not None
+        return self.config.method.members
+
+    @property
+    def density(self) -> float:
+        """One member's."""
+        return self.config.method.density / self.members
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return kernel_shapes(self.network.shapes.params)
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def phase(self) -> Phase:
+        """The ordinary training that the config describes."""
+        assert self.config.train.epochs is not None
+        return Phase(self.config.train.epochs, learning_rate_schedule(self.config.train))
+
+    @property
+    def steps(self) -> int:
+        """Of `phase`."""
+        assert self.config.train.batch_size is not None
+        return self.phase.epochs * math.ceil(self.examples / self.config.train.batch_size)
 
 
 class Stream(enum.IntEnum):
@@ -92,6 +125,7 @@ class Stream(enum.IntEnum):
     SHARED = 0
     MEMBER = 1
     STEP = 2
+    MASK = 3
 
 
 def key_for(seed: int, stream: Stream, *indices: Array | np.integer | int) -> Array:
@@ -101,6 +135,6 @@ def key_for(seed: int, stream: Stream, *indices: Array | np.integer | int) -> Ar
     return key
 
 
-def single_phase(config: Config) -> tuple[Phase]:
-    assert config.train.epochs is not None
-    return (Phase(config.train.epochs, learning_rate_schedule(config.train)),)
+def each_member(change: Callable[[Member], Member]) -> Callable[[State, PredictTrainingSet], State]:
+    """A `Phase.finish` from a function of one member."""
+    return lambda state, predict: state._replace(members=jax.jit(jax.vmap(change))(state.members))

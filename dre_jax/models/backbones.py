@@ -1,21 +1,35 @@
 """The table of backbones."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
 import flax.linen as nn
 
 from dre_jax.models.resnet import ResNet
+from dre_jax.models.small import MnistNet, ResNet9
+from dre_jax.models.vit import ViT
+from dre_jax.models.wide_resnet import WideResNet
 
-BACKBONES: Mapping[str, Callable[..., nn.Module]] = {
+BACKBONES: Mapping[str, partial[nn.Module]] = {
     "resnet8": partial(ResNet, blocks=(1, 1, 1), width=32),
     "resnet18": partial(ResNet, blocks=(2, 2, 2, 2)),
     "resnet34": partial(ResNet, blocks=(3, 4, 6, 3)),
     "resnet50": partial(ResNet, blocks=(3, 4, 6, 3), bottleneck=True),
     "resnet101": partial(ResNet, blocks=(3, 4, 23, 3), bottleneck=True),
     "resnet152": partial(ResNet, blocks=(3, 8, 36, 3), bottleneck=True),
+    "wide_resnet50_2": partial(ResNet, blocks=(3, 4, 6, 3), bottleneck=True, widening=2),
+    "wide_resnet101_2": partial(ResNet, blocks=(3, 4, 23, 3), bottleneck=True, widening=2),
+    "wrn28_10": partial(WideResNet),
+    "resnet9": partial(ResNet9),
+    "mnist_net": partial(MnistNet),
+    "vit": partial(ViT),
 }
+
+
+def has_stem(name: str) -> bool:
+    """Whether ``model.stem`` means anything to the backbone."""
+    return BACKBONES[name].func is ResNet
 
 
 class Backbone(NamedTuple):

@@ -25,6 +25,10 @@ def conv(features: int, size: int, stride: int = 1, *, name: str) -> nn.Conv:
     )
 
 
+def dense(features: int, bias: bool, *, name: str) -> nn.Dense:
+    return nn.Dense(features, use_bias=bias, kernel_init=kaiming_normal, name=name)
+
+
 def batch_norm(train: bool, affine: bool, *, name: str) -> nn.BatchNorm:
     """BatchNorm, with a scale and shift only if ``affine``."""
     return nn.BatchNorm(

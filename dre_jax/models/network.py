@@ -19,6 +19,8 @@ from dre_jax.errors import UserError
 from dre_jax.sparsity.counts import multiply_adds
 from dre_jax.sparsity.tree import Arrays, kernel_shapes
 
+# An optional parameter outside the module, by which boosting weighs its members.
+LOGIT_SCALE = "dre_jax_logit_scale"
 _CPU_BATCH_PIXELS = 64 * 32 * 32
 _ACCELERATOR_BATCH_PIXELS = 1024 * 32 * 32
 
@@ -58,8 +60,12 @@ class Network:
         return self.logits(variables, self.preprocess(images))
 
     def logits(self, variables: Variables, inputs: Array) -> Array:
-        logits: Any = self.module.apply(_nested(variables), inputs, train=False)
-        return logits.astype(jnp.float32)
+        params = dict(variables.params)
+        scale = params.pop(LOGIT_SCALE, 1.0)
+        logits: Any = self.module.apply(
+            _nested(variables._replace(params=params)), inputs, train=False
+        )
+        return logits.astype(jnp.float32) * scale
 
     def member_logits(self, members: Sequence[Variables], batch: np.ndarray) -> np.ndarray:
         """Logits (members, examples, classes) of up to `batch_size` images."""

@@ -3,7 +3,7 @@
 import flax.linen as nn
 from jax import Array
 
-from dre_jax.models.layers import batch_norm, conv, kaiming_normal
+from dre_jax.models.layers import batch_norm, conv, dense
 
 # Kernel size, stride, and whether max-pooling follows.
 STEMS = {"cifar": (3, 1, False), "strided": (3, 2, False), "imagenet": (7, 2, True)}
@@ -15,6 +15,7 @@ class Block(nn.Module):
     features: int
     stride: int
     bottleneck: bool
+    widening: int
     affine: bool
 
     @nn.compact
@@ -24,8 +25,8 @@ class Block(nn.Module):
             return batch_norm(train, self.affine, name=f"norm_{name}")(x)
 
         if self.bottleneck:
-            x = nn.relu(unit(inputs, self.features, 1, 1, "a"))
-            x = nn.relu(unit(x, self.features, 3, self.stride, "b"))
+            x = nn.relu(unit(inputs, self.widening * self.features, 1, 1, "a"))
+            x = nn.relu(unit(x, self.widening * self.features, 3, self.stride, "b"))
             x = unit(x, 4 * self.features, 1, 1, "c")
         else:
             x = nn.relu(unit(inputs, self.features, 3, self.stride, "a"))
@@ -41,6 +42,7 @@ class ResNet(nn.Module):
     classes: int
     blocks: tuple[int, ...]
     bottleneck: bool = False
+    widening: int = 1  # Of the inside of each bottleneck.
     width: int = 64
     stem: str = "cifar"
     affine: bool = False
@@ -58,10 +60,8 @@ class ResNet(nn.Module):
                     features=self.width * 2**stage,
                     stride=2 if stage > 0 and index == 0 else 1,
                     bottleneck=self.bottleneck,
+                    widening=self.widening,
                     affine=self.affine,
                     name=f"stage{stage + 1}_block{index + 1}",
                 )(x, train)
-        classifier = nn.Dense(
-            self.classes, use_bias=self.affine, kernel_init=kaiming_normal, name="classifier"
-        )
-        return classifier(x.mean(axis=(1, 2)))
+        return dense(self.classes, self.affine, name="classifier")(x.mean(axis=(1, 2)))

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from dre_jax.sparsity.allocation import Shapes
 from dre_jax.sparsity.masks import keep_largest
@@ -42,6 +43,24 @@ def masked_params(params: Arrays, scores: Arrays, counts: Mapping[str, int]) -> 
     return params | {
         path: params[path] * keep_largest(scores[path], counts[path]) for path in scores
     }
+
+
+def random_masks(key: Array, shapes: Shapes, counts: Mapping[str, int]) -> Arrays:
+    scores = initial_scores(key, shapes, 1.0)
+    return {path: keep_largest(scores[path], count) > 0 for path, count in counts.items()}
+
+
+def largest_among(values: Array, candidates: Array, count: int | Array) -> Array:
+    """Booleans: the ``count`` largest ``|values|`` where ``candidates`` is true."""
+    # A candidate of 0 must still beat those that are none.
+    sizes = jnp.where(candidates, jnp.maximum(abs(values), jnp.finfo(values.dtype).tiny), 0)
+    return keep_largest(sizes, count) > 0
+
+
+def largest_overall(values: Arrays, candidates: Arrays, count: int) -> Arrays:
+    """`largest_among` for the arrays of ``candidates`` as one."""
+    flat, unravel = ravel_pytree(candidates)
+    return unravel(largest_among(ravel_pytree({p: values[p] for p in candidates})[0], flat, count))
 
 
 def _total_size(shapes: Shapes) -> int:

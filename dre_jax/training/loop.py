@@ -85,7 +85,7 @@ class Trainer:
 
     def final_variables(self, state: State) -> list[Variables]:
         members = self.variables(state)
-        if not self.config.train.recompute_batch_norm:
+        if not (self.config.train.recompute_batch_norm or self.method.averages_weights):
             return members
         return batch_norm.recomputed(
             self.network, members, self.data.train, self.batch_size, self.config.seed

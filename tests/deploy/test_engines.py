@@ -22,6 +22,7 @@ from dre_jax.deploy.onnx.export import to_onnx
 from dre_jax.main import main
 from dre_jax.models.backbones import Backbone
 from dre_jax.models.network import Network, Variables
+from dre_jax.models.vit import ViT
 from tests.helpers import Perceptron, picture, refusal
 
 
@@ -85,6 +86,9 @@ def test_a_trained_model_is_the_same_in_every_engine(finished_run, tmp_path):
         (Backbone("resnet18", 3, False, 4, "cifar"), {"shape": (32, 32, 3)}),
         (Backbone("resnet50", 3, True, 4, "imagenet"), {"shape": (45, 38, 3), "members": 1}),
         (Backbone("resnet8", 3, True, 4, "strided"), {"crop_size": 14}),
+        (Backbone("wrn28_10", 3, True, 10), {"members": 1}),
+        (Backbone("resnet9", 3, False, 4), {"shape": (21, 32, 3), "members": 1}),
+        (Backbone("mnist_net", 3, False, 4), {"members": 1}),
     ],
 )
 def test_backbones(backbone, options):
@@ -122,6 +126,11 @@ class SharedBranch(nn.Module):
         return nn.Dense(3)((nn.Conv(4, (3, 3))(nn.relu(x)) + x).mean(axis=(1, 2)))
 
 
+@pytest.mark.parametrize("module", [Perceptron(), SharedBranch()])
+def test_a_users_plain_modules(module):
+    assert_all_agree(random_ensemble(module, members=1))
+
+
 class Assorted(nn.Module):
     @nn.compact
     def __call__(self, images, train):
@@ -132,7 +141,7 @@ class Assorted(nn.Module):
         return nn.Dense(3)(x[:, 0])
 
 
-@pytest.mark.parametrize("module", [Perceptron(), SharedBranch(), Assorted()])
+@pytest.mark.parametrize("module", [ViT(3, 8, depth=2, affine=True), Assorted()])
 def test_other_modules_export_and_fall_back_to_xla(module):
     ensemble = random_ensemble(module, members=1)
     assert_all_agree(ensemble, sparse=False)

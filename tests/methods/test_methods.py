@@ -1,4 +1,3 @@
-import dataclasses
 import math
 
 import jax.numpy as jnp
@@ -8,11 +7,9 @@ from numpy.testing import assert_allclose
 
 from dre_jax import UserError
 from dre_jax.config.schema import TrainConfig
-from dre_jax.methods.interface import Phase
 from dre_jax.methods.schedules import learning_rate_schedule, scheduled_lam
-from dre_jax.training.loop import Hooks
 from dre_jax.training.state import initial_state
-from tests.helpers import assert_trees_equal, trainer
+from tests.helpers import trainer
 
 KERNEL = "Dense_0/kernel"
 
@@ -27,7 +24,7 @@ def start(own):
         ("dre", [math.inf, 10, 500], [64] * 3),
         ("sne", [math.inf] * 3, [64] * 3),
         ("edge_popup", [math.inf], [192]),
-        ("dense", [], [256]),
+        ("dense", [math.inf], [256]),
     ],
 )
 def test_the_name_alone_switches_the_method(name, lams, kept):
@@ -59,42 +56,3 @@ def test_schedules():
     assert_allclose(rates("cosine", (0, 0), (0.5, 0)), [0.1, 0.05])
     assert_allclose(rates("cosine_by_epoch", (0.4, 0), (0.9, 0.5)), [0.1, 0.05])
     assert_allclose(rates("one_cycle", (0, 0), (0.3, 0), (0.65, 0), (1, 0)), [0.004, 0.1, 0.05, 0])
-
-
-def test_the_interface_fits_a_method_with_phases():
-    """Train densely, prune by magnitude, then fine-tune one member: the shape of the baselines."""
-    own = trainer({"method.name": "dense", "method.members": 2})
-
-    def init_member(member_id, slot):
-        trained, _ = own.method.init_member(member_id, slot)
-        return trained, {"mask": jnp.ones((16, 16)), "gradient": jnp.zeros((16, 16))}
-
-    def weights(shared, member, moment):
-        return member.trained | {KERNEL: member.trained[KERNEL] * member.extras["mask"]}
-
-    def update(member, gradients, moment):
-        return member._replace(extras=member.extras | {"gradient": gradients[KERNEL]})
-
-    def prune(state, predict):
-        logits, labels = predict(state)
-        assert (logits.shape, labels.shape) == ((2, 16, 3), (16,))
-        sizes = abs(state.members.trained[KERNEL])
-        mask = np.float32(sizes > np.median(sizes, axis=(1, 2), keepdims=True))
-        members = state.members._replace(extras=state.members.extras | {"mask": mask})
-        return state._replace(members=members)
-
-    phases = (Phase(1, lambda *_: 0.1, finish=prune), Phase(2, lambda *_: 0.01, slots=(1,)))
-    method = own.method._replace(
-        phases=phases, init_member=init_member, weights=weights, update=update
-    )
-    phased, saved = dataclasses.replace(own, method=method), {}
-    final = phased.train(start(phased), hooks=Hooks(save=saved.__setitem__))
-
-    assert [np.count_nonzero(m.params[KERNEL]) for m in phased.variables(final)] == [128, 128]
-    changed = (final.members.trained[KERNEL] != saved[2].members.trained[KERNEL]).any(axis=(1, 2))
-    assert changed.tolist() == [False, True]
-    # Regrowing needs the gradient of pruned weights too.
-    extras = final.members.extras
-    assert np.all(extras["gradient"][1][extras["mask"][1] == 0] != 0)
-    for step in (2, 4):
-        assert_trees_equal(phased.train(saved[step], step), final)

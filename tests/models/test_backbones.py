@@ -29,6 +29,21 @@ def test_kernel_entries(depth, entries):
     assert sum(map(math.prod, kernel_shapes(params).values())) == entries
 
 
+@pytest.mark.parametrize(
+    ("backbone", "shape", "parameters"),
+    [
+        (Backbone("wide_resnet50_2", 1000, True, stem="imagenet"), (224, 224, 3), 68_883_240),
+        (Backbone("wide_resnet101_2", 1000, True, stem="imagenet"), (224, 224, 3), 126_886_696),
+        (Backbone("wrn28_10", 10, True), (32, 32, 3), 36_479_194),
+        (Backbone("resnet9", 10, True), (32, 32, 3), 6_573_130),
+        (Backbone("mnist_net", 10, True), (28, 28, 1), 1_199_882),
+    ],
+)
+def test_well_known_sizes(backbone, shape, parameters):
+    net = Network(backbone.build(), Preprocessing(shape, (0,), (1,)), backbone.classes)
+    assert sum(leaf.size for leaf in net.shapes.params.values()) == parameters
+
+
 def test_multiply_adds_of_resnet50():
     counts = network(Backbone("resnet50", 10).build()).multiply_adds
     assert sum(counts.values()) == pytest.approx(1.298e9, rel=4e-4)

@@ -59,7 +59,7 @@ class SparseEngine:
 def _plan(network: Network, member: Variables) -> Program:
     shape = jax.eval_shape(network.preprocess.__call__, network.example_images(1)).shape[1:]
     logits = functools.partial(network.logits, jax.device_get(member))
-    return make_program(fuse(trace(logits, shape, np.float32)))
+    return make_program(fuse(trace(logits, shape, np.float32), all_linear=True))
 
 
 def _threads() -> ThreadPoolExecutor:
