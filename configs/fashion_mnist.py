@@ -2,7 +2,7 @@
 
     dre-jax train --config fashion_mnist
 
-About ten minutes on two cores.
+Under ten minutes on two cores.
 """
 
 import dre_jax

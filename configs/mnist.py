@@ -2,7 +2,7 @@
 
     dre-jax train --config mnist
 
-About five minutes on two cores.
+A few minutes on two cores.
 """
 
 import dre_jax

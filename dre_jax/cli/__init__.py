@@ -4,7 +4,7 @@ import argparse
 from typing import NoReturn
 
 import dre_jax
-from dre_jax.cli import calibrate, distill, evaluate, export, predict, train
+from dre_jax.cli import calibrate, compare, distill, evaluate, export, predict, train
 from dre_jax.errors import UserError, unknown_name
 
 _COMMANDS = {
@@ -14,6 +14,7 @@ _COMMANDS = {
     "predict": predict,
     "export": export,
     "distill": distill,
+    "compare": compare,
 }
 
 

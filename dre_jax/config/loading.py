@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import runpy
+import sys
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
@@ -37,7 +38,7 @@ def get_config(source: ConfigLike = None) -> ConfigDict:
 def read_config(source: ConfigLike, overrides: Mapping[str, Any] | None = None) -> Config:
     values: Any = {} if source is None else source
     if isinstance(values, str | os.PathLike):
-        values = _read_file(_locate(os.fspath(values)))
+        values = _read_file(locate(os.fspath(values), presets(), "preset"))
     if not hasattr(values, "items"):
         raise UserError(
             f"A config is a ConfigDict, a dictionary, a preset's name or a file; got {values!r}."
@@ -45,40 +46,49 @@ def read_config(source: ConfigLike, overrides: Mapping[str, Any] | None = None) 
     return updated(Config(), flatten(values) | dict(overrides or {}))
 
 
-def presets() -> dict[str, Path]:
+def presets(subfolder: str = "") -> dict[str, Path]:
     package = Path(__file__).parents[1]
     # The wheel holds configs/ as presets/; a checkout has it beside the package.
     folder = package / "presets" if (package / "presets").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.py"))}
+    return {path.stem: path for path in sorted((folder / subfolder).glob("[!_]*.py"))}
 
 
-def _locate(name: str) -> Path:
-    known, path = presets(), Path(name).expanduser()
+def locate(name: str, known: Mapping[str, Path], kind: str) -> Path:
+    """The file of a known name, or the path itself."""
+    path = Path(name).expanduser()
     if name in known:
         return known[name]
     if path.is_file():
         return path
     if path.stem in known and not path.is_dir():
-        raise UserError(f"There is no config file {name}. For the preset, write {path.stem}.")
+        raise UserError(f"There is no config file {name}. For the {kind}, write {path.stem}.")
     if path.suffix or len(path.parts) > 1:
-        raise UserError(f"There is no config file {name}. The presets are: {', '.join(known)}.")
-    raise unknown_name("preset", name, known)
+        raise UserError(f"There is no config file {name}. Built in are: {', '.join(known)}.")
+    raise unknown_name(kind, name, known)
 
 
-def _read_file(path: Path) -> Any:
-    if path.suffix == ".json":
-        stored = read_json(path, CONFIG_FILE_VERSION)
-        if "config" not in stored:
-            raise UserError(f"{path} is not a run's config.json.")
-        return stored["config"]
+def call_config_file(path: Path, **arguments: Any) -> Any:
+    """What the file's ``get_config`` returns. Like a script, it may import its neighbours."""
+    sys.path.insert(0, neighbours := str(path.absolute().parent))
     try:
         function = runpy.run_path(str(path)).get("get_config")
-        values = function() if callable(function) else None
+        values = function(**arguments) if callable(function) else None
     except Exception as error:  # It is the user's code, and may raise anything.
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(path)]
         place = f"{path}, line {lines[-1]}" if lines else path
         raise UserError(f"The config {place} failed: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(neighbours)
     if values is None:
         raise UserError(f"The config {path} must define get_config() and return a config from it.")
     return values
+
+
+def _read_file(path: Path) -> Any:
+    if path.suffix != ".json":
+        return call_config_file(path)
+    stored = read_json(path, CONFIG_FILE_VERSION)
+    if "config" not in stored:
+        raise UserError(f"{path} is not a run's config.json.")
+    return stored["config"]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dre_jax.config.schema import DataConfig
 from dre_jax.data import cifar, imagenet_subsets, mnist, svhn, tfds
 from dre_jax.data.arrays import read_arrays
 from dre_jax.data.csv_files import list_csv
@@ -67,6 +68,38 @@ SOURCES: Mapping[str, Source] = {
 }
 
 
+# Image shape, classes, and training, validation and test examples.
+_SIZES: Mapping[str, tuple[tuple[int, ...], int, tuple[int, int, int]]] = {
+    "digits": ((8, 8, 1), 10, (1_797, 0, 0)),
+    "cifar10": ((32, 32, 3), 10, (50_000, 0, 10_000)),
+    "cifar100": ((32, 32, 3), 100, (50_000, 0, 10_000)),
+    "mnist": ((28, 28, 1), 10, (60_000, 0, 10_000)),
+    "fashion_mnist": ((28, 28, 1), 10, (60_000, 0, 10_000)),
+    "svhn": ((32, 32, 3), 10, (73_257, 0, 26_032)),
+    "tiny_imagenet": ((64, 64, 3), 200, (100_000, 0, 10_000)),
+    "imagenette": ((160, 160, 3), 10, (9_469, 0, 3_925)),
+    "imagewoof": ((160, 160, 3), 10, (9_025, 0, 3_929)),
+    "retinopathy": ((512, 512, 3), 5, (24_588, 3_512, 7_026)),
+    "retinopathy_binary": ((512, 512, 3), 2, (24_588, 3_512, 7_026)),
+}
+
+
+def stand_in(config: DataConfig) -> Dataset:
+    """Blank images, as many and as large as a named set's, for planning without its files."""
+    own_shape, classes, sizes = _SIZES[config.name]
+    shape = _with_default_size(config.name, Request(config)).shape(lambda: [own_shape])
+    splits = (
+        Split.of(np.broadcast_to(np.uint8(0), (size, *shape)), np.arange(size) % classes) or None
+        for size in sizes
+    )
+    return Dataset(tuple(map(str, range(classes))), *splits)
+
+
+def _with_default_size(name: str, request: Request) -> Request:
+    size = request.config.image_size or (SOURCES[name].image_size if name in SOURCES else None)
+    return dataclasses.replace(request, config=dataclasses.replace(request.config, image_size=size))
+
+
 def is_named(name: str) -> bool:
     return name in SOURCES or name.startswith(tfds.PREFIX)
 
@@ -76,9 +109,7 @@ def read_dataset(source: Any, request: Request) -> Dataset:
     if isinstance(source, Dataset):
         dataset = source
     elif isinstance(source, str) and is_named(source):
-        if source in SOURCES and request.config.image_size is None:
-            sized = dataclasses.replace(request.config, image_size=SOURCES[source].image_size)
-            request = dataclasses.replace(request, config=sized)
+        request = _with_default_size(source, request)
         dataset = _read_named(source, request)
     else:
         # Sorted by content, a run depends neither on the files' names nor on their format.

@@ -45,8 +45,8 @@ def assess(predictions: Predictions, recipe: Recipe, bins: int, coverage: float)
     recipes = {each.name: each for each in (*_UNFITTED, *(_FITTED if val else ()), recipe)}
     fitted, notes = {}, {}
     for name, each in recipes.items():
-        with _collected_warnings() as notes[name]:
-            fitted[name] = _fit(each, val or test)
+        with collected_warnings() as notes[name]:
+            fitted[name] = fit_recipe(each, val or test)
     methods = {
         name: recipes[name]._asdict()
         | {"temperature": calibrator.temperature, "notes": notes[name]}
@@ -54,7 +54,7 @@ def assess(predictions: Predictions, recipe: Recipe, bins: int, coverage: float)
         for name, calibrator in fitted.items()
     }
     # Their warnings would be about parts of the validation data, and mislead.
-    with _collected_warnings():
+    with collected_warnings():
         conformal = val and fit_conformal(*val, coverage=coverage, **recipe._asdict())
         by_size = _by_ensemble_size(predictions, recipe.pooling, bins)
     results = {
@@ -124,7 +124,7 @@ def figures(
     return found
 
 
-def _fit(recipe: Recipe, val: Scored) -> Calibrator:
+def fit_recipe(recipe: Recipe, val: Scored) -> Calibrator:
     members, _, classes = val.logits.shape
     if recipe.order == "pool":
         return Calibrator(recipe, members, classes)
@@ -152,7 +152,7 @@ def _by_ensemble_size(predictions: Predictions, pooling: str, bins: int) -> Figu
 
     def measure(recipe: Recipe, subset: list[int] | slice) -> Figures:
         source = val or test
-        calibrator = _fit(recipe, Scored(source.logits[subset], source.labels))
+        calibrator = fit_recipe(recipe, Scored(source.logits[subset], source.labels))
         return headline_figures(calibrator.log_probs(test.logits[subset]), test.labels, bins)
 
     def summary(recipe: Recipe, size: int) -> Figures:
@@ -174,7 +174,7 @@ def _subsets(members: int, size: int) -> list[list[int] | slice]:
 
 
 @contextlib.contextmanager
-def _collected_warnings() -> Iterator[list[str]]:
+def collected_warnings() -> Iterator[list[str]]:
     """Yields a list that, afterwards, holds our distinct warnings."""
     messages: list[str] = []
     with warnings.catch_warnings(record=True) as caught:

@@ -12,7 +12,7 @@ from dre_jax.config.schema import Config
 from dre_jax.data.dataset import Dataset, Split, TrainingData
 from dre_jax.data.labels import check_classes
 from dre_jax.data.request import Request
-from dre_jax.data.shifts import BENCHMARKS
+from dre_jax.data.shifts import BENCHMARKS, SYNTHETIC
 from dre_jax.data.sources import SOURCES, is_named, read_dataset
 from dre_jax.data.splitting import make_splits
 from dre_jax.errors import UserError, abbreviated, unknown_name
@@ -34,6 +34,10 @@ def resolve(source: Any, names: Collection[str] = SOURCES) -> Any:
     if isinstance(source, str) and source.replace("-", "_").isidentifier():
         raise UserError(f"{unknown_name('data set', source, names)} No such path exists either.")
     raise UserError(f"There is no file or folder {source}.")
+
+
+def resolve_shift(source: Any) -> str:
+    return resolve(source, (SYNTHETIC, *BENCHMARKS))
 
 
 def name_of(source: Any) -> str:

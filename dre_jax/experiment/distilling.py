@@ -14,7 +14,7 @@ from dre_jax.deploy.ensemble import Ensemble
 from dre_jax.errors import UserError
 from dre_jax.experiment.finishing import score
 from dre_jax.experiment.fitting import carry_out
-from dre_jax.experiment.plan import make_plan
+from dre_jax.experiment.plan import Teacher, make_plan
 from dre_jax.experiment.run_folder import RunFolder
 from dre_jax.files import PathLike
 
@@ -60,10 +60,10 @@ def distill(
         return teacher.calibrator.predict_proba(logits).astype("float32")
 
     terminal.say(f"Teacher: {teacher!r}")
-    plan = plan._replace(
+    figures = {"run": str(run), "ensemble": results["test"]["ensemble"], "cost": results["cost"]}
+    plan = dataclasses.replace(
+        plan,
         trainer=dataclasses.replace(plan.trainer, soft_targets=targets),
-        fingerprints=plan.fingerprints
-        | {"teacher": hashlib.sha256(folder.model.read_bytes()).hexdigest()},
-        teacher={"run": str(run), "ensemble": results["test"]["ensemble"], "cost": results["cost"]},
+        teacher=Teacher(hashlib.sha256(folder.model.read_bytes()).hexdigest(), figures),
     )
     return carry_out(plan, workdir, data, module)

@@ -16,7 +16,7 @@ from dre_jax.data.dataset import Dataset, Split
 from dre_jax.data.folders import image_files
 from dre_jax.data.listing import Files, decode_files
 from dre_jax.data.request import Request
-from dre_jax.data.shifts import BENCHMARKS, SYNTHETIC, Shift, stored_shift, synthetic_shift
+from dre_jax.data.shifts import SYNTHETIC, Shift, stored_shift, synthetic_shift
 from dre_jax.data.sources import is_named, read_dataset
 from dre_jax.data.splitting import subset
 from dre_jax.deploy.ensemble import Ensemble
@@ -28,6 +28,7 @@ from dre_jax.experiment.datasets import (
     name_of,
     only_split,
     resolve,
+    resolve_shift,
 )
 from dre_jax.experiment.finishing import score
 from dre_jax.experiment.predictions import Scored, read_predictions
@@ -104,20 +105,25 @@ def record(evaluation: "Evaluation") -> dict[str, Any]:
     return added
 
 
-def requested_by(config: Config) -> Options:
-    """The evaluations that a config asks for after training."""
+def requested_by(config: Config, results: Figures) -> Options:
+    """The evaluations that a config asks for after training, and that ``results`` lacks."""
     if not (config.eval.shift or config.eval.open_set):
         raise UserError("eval.after_training needs eval.shift or eval.open_set to name a set.")
-    return Options(shift=config.eval.shift, open_set=config.eval.open_set)
+    shift = config.eval.shift and resolve_shift(config.eval.shift)
+    open_set = config.eval.open_set and resolve(config.eval.open_set)
+    return Options(
+        shift=None if shift in results.get("shift", {}) else shift,
+        open_set=None if open_set in results.get("open_set", {}) else open_set,
+    )
 
 
 def check_available(config: Config, shape: tuple[int, ...], classes: int) -> None:
     """Find or download the sets that the config asks for, so that no mistake waits for training."""
-    options, request = requested_by(config), _request(config, shape)
+    options, request = requested_by(config, {}), _request(config, shape)
     if options.shift not in (None, SYNTHETIC):
-        stored_shift(resolve(options.shift, (SYNTHETIC, *BENCHMARKS)), request, classes)
+        stored_shift(options.shift, request, classes)
     if options.open_set is not None:
-        _read_unknown(resolve(options.open_set), request)
+        _read_unknown(options.open_set, request)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -138,11 +144,11 @@ class Evaluation:
         if options.data is not None or (options.shift is None and options.open_set is None):
             jobs.append(self._on_data)
         if options.shift is not None:
-            source = resolve(options.shift, (SYNTHETIC, *BENCHMARKS))
+            source = resolve_shift(options.shift)
             jobs.append(functools.partial(self._on_shift, source, self._shift(source)))
         if options.open_set is not None:
             source = resolve(options.open_set)
-            jobs.append(functools.partial(self._on_open_set, source, self._unknown(source)))
+            jobs.append(functools.partial(self._on_open_set, source, self.unknown(source)))
         return list(jobs)
 
     def _on_data(self) -> tuple[str, str, Figures]:
@@ -159,8 +165,6 @@ class Evaluation:
         return "shift", self._entry_name(source), entry
 
     def _on_open_set(self, source: Any, unknown: Split) -> tuple[str, str, Figures]:
-        if share := self.config.eval.open_set_share:
-            unknown = self._at_most(unknown, max(1, round(share * len(self._known.labels))))
         logits = score(self.ensemble, unknown, "Unknown classes").logits
         chosen = self.options.open_set_classes
         name = name_of(source) + (f" ({', '.join(chosen)})" if chosen else "")
@@ -202,8 +206,9 @@ class Evaluation:
         sets = [e._replace(load=lambda load=e.load: self._at_most(load())) for e in shift.sets]  # type: ignore[misc]
         return shift._replace(sets=sets)
 
-    def _unknown(self, source: Any) -> Split:
-        dataset = _read_unknown(source, self._request)
+    def unknown(self, source: Any) -> Split:
+        """The chosen classes of an open set."""
+        dataset = _read_unknown(resolve(source), self._request)
         split, names = only_split(dataset), np.array(dataset.class_names)
         present = names[np.unique(split.labels)].tolist()
         for name in self.options.open_set_classes:
@@ -215,7 +220,9 @@ class Evaluation:
                 f"Note: the model has classes named {abbreviated(shared)} too. They count as "
                 "unknown; choose others with --open-set-classes."
             )
-        return self._at_most(split.take(np.isin(names, chosen)[split.labels]))
+        share = self.config.eval.open_set_share
+        size = share and max(1, round(share * len(self._known.labels)))
+        return self._at_most(split.take(np.isin(names, chosen)[split.labels]), size)
 
     def _at_most(self, split: Split, size: float | None = None) -> Split:
         size = size or self.options.test_size

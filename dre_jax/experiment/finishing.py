@@ -56,7 +56,7 @@ def finish(
         network, plan.backbone, members, data.class_names, calibrator, conformal, abstention
     )
     results |= {"sparsity": sparsity(ensemble), "cost": cost(ensemble)}
-    results = to_plain(results | ({"teacher": plan.teacher} if plan.teacher else {}))
+    results = to_plain(results | ({"teacher": plan.teacher.figures} if plan.teacher else {}))
     if folder:
         write_predictions(predictions, folder.predictions)
         save_model(ensemble, folder.model)

@@ -65,8 +65,9 @@ def carry_out(
     assert ensemble.results is not None
     show_results(ensemble.results)
     if folder and config.eval.after_training:
-        options = evaluating.requested_by(config)
-        evaluating.record(evaluating.Evaluation(folder, ensemble, config, options, data))
+        options = evaluating.requested_by(config, ensemble.results)
+        if options.shift or options.open_set:
+            evaluating.record(evaluating.Evaluation(folder, ensemble, config, options, data))
         return dataclasses.replace(ensemble, results=folder.read_results())
     return ensemble
 

@@ -8,7 +8,6 @@ from dre_jax.experiment.plan import Plan
 from dre_jax.methods.table import METHODS, used_lams
 from dre_jax.training import hardware
 
-# A training step costs three forward passes; a CPU core manages about this many multiply-adds.
 _MULTIPLY_ADDS_PER_CORE_SECOND = 20e9
 _LONG_SECONDS = 6 * 3600
 
@@ -44,7 +43,8 @@ def announce(plan: Plan) -> None:
             'CPU. Install the cuda12 extra (pip install "jax[cuda12]"), and check JAX_PLATFORMS '
             "and CUDA_VISIBLE_DEVICES."
         )
-    if xla.on_cpu() and (seconds := _cpu_seconds(plan)) > _LONG_SECONDS:
+    seconds = training_multiply_adds(plan) / (_MULTIPLY_ADDS_PER_CORE_SECOND * xla.cores())
+    if xla.on_cpu() and seconds > _LONG_SECONDS:
         terminal.say(
             f"Warning: on this CPU the run will take roughly {terminal.duration(seconds)}. Use a "
             "GPU, or the quick preset: --config cifar10_small."
@@ -66,13 +66,11 @@ def epoch_line(record: dict[str, Any], epochs: int) -> str:
     return "  ".join([*parts, terminal.duration(record["seconds"])])
 
 
-def _cpu_seconds(plan: Plan) -> float:
-    trainer = plan.trainer
-    method = trainer.method
+def training_multiply_adds(plan: Plan) -> int:
+    """Of the whole run. A training step costs three forward passes."""
+    trainer, method = plan.trainer, plan.trainer.method
     passes = sum(p.epochs * (len(p.slots) if p.slots else method.members) for p in method.phases)
-    images = passes * len(trainer.data.train)
-    rate = _MULTIPLY_ADDS_PER_CORE_SECOND * xla.cores()
-    return 3 * sum(trainer.network.multiply_adds.values()) * images / rate
+    return 3 * passes * len(trainer.data.train) * sum(trainer.network.multiply_adds.values())
 
 
 def _listed(values: tuple[float, ...] | None) -> str:

@@ -1,7 +1,9 @@
 """From a config to everything that a run needs, with every choice made and checked."""
 
+import functools
 import hashlib
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -27,12 +29,25 @@ _MANY_EXAMPLES = 100_000
 _MANY_CLASSES = 20
 
 
-class Plan(NamedTuple):
+class Teacher(NamedTuple):
+    fingerprint: str
+    figures: dict[str, Any]  # For results.json.
+
+
+@dataclass(frozen=True)
+class Plan:
     trainer: Trainer
     backbone: Backbone | None  # None for a user's own module.
     recipe: Recipe
-    fingerprints: dict[str, str | None]
-    teacher: dict[str, Any] | None = None  # Its figures, if this run is distilled.
+    teacher: Teacher | None = None
+
+    @functools.cached_property
+    def fingerprints(self) -> dict[str, str | None]:
+        return {
+            "data": self.trainer.data.fingerprint(),
+            "module": None if self.backbone else _module_fingerprint(self.trainer.network),
+            "teacher": self.teacher.fingerprint if self.teacher else None,
+        }
 
 
 def make_plan(config: Config, data: Any = None, module: nn.Module | None = None) -> Plan:
@@ -50,26 +65,25 @@ def make_plan(config: Config, data: Any = None, module: nn.Module | None = None)
     recipe = Recipe(str(config.eval.pooling), str(config.eval.order), config.eval.calibrator)
     recipe.check()
 
-    classes, backbone = len(splits.class_names), None
-    if module is None:
-        model = config.model
-        backbone = Backbone(str(model.name), classes, entry.trains_weights, model.width, model.stem)
-    network = Network(
-        backbone.build() if backbone else module,  # type: ignore[arg-type]
+    classes, preprocess, model = (
+        len(splits.class_names),
         _preprocessing(config, splits),
-        classes,
+        config.model,
     )
-    if module is not None:
+    if module is None:
+        backbone = Backbone(str(model.name), classes, entry.trains_weights, model.width, model.stem)
+        network = _network(backbone, preprocess)
+    else:
+        backbone, network = None, Network(module, preprocess, classes)
         network.check()
-    fingerprints = {
-        "data": splits.fingerprint(),
-        "teacher": None,
-        "module": None if backbone else _module_fingerprint(network),
-    }
-    trainer = Trainer(
-        config, splits, network, entry.build(Setup(config, network, len(splits.train)))
-    )
-    return Plan(trainer, backbone, recipe, fingerprints)
+    method = entry.build(Setup(config, network, len(splits.train)))
+    return Plan(Trainer(config, splits, network, method), backbone, recipe)
+
+
+@functools.lru_cache(maxsize=32)
+def _network(backbone: Backbone, preprocess: Preprocessing) -> Network:
+    # A study's runs share few networks, and tracing a deep one takes seconds.
+    return Network(backbone.build(), preprocess, backbone.classes)
 
 
 def _completed(config: Config, data: TrainingData) -> Config:
@@ -81,7 +95,8 @@ def _completed(config: Config, data: TrainingData) -> Config:
     epochs = round(_STEPS / math.ceil(examples / batch_size))
     model = config.model.name or ("resnet8" if examples < _MANY_EXAMPLES else "resnet18")
     is_crowded = model == "resnet8" and len(data.class_names) > _MANY_CLASSES
-    mean, std = channel_statistics(data.train)
+    is_given = config.data.mean and config.data.std
+    mean, std = (None, None) if is_given else channel_statistics(data.train)
     config = with_defaults(
         config,
         {

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -44,7 +45,7 @@ def adaboost(setup: Setup) -> Method:
 
 def _boost(slot: int, state: State, predict: PredictTrainingSet) -> State:
     logits, labels = predict(state)
-    extras = {name: np.array(array) for name, array in state.members.extras.items()}
+    extras: dict[str, Any] = {name: np.array(array) for name, array in state.members.extras.items()}
     wrong, weights = logits[slot].argmax(axis=-1) != labels, extras["example_weights"][slot]
     error = np.clip(np.average(wrong, weights=weights), _LEAST_ERROR, 1 - _LEAST_ERROR)
     alpha = max(math.log((1 - error) / error) + math.log(logits.shape[-1] - 1), _LEAST_ALPHA)

@@ -74,7 +74,7 @@ def cigl(setup: Setup) -> Method:
 
     def update(member: Member, gradients: Arrays, moment: Moment) -> Member:
         member = base.update(member, gradients, moment)
-        count = moment.clock.step + 1 - first_averaged
+        count = jnp.asarray(moment.clock.step) + 1 - first_averaged
         return jax.lax.cond(
             count > 0, lambda: _averaged(member, weights({}, member, moment), count), lambda: member
         )

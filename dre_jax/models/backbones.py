@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 
@@ -11,7 +11,7 @@ from dre_jax.models.small import MnistNet, ResNet9
 from dre_jax.models.vit import ViT
 from dre_jax.models.wide_resnet import WideResNet
 
-BACKBONES: Mapping[str, partial[nn.Module]] = {
+BACKBONES: Mapping[str, partial[Any]] = {
     "resnet8": partial(ResNet, blocks=(1, 1, 1), width=32),
     "resnet18": partial(ResNet, blocks=(2, 2, 2, 2)),
     "resnet34": partial(ResNet, blocks=(3, 4, 6, 3)),

@@ -10,7 +10,15 @@ from matplotlib.axes import Axes
 
 from dre_jax.metrics.binned import Reliability
 from dre_jax.report.page import SMALL, Section, plotted
-from dre_jax.report.plots import BLUE, ORANGE, draw_reliability, metric_axes, styled, with_legend
+from dre_jax.report.plots import (
+    BLUE,
+    ORANGE,
+    draw_f_score,
+    draw_reliability,
+    metric_axes,
+    styled,
+    with_legend,
+)
 from dre_jax.report.tables import (
     FIGURE_HEADER,
     Results,
@@ -53,7 +61,7 @@ def _data_section(name: str, entry: Results) -> Section:
 
 def _data_plots(entry: Results) -> list[tuple[str, Any]]:
     table = Reliability(*(np.array(entry["reliability"][key]) for key in Reliability._fields))
-    return [("reliability", partial(draw_reliability, table))]
+    return [("reliability", partial(draw_f_score, draw_reliability, table))]
 
 
 def _shift_section(name: str, entry: Results) -> Section:
@@ -131,9 +139,7 @@ def _open_set_plots(entry: Results) -> list[tuple[str, Any, tuple[float, float]]
         ax.stairs(unknown, counts["edges"], linewidth=1.6, color=ORANGE, label="unknown")
         with_legend(ax)
 
-    def f_score(ax: Axes) -> None:
-        styled(ax, "Called unknown up to this confidence", "F-score", percent="x")
-        ax.plot(entry["f_score"]["confidence_threshold"], entry["f_score"]["f_score"], color=BLUE)
-
+    curve = entry["f_score"]
+    f_score = partial(draw_f_score, curve["confidence_threshold"], curve["f_score"])
     draws = [*(partial(histogram, score) for score in entry["scores"]), f_score]
     return [("", draw, SMALL) for draw in draws]

@@ -174,6 +174,11 @@ def layer_density(layers: Sequence[Mapping[str, Any]], *, ax: Axes | None = None
     return ax
 
 
+def draw_f_score(thresholds: AnyArray, f_scores: AnyArray, ax: Axes) -> None:
+    styled(ax, "Called unknown up to this confidence", "F-score", percent="x")
+    ax.plot(thresholds, f_scores, color=BLUE)
+
+
 def confusion_counts(probs: AnyArray, labels: AnyArray) -> np.ndarray:
     _, probs, labels = prepared(probs, labels)
     classes = probs.shape[-1]

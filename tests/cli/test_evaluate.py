@@ -98,6 +98,9 @@ def test_a_config_can_ask_for_evaluations(tmp_path, no_report):
     results = dre_jax.fit(config, tmp_path / "run", module=Perceptron(10)).results
     assert results["open_set"]["digits"]["unknown_examples"] == 20
     assert list(results["shift"]) == [str(tmp_path / "shifted")]
+    written = (tmp_path / "run/results.json").stat().st_mtime_ns
+    dre_jax.fit(config, tmp_path / "run", module=Perceptron(10))
+    assert (tmp_path / "run/results.json").stat().st_mtime_ns == written
 
 
 @pytest.mark.parametrize(

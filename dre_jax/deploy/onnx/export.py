@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from onnx import TensorProto, helper
 
-import dre_jax
 from dre_jax.calibration import Calibrator
 from dre_jax.calibration.maps import TIE_BREAK, Map
 from dre_jax.deploy.ensemble import Ensemble
@@ -51,7 +50,6 @@ def to_onnx(ensemble: Ensemble) -> bytes:
         ir_version=_IR_VERSION,
         opset_imports=[helper.make_opsetid("", _OPSET)],
         producer_name="dre_jax",
-        producer_version=dre_jax.__version__,
     )
     helper.set_model_props(model, {"class_names": json.dumps(ensemble.class_names)})
     return model.SerializeToString()

@@ -1,0 +1,1 @@
+"""The job of ``dre-jax compare``: run what a study lacks, and tabulate it."""

@@ -1,0 +1,117 @@
+import csv
+import json
+
+import jax
+import numpy as np
+import pytest
+from scipy.special import softmax
+from sklearn.metrics import log_loss
+
+from dre_jax.config.study import read_study, studies
+from dre_jax.experiment.studies import comparing, multi_view
+from dre_jax.experiment.studies.runs import distinct_runs
+from dre_jax.main import main
+from dre_jax.report.study_table import latex, markdown
+from dre_jax.report.tables import Table
+from tests.helpers import TINY, refusal
+
+ONE = TINY | {"model.name": "mnist_net", "train.epochs": 1, "method.density": 0.4}
+FIRST, SECOND = (ONE | {"method.lams": (5,), "method.first_member": slot} for slot in (0, 1))
+ROWS = [
+    {"name": "=a_1|<b>", "config": FIRST, "published": "90 / 1"},
+    {"name": "joined", "configs": [FIRST, SECOND], "order": "pool", "cell": (1, 2)},
+    {"name": "drawn", "config": FIRST, "val_size": 30, "draws": 3, "point": ("TS", 30)},
+    {"name": "diverges", "config": ONE | {"method.name": "dense", "train.learning_rate": 1e30}},
+]
+
+
+def write_study(path, rows, **settings):
+    path.write_text(f"def get_config():\n    return {dict(rows=rows, **settings)!r}\n")
+    return str(path)
+
+
+def test_a_study_shares_runs_resumes_and_survives_a_failure(tmp_path, capsys):
+    study = write_study(tmp_path / "study.py", ROWS, open_set="digits", open_set_classes=("1",))
+    command = ["compare", "--config", study, "--workdir", str(out := tmp_path / "out")]
+    assert main([*command, "--plan"]) == 0
+    assert "3 runs (--index 0 to 2) for 4 rows" in capsys.readouterr().out
+    assert not out.exists()
+    assert main([*command, "--index", "1"]) == 0
+    assert len(list(out.rglob("results.json"))) == 1
+    capsys.readouterr()
+    assert main(command) == 1
+    shown = capsys.readouterr()
+    assert ("Run 0 of" in shown.out, "Run 1 of" in shown.out) == (True, False)
+    assert "2 (diverges, seed 0)" in shown.err
+
+    rows = json.loads((out / "table.json").read_text())["rows"]
+    assert [row["seeds"] for row in rows.values()] == [1, 1, 1, 0]
+    runs = list(distinct_runs(read_study(study), out).values())[:2]
+    stored, results = [np.load(r.folder.predictions) for r in runs], runs[0].folder.read_results()
+    probs = softmax(np.float64(stored[0]["logits"][0] + stored[1]["logits"][0]) / 2, axis=1)
+    joined, alone = rows["joined"]["mean"], rows["=a_1|<b>"]["mean"]
+    assert joined["nll"] == pytest.approx(log_loss(stored[0]["labels"], probs), rel=1e-5)
+    assert alone["ece"] == pytest.approx(results["test"]["ensemble"]["ece"], rel=1e-3)
+    assert joined["parameters"] / 2 == alone["parameters"] == results["cost"]["parameters"]["kept"]
+    assert alone["multiply_adds"] == results["cost"]["multiply_adds"]["kept"]
+    assert rows["drawn"]["deviation"]["nll"] > 0
+
+    with (out / "table.csv").open(encoding="utf-8") as file:
+        first = next(csv.DictReader(file))
+    assert (first["name"], first["published"]) == ("'=a_1|<b>", "90 / 1")
+    page = (out / "study.html").read_text(encoding="utf-8")
+    assert "<b>" not in page
+    assert all(f"<h2>{t}" in page for t in ("Heat maps", "Curves", "Reliability", "Unknown"))
+
+
+def test_names_stay_text_in_markdown_and_latex():
+    table = Table(("", "ECE %"), [("[a]_1|$\\", "1 ± 2")])
+    assert markdown(table).splitlines()[2] == r"| \[a\]\_1\|\$\\ | 1 ± 2 |"
+    assert r"{[}a{]}\_1\textbar{}\$\textbackslash{} & 1 $\pm$ 2 \\" in latex(table)
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ([], "needs rows"),
+        ([{"name": "a"}], "needs a name and a config"),
+        ([ROWS[0], ROWS[0]], "twice"),
+        ([ROWS[0] | {"sise": 2}], "Did you mean 'size'"),
+        ([ROWS[0] | {"size": 2}], "more members than the 1"),
+        ([ROWS[0] | {"val_size": 99}], "larger validation split"),
+        ([{"name": "a", "config": {"train.epoch": 1}}], "Row 'a': Unknown config field"),
+        ([ROWS[0], {"name": "b", "config": {"method.name": "x"}}], "b, seed 0: Unknown method"),
+    ],
+)
+def test_a_mistake_in_any_row_comes_before_the_first_run(rows, cause, tmp_path, capsys):
+    study = write_study(tmp_path / "study.py", rows)
+    assert cause in refusal(capsys, "compare", "--config", study, "--workdir", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_every_built_in_study_builds_its_configs_and_traces_its_models(tmp_path):
+    for name in studies():
+        for small in (False, True):
+            study = read_study(name, small)
+            comparing.check(study, distinct_runs(study, tmp_path))
+            assert not (small and any(row.published for row in study.rows))
+    study = read_study("dre_lambda")
+    assert (len(study.rows), len(distinct_runs(study, tmp_path))) == (81, 19)
+
+
+def test_the_multi_view_data():
+    model = multi_view.Model(noise=0, examples=2000)
+    inputs, labels = map(np.asarray, multi_view.sample(jax.random.key(0), model, 0.25))
+    shown = inputs.max(axis=1)[:, :12].reshape(-1, 4, 3) > 0
+    own, borrowed = shown[range(2000), labels], shown[range(2000), (labels + 1) % 4]
+    assert set(map(tuple, own.tolist())) == {(True, True, False), (False, False, True)}
+    assert own[:, 2].mean() == pytest.approx(0.25, abs=0.03)
+    assert set(map(tuple, borrowed.tolist())) == {(True, False, False)}
+
+
+def test_the_multi_view_study_finds_the_lemma_and_the_theorem(tmp_path):
+    assert main(["compare", "--config", "multi_view", "--small", "--workdir", str(tmp_path)]) == 0
+    rows = json.loads((tmp_path / "table.json").read_text())["rows"]
+    plain, robust = rows["lam inf"]["mean"], rows["lam 2"]["mean"]
+    assert robust["rare_alignment"] > plain["rare_alignment"]
+    assert robust["spurious_probability"] < plain["spurious_probability"]
