@@ -61,7 +61,7 @@ def _data_section(name: str, entry: Results) -> Section:
 
 def _data_plots(entry: Results) -> list[tuple[str, Any]]:
     table = Reliability(*(np.array(entry["reliability"][key]) for key in Reliability._fields))
-    return [("reliability", partial(draw_f_score, draw_reliability, table))]
+    return [("reliability", partial(draw_reliability, table))]
 
 
 def _shift_section(name: str, entry: Results) -> Section:
