@@ -171,4 +171,6 @@ def _download(url: str, partial: Path, remote: Remote) -> None:
 def writable(root: Path) -> Path:
     """``root``, or the user's cache folder if ``root`` is read-only."""
     existing = next(folder for folder in (root, *root.absolute().parents) if folder.exists())
-    return root if os.access(existing, os.W_OK) else cache_dir()
+    # The system lets root write anywhere, also where the owner did not mean it to.
+    is_writable = os.access(existing, os.W_OK) and existing.stat().st_mode & 0o222
+    return root if is_writable else cache_dir()

@@ -3,7 +3,6 @@
 import functools
 import math
 import re
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -113,8 +112,6 @@ def _formats() -> tuple[str, ...]:
 
 def _open(path: Path | str) -> Image.Image:
     too_large = f"more than the limit of {MOST_PIXELS // 10**6} megapixels"
-    # Our own limit follows. catch_warnings would not be safe in the decoding threads.
-    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     try:
         image = Image.open(path, formats=_formats())
     except Image.DecompressionBombError:

@@ -1,6 +1,5 @@
 import hashlib
 import io
-import os
 import tarfile
 import zipfile
 
@@ -72,7 +71,7 @@ def test_a_bad_download_is_not_cached(server, tmp_path, check, served, cause):
 def test_a_read_only_folder_is_read_and_never_written(tmp_path, monkeypatch):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/set.tgz").write_bytes(ARCHIVE)
-    monkeypatch.setattr(os, "access", lambda path, mode: path != tmp_path / "data")
+    (tmp_path / "data").chmod(0o555)
     monkeypatch.setattr(download, "cache_dir", lambda: tmp_path / "cache")
     for _ in range(2):
         assert (

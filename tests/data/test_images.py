@@ -67,6 +67,7 @@ def test_files_and_arrays_are_scaled_and_cropped_alike(tmp_path):
     assert np.all(conform_batch(stripes, (4, 4, 1)) == 255)
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [11_000, 100_000])
 def test_a_decompression_bomb_is_refused_from_its_header(tmp_path, side):
     content = bytearray(write_image(tmp_path / "a.png", picture(0)).read_bytes())

@@ -70,7 +70,9 @@ def test_bins_agree_with_scikit_learn(binning, theirs):
 
 def test_classwise_ece_and_gap():
     def one_class(label):
-        share, mean = calibration_curve(label == LABELS, PROBS[:, label], n_bins=5)
+        share, mean = calibration_curve(
+            label == LABELS, PROBS[:, label], n_bins=5, strategy="uniform"
+        )
         counts = np.histogram(PROBS[:, label], 5, (0, 1))[0]
         return abs(share - mean) @ counts[counts > 0] / 400
 
