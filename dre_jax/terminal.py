@@ -20,6 +20,10 @@ Advance = Callable[[float], None]
 _console = Console(markup=False, highlight=False, emoji=False)
 
 
+def silence() -> None:
+    _console.quiet = True
+
+
 def printable(text: str) -> str:
     """``text`` with control characters, such as terminal escapes, spelt out."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

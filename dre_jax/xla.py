@@ -23,6 +23,10 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return any(words in str(error) for words in ("RESOURCE_EXHAUSTED", "Out of memory"))
+
+
 def tuned_jit(function: Callable[..., Any], **jit_arguments: Any) -> Any:
     """`jax.jit` with our settings, which affect this function alone."""
     return jax.jit(function, compiler_options=_compiler_options(), **jit_arguments)

@@ -6,6 +6,7 @@ Published figures are accuracy / ECE / NLL / Brier, the first two in percent.
 import _dre
 
 # The batch size, the jitter's strength and all splits but CIFAR-10's 950:50 are our choices.
+# 50 divides every training split: a last batch of two images would upset the members.
 RECIPE = {
     "augment.pad": 4,
     "augment.flip": True,
@@ -16,7 +17,7 @@ RECIPE = {
     "method.name": "dense",
     "method.members": 30,
     "train.epochs": 300,
-    "train.batch_size": 64,
+    "train.batch_size": 50,
     "train.learning_rate": 0.05,
     "train.schedule": "one_cycle",
     "train.nesterov": True,

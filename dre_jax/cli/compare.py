@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from dre_jax.cli.tuning import tune_for_training
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="STUDY", required=True, help="a study's file or name")
@@ -17,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    tune_for_training()
+
     from dre_jax.config.study import read_study
 
     study = read_study(options.config, options.small, options.overrides)

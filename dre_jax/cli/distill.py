@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from dre_jax import terminal
+from dre_jax.cli.tuning import tune_for_training
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    tune_for_training()
+
     from dre_jax.experiment.distilling import distill
 
     distill(options.run, options.workdir, config=options.overrides)

@@ -5,6 +5,7 @@ import dataclasses
 from pathlib import Path
 
 from dre_jax import terminal
+from dre_jax.cli.tuning import tune_for_training
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,13 +15,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--workdir", metavar="DIR", help="default: runs/NAME_OF_THE_CONFIG")
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out damaged images")
+    several = parser.add_argument_group("one run in several processes")
+    several.add_argument("--distributed", action="store_true", help="under Slurm or Open MPI")
+    several.add_argument("--coordinator", metavar="HOST:PORT", help="elsewhere: where 0 listens")
+    several.add_argument("--processes", type=int, metavar="N", help="how many there are")
+    several.add_argument("--process-id", type=int, metavar="I", help="this one, from 0")
     parser.set_defaults(overrides={})
     parser.epilog = "Set any config field with a flag such as --config.train.epochs=3."
 
 
 def run(options: argparse.Namespace) -> None:
+    tune_for_training()
+
+    from dre_jax import hosts
     from dre_jax.config.loading import read_config
 
+    place = (options.coordinator, options.processes, options.process_id)
+    if options.distributed or place != (None, None, None):
+        hosts.join(*place)
+        if not hosts.is_first():
+            terminal.silence()
     flags = {"data.name": options.data, "data.skip_unreadable": options.skip_unreadable or None}
     given = {name: value for name, value in flags.items() if value is not None}
     config = read_config(options.config, options.overrides | given)

@@ -104,6 +104,8 @@ class TrainConfig:
     recompute_batch_norm: bool = setting(False)
     precision: Literal["auto", "float32", "bfloat16"] = setting("auto")
     member_chunk: int | None = setting(None, POSITIVE, defines_result=False)
+    steps_per_dispatch: int | None = setting(None, POSITIVE, defines_result=False)
+    cpu_kernels: bool = setting(True, defines_result=False)
     checkpoint_every: int = setting(1, POSITIVE, defines_result=False)
     tensorboard: bool = setting(False, defines_result=False)
 

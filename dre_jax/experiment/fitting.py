@@ -10,7 +10,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from dre_jax import terminal
+from dre_jax import hosts, terminal
 from dre_jax.config.loading import ConfigLike, read_config
 from dre_jax.deploy.ensemble import Ensemble
 from dre_jax.errors import UserError
@@ -60,6 +60,8 @@ def carry_out(
         tensorboard.require()
     if config.eval.after_training:
         evaluating.check_available(config, network.preprocess.image_shape, network.classes)
+    if hosts.are_several() and not hosts.all_agree(ascii((config, plan.fingerprints))):
+        raise UserError("The processes of this run were given different configs or data.")
     folder = None if workdir is None else RunFolder(Path(workdir).expanduser())
     ensemble = _train(plan, None) if folder is None else _train_in(plan, folder, module)
     assert ensemble.results is not None
@@ -67,47 +69,61 @@ def carry_out(
     if folder and config.eval.after_training:
         options = evaluating.requested_by(config, ensemble.results)
         if options.shift or options.open_set:
-            evaluating.record(evaluating.Evaluation(folder, ensemble, config, options, data))
+            evaluation = evaluating.Evaluation(folder, ensemble, config, options, data)
+            hosts.on_first(lambda: to_plain(evaluating.record(evaluation)))
         return dataclasses.replace(ensemble, results=folder.read_results())
     return ensemble
 
 
 def _train_in(plan: Plan, folder: RunFolder, module: nn.Module | None) -> Ensemble:
-    # A finished run is not locked, so that it stays untouched and may be read-only.
-    with contextlib.nullcontext() if folder.is_finished() else folder.locked():
-        folder.check_same_run(plan.trainer.config, plan.fingerprints)
-        if folder.is_finished():
+    with contextlib.ExitStack() as held:
+        is_finished = hosts.on_first(lambda: _claim(plan, folder, held))
+        if hosts.largest(not folder.config.exists()):
+            raise UserError(f"All processes of a run must share its folder, {folder.path}.")
+        if is_finished:
             terminal.say(f"{folder.path} holds this run, finished. It is left as it is.")
             return folder.read_model(module)
-        if not folder.config.exists():
-            folder.write_config(plan.trainer.config, plan.fingerprints)
         return _train(plan, folder)
+
+
+def _claim(plan: Plan, folder: RunFolder, held: contextlib.ExitStack) -> bool:
+    """Make the folder this run's, and tell whether the run is finished."""
+    # A finished run is not locked, so that it stays untouched and may be read-only.
+    if not folder.is_finished():
+        held.enter_context(folder.locked())
+    folder.check_same_run(plan.trainer.config, plan.fingerprints)
+    if not folder.config.exists():
+        folder.write_config(plan.trainer.config, plan.fingerprints)
+    return folder.is_finished()
 
 
 def _train(plan: Plan, folder: RunFolder | None) -> Ensemble:
     trainer = plan.trainer
     announce(plan)
     step, state = _starting_point(trainer, folder)
-    history = folder.read_epochs() if folder else []
+    history = hosts.on_first(folder.read_epochs) if folder else []
+    written = folder if hosts.is_first() else None
 
     def epoch_done(record: dict[str, Any]) -> None:
         history.append(to_plain(record))
-        if folder:
-            folder.append_epoch(record)
+        if written:
+            written.append_epoch(record)
             if trainer.config.train.tensorboard:
-                tensorboard.log_epoch(folder.tensorboard, history[-1])
+                tensorboard.log_epoch(written.tensorboard, history[-1])
         terminal.say(epoch_line(record, trainer.epochs))
 
     save = functools.partial(checkpoints.save, folder.checkpoints) if folder else None
     with terminal.progress("Training", trainer.epochs * trainer.steps_per_epoch) as advance:
         state = trainer.train(state, step, Hooks(advance, epoch_done, save))
-    return finish(plan, jax.device_get(trainer.final_variables(state)), history, folder)
+    ensemble = finish(plan, jax.device_get(trainer.final_variables(state)), history, written)
+    hosts.largest(0)  # No process returns before the files are there.
+    return ensemble
 
 
 def _starting_point(trainer: Trainer, folder: RunFolder | None) -> tuple[int, State]:
     restored = checkpoints.restore(folder.checkpoints) if folder else None
     step, state = restored or (0, initial_state(trainer.config, trainer.network, trainer.method))
-    if folder:
+    if folder and hosts.is_first():
         folder.keep_epochs(step // trainer.steps_per_epoch)
     if restored:
         terminal.say(

@@ -37,6 +37,11 @@ def announce(plan: Plan) -> None:
         f"Training: {trainer.epochs} epochs, batch {trainer.batch_size}, "
         f"{hardware.compute_dtype(config.train.precision).name} on {hardware.device_name()}"
     )
+    if (layout := trainer.layout).devices.size > 1:
+        terminal.say(
+            f"Devices: {layout.devices.size}, as {layout.member_devices} for the members x "
+            f"{layout.data_devices} for each batch"
+        )
     if hardware.has_unused_nvidia_gpu():
         terminal.say(
             "Warning: this machine has an NVIDIA GPU, but JAX does not see it and will use the "

@@ -91,7 +91,7 @@ def _completed(config: Config, data: TrainingData) -> Config:
     height, width, _ = data.train.image_shape
     side = config.augment.resized_crop or min(height, width)
     examples = len(data.train)
-    batch_size = config.train.batch_size or (32 if examples < 5000 else 64)
+    batch_size = config.train.batch_size or _batch_size(examples)
     epochs = round(_STEPS / math.ceil(examples / batch_size))
     model = config.model.name or ("resnet8" if examples < _MANY_EXAMPLES else "resnet18")
     is_crowded = model == "resnet8" and len(data.class_names) > _MANY_CLASSES
@@ -128,6 +128,13 @@ def _completed(config: Config, data: TrainingData) -> Config:
             )
         config = updated(config, {f"data.{name}": values * (channels // len(values))})
     return config
+
+
+def _batch_size(examples: int) -> int:
+    # A last batch of a few images would be a full step in a nearly random direction.
+    usual = 32 if examples < 5000 else 64
+    sizes = sorted(range(usual // 2, 2 * usual), key=lambda size: abs(size - usual))
+    return next((size for size in sizes if -examples % size <= size // 2), usual)
 
 
 def _stem(model: str, side: int) -> str:

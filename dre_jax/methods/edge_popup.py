@@ -8,9 +8,12 @@ import functools
 
 from jax import Array
 
+from dre_jax.cpu import ffi
+from dre_jax.cpu.selection import cpu_search
 from dre_jax.methods.interface import Member, Method, Moment, Setup, Stream, key_for
 from dre_jax.methods.objective import member_lams, robust_loss
 from dre_jax.sparsity.allocation import kept_counts
+from dre_jax.sparsity.search import joint_search
 from dre_jax.sparsity.tree import Arrays, frozen_weights, initial_scores, masked_params
 
 
@@ -18,6 +21,7 @@ def edge_popup(setup: Setup, is_robust: bool = False) -> Method:
     seed, settings, shapes = setup.config.seed, setup.config.method, setup.shapes
     counts = kept_counts(shapes, setup.density, settings.allocation)
     lam_of = member_lams(settings, is_robust)
+    search = cpu_search if setup.config.train.cpu_kernels and ffi.is_available() else joint_search
 
     def init_shared() -> Arrays:
         key = key_for(seed, Stream.SHARED)
@@ -28,7 +32,7 @@ def edge_popup(setup: Setup, is_robust: bool = False) -> Method:
         return initial_scores(key, shapes, settings.score_scale), lam_of(slot)
 
     def weights(shared: Arrays, member: Member, moment: Moment | None) -> Arrays:
-        return masked_params(shared, member.trained, counts)
+        return masked_params(shared, member.trained, counts, search)
 
     loss = functools.partial(robust_loss, settings)
     return Method(setup.members, (setup.phase,), init_shared, init_member, weights, loss)

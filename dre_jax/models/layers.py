@@ -48,3 +48,6 @@ def _pointwise_product(
     if tuple(strides) != (1, 1):
         inputs = jax.lax.slice(inputs, (0, 0, 0, 0), inputs.shape, (1, *strides, 1))
     return jnp.tensordot(inputs, kernel[0, 0], 1)
+
+
+_pointwise_product.is_plain_convolution = True  # type: ignore[attr-defined]

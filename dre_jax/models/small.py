@@ -1,12 +1,18 @@
 """The two small networks of the pool-then-calibrate paper."""
 
 import flax.linen as nn
+import jax.numpy as jnp
 from jax import Array
 
 from dre_jax.models.layers import batch_norm, conv, dense, kaiming_normal
 
 
-def _halved(x: Array) -> Array:
+def _halved(x: Array, train: bool) -> Array:
+    count, height, width, channels = x.shape
+    if train and height % 2 == width % 2 == 0:  # The gradient of max_pool is a slow scatter.
+        x = x.reshape(count, height // 2, 2, width // 2, 2, channels)
+        rows = jnp.maximum(x[:, :, 0], x[:, :, 1])
+        return jnp.maximum(rows[:, :, :, 0], rows[:, :, :, 1])
     return nn.max_pool(x, (2, 2), strides=(2, 2), padding="SAME")
 
 
@@ -26,7 +32,7 @@ class ResNet9(nn.Module):
         x = unit(images, self.width, "stem")
         for stage in (1, 2, 3):
             features = self.width * 2**stage
-            x = _halved(unit(x, features, f"stage{stage}"))
+            x = _halved(unit(x, features, f"stage{stage}"), train)
             if stage != 2:
                 x = x + unit(unit(x, features, f"stage{stage}_a"), features, f"stage{stage}_b")
         x = nn.max_pool(x, x.shape[1:3]).reshape(len(x), -1)
@@ -58,5 +64,5 @@ class MnistNet(nn.Module):
                 name=f"conv{number}",
             )(x)
             x = activated(x, f"norm{number}")
-        x = dense(4 * self.width, self.affine, name="hidden")(_halved(x).reshape(len(x), -1))
+        x = dense(4 * self.width, self.affine, name="hidden")(_halved(x, train).reshape(len(x), -1))
         return dense(self.classes, self.affine, name="classifier")(activated(x, "norm3"))

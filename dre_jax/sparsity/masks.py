@@ -2,11 +2,19 @@
 
 import numbers
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
+
+
+class Cut(NamedTuple):
+    """What is kept: magnitudes above ``threshold``, and those equal to it up to index ``last``."""
+
+    threshold: Array  # The magnitude's bits as an integer, which are ordered like it.
+    last: Array
 
 
 def topk_mask(scores: ArrayLike, density: ArrayLike) -> Array:
@@ -47,7 +55,18 @@ def keep_largest(scores: Array, count: int | Array) -> Array:
     """`topk_mask` by count."""
     if isinstance(count, numbers.Integral) and count >= scores.size:
         return _straight_through(scores, jnp.ones(scores.shape, bool))
-    return _straight_through(scores, _select(jax.lax.stop_gradient(scores), count))
+    return keep_cut(scores, _search(magnitude_bits(scores), count))
+
+
+def keep_cut(scores: Array, cut: Cut) -> Array:
+    keys = magnitude_bits(scores)
+    is_early = jnp.arange(keys.size, dtype=jnp.int32).reshape(keys.shape) <= cut.last
+    return _straight_through(scores, (keys > cut.threshold) | ((keys == cut.threshold) & is_early))
+
+
+def magnitude_bits(scores: Array) -> Array:
+    magnitudes = jnp.abs(jax.lax.stop_gradient(scores))
+    return jax.lax.bitcast_convert_type(magnitudes, jnp.dtype(f"int{8 * scores.dtype.itemsize}"))
 
 
 @jax.custom_jvp
@@ -64,19 +83,15 @@ def _straight_through_jvp(
 
 
 @jax.jit
-def _select(scores: Array, count: Array) -> Array:
-    # Non-negative floats are ordered like their bit patterns, so the threshold is found bit by bit.
-    bits = 8 * scores.dtype.itemsize
-    keys = jax.lax.bitcast_convert_type(jnp.abs(scores).ravel(), jnp.dtype(f"int{bits}"))
+def _search(keys: Array, count: Array) -> Cut:
+    keys, bits = keys.ravel(), 8 * keys.dtype.itemsize
     threshold = _largest_where(lambda key: jnp.sum(keys >= key) >= count, bits - 1, keys.dtype)
-
-    above, tied = keys > threshold, keys == threshold
-    spare = count - jnp.sum(above)
+    tied, spare = keys == threshold, count - jnp.sum(keys > threshold)
     positions = jnp.arange(keys.size, dtype=jnp.int32)
     last = _largest_where(
         lambda end: jnp.sum(tied & (positions < end)) < spare, keys.size.bit_length(), jnp.int32
     )
-    return (above | (tied & (positions <= last))).reshape(scores.shape)
+    return Cut(threshold, last)
 
 
 def _largest_where(holds: Callable[[Array], Array], bits: int, dtype: jnp.dtype) -> Array:

@@ -10,7 +10,8 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from dre_jax.sparsity.allocation import Shapes
-from dre_jax.sparsity.masks import keep_largest
+from dre_jax.sparsity.masks import keep_cut, keep_largest
+from dre_jax.sparsity.search import Search, joint_search
 
 # Arrays by path, such as "stage1_block1/conv_a/kernel".
 Arrays = dict[str, Array]
@@ -38,11 +39,13 @@ def initial_scores(key: Array, shapes: Shapes, scale: float) -> Arrays:
     return _deal(draws, shapes, scale)
 
 
-def masked_params(params: Arrays, scores: Arrays, counts: Mapping[str, int]) -> Arrays:
+def masked_params(
+    params: Arrays, scores: Arrays, counts: Mapping[str, int], search: Search = joint_search
+) -> Arrays:
     """``params`` with each kernel cut to its top ``counts[path]`` entries by |score|."""
-    return params | {
-        path: params[path] * keep_largest(scores[path], counts[path]) for path in scores
-    }
+    cuts = search(jax.lax.stop_gradient([scores[p] for p in counts]), list(counts.values()))
+    pairs = zip(counts, cuts, strict=True)
+    return params | {path: params[path] * keep_cut(scores[path], cut) for path, cut in pairs}
 
 
 def random_masks(key: Array, shapes: Shapes, counts: Mapping[str, int]) -> Arrays:

@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array
 
 from dre_jax.data.dataset import Split
+from dre_jax.training import hardware
+from dre_jax.training.mesh import Layout
 from dre_jax.training.step import Batch
 
 _RESIDENT_SHARE = 0.25
@@ -23,17 +25,23 @@ def epoch_order(seed: int, member_id: int, epoch: int, examples: int) -> np.ndar
     return np.random.RandomState([seed, member_id, epoch]).permutation(examples).astype(np.int32)
 
 
-def make_feeder(split: Split) -> Feeder:
-    """A feeder that holds the split on the device if it fits, and else prefetches batches."""
-    if len(split) * split.image_bytes > _resident_limit():
-        return lambda indices: _prefetched(split, indices)
-    images, labels = jax.device_put((split.images(), split.labels))
-    return lambda indices: (_gather(images, labels, rows) for rows in indices)
+def is_resident(split: Split) -> bool:
+    return len(split) * split.image_bytes <= _resident_limit()
+
+
+def make_feeder(split: Split, layout: Layout) -> Feeder:
+    """A feeder that holds the split on each device if it fits, and else prefetches batches."""
+    if not is_resident(split):
+        return lambda indices: _prefetched(split, layout, indices)
+    images, labels = layout.replicate((split.images(), split.labels))
+    return lambda indices: (
+        _gather(images, labels, layout.spread_rows(rows, np.asarray)) for rows in indices
+    )
 
 
 def _resident_limit() -> float:
-    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    return _RESIDENT_SHARE * memory if memory else _RESIDENT_BYTES_ON_CPU
+    memory = hardware.memory()
+    return _RESIDENT_SHARE * memory[0] if memory else _RESIDENT_BYTES_ON_CPU
 
 
 @jax.jit
@@ -41,9 +49,10 @@ def _gather(images: Array, labels: Array, rows: Array) -> Batch:
     return Batch(images[rows], labels[rows], rows)
 
 
-def _prefetched(split: Split, indices: Iterable[np.ndarray]) -> Iterator[Batch]:
+def _prefetched(split: Split, layout: Layout, indices: Iterable[np.ndarray]) -> Iterator[Batch]:
     def read(rows: np.ndarray) -> Batch:
-        return Batch(*jax.device_put((split.images(rows), split.labels[rows], rows)))
+        readers = (split.images, split.labels.__getitem__, np.asarray)
+        return Batch(*(layout.spread_rows(rows, reader) for reader in readers))
 
     with ThreadPoolExecutor(2) as readers:
         ahead: collections.deque[Future[Batch]] = collections.deque()

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from dre_jax import hosts
 from dre_jax.errors import TrainingError, UserError
 from dre_jax.files import check_version
 from dre_jax.methods.interface import Member, State
@@ -16,24 +17,30 @@ _SEPARATOR = ":"  # Parameter paths have slashes, which Orbax would take for fol
 
 
 def save(folder: Path, step: int, state: State) -> None:
-    """Save the state, and only then drop older checkpoints."""
+    """Save the state, and only then drop older checkpoints. All processes of a run call it."""
     folder = folder.absolute()
-    if step in _steps(folder):
-        return
     partial = folder / "partial"
-    try:
+
+    def is_needed() -> bool:
         _remove_partial(folder)
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
-            checkpointer.save(partial, _flatten(state, step))
+        return step not in _steps(folder)
+
+    def commit() -> None:
         partial.rename(folder / str(step))
+        for older in _steps(folder)[:-1]:
+            shutil.rmtree(folder / str(older), ignore_errors=True)
+
+    try:
+        if hosts.on_first(is_needed):
+            with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+                checkpointer.save(partial, _flatten(state, step))
+            hosts.on_first(commit)
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
         _remove_partial(folder)
         raise TrainingError(
             f"Could not save a checkpoint in {folder}: {str(error).splitlines()[0]}. Earlier "
             "checkpoints are intact; free some space and run the same command to resume."
         ) from error
-    for older in _steps(folder)[:-1]:
-        shutil.rmtree(folder / str(older), ignore_errors=True)
 
 
 def restore(folder: Path) -> tuple[int, State] | None:

@@ -1,7 +1,9 @@
-"""What depends on the device: precision, chunk size, and advice before a long run."""
+"""What depends on the device: precision, memory, CPU kernels, and advice before a long run."""
 
+import importlib.util
 import shutil
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from dre_jax import xla
+from dre_jax.cpu import ffi
 
 
 def device_name() -> str:
@@ -25,9 +28,21 @@ def compute_dtype(precision: str) -> Any:
     return jnp.dtype("bfloat16" if native else "float32")
 
 
-def member_chunk(setting: int | None, members: int) -> int:
-    # On the CPU a vmapped convolution becomes a grouped one, which is several times slower.
-    return min(setting or (1 if xla.on_cpu() else members), members)
+def memory() -> tuple[float, float] | None:
+    """An accelerator's bytes in all, and those that are free."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    if "bytes_limit" not in stats:
+        return None
+    return stats["bytes_limit"], stats["bytes_limit"] - stats["bytes_in_use"]
+
+
+def layer_interceptor(is_wanted: bool) -> Callable[..., Any] | None:
+    """What swaps in the compiled CPU layers, if they can run here."""
+    if not (is_wanted and ffi.is_available() and importlib.util.find_spec("numba")):
+        return None
+    from dre_jax.cpu.layers import intercept
+
+    return intercept
 
 
 def has_unused_nvidia_gpu() -> bool:

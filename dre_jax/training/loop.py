@@ -1,7 +1,9 @@
 """The training loop: phases of epochs of steps, resumable at any step."""
 
+import contextlib
 import functools
 import math
+import re
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -11,21 +13,24 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from dre_jax import metrics, pooling
+from dre_jax import hosts, xla
 from dre_jax.config.schema import Config
 from dre_jax.data.dataset import TrainingData
 from dre_jax.errors import Interrupted, TrainingError
-from dre_jax.methods.interface import Clock, Member, Method, Phase, State
+from dre_jax.methods.interface import Clock, Method, Phase, State
 from dre_jax.models.network import Network, Variables
 from dre_jax.sparsity.tree import Arrays
-from dre_jax.training import batch_norm, hardware
-from dre_jax.training.batches import Feeder, epoch_order, make_feeder
-from dre_jax.training.signals import deferred_signals
+from dre_jax.training import batch_norm, dispatch, hardware
+from dre_jax.training.batches import Feeder, epoch_order, is_resident, make_feeder
+from dre_jax.training.mesh import Layout
+from dre_jax.training.records import training_figures, validation_figures
+from dre_jax.training.signals import agreed_signal, deferred_signals
 from dre_jax.training.state import chunk_slots, non_finite_members, put, take
 from dre_jax.training.step import Step, make_step
 
 # The host waits for the device about this often, to show progress and to notice a NaN.
 _SYNC_SECONDS = 0.5
+_LONG_RUN_STEPS = 20_000  # From here on, compiling and timing several chunk sizes can pay.
 
 
 class Hooks(NamedTuple):
@@ -66,15 +71,55 @@ class Trainer:
         return sum(phase.epochs for phase in self.method.phases)
 
     @functools.cached_property
+    def layout(self) -> Layout:
+        sizes = (len(phase.slots) for phase in self.method.phases if phase.slots)
+        return Layout.of([self.method.members, *sizes])
+
+    @functools.cached_property
     def step(self) -> Step:
-        dtype = hardware.compute_dtype(self.config.train.precision)
-        return make_step(self.config, self.network, self.method, dtype)
+        return make_step(self.config, self.network, self.method, self.layout)
 
     @functools.cached_property
     def feeder(self) -> Feeder:
         train = self.data.train
-        return make_feeder(
-            replace(train, labels=self.soft_targets()) if self.soft_targets else train
+        if self.soft_targets:
+            train = replace(train, labels=self.soft_targets())
+        return make_feeder(train, self.layout)
+
+    @property
+    def steps_per_dispatch(self) -> int:
+        if self.config.train.steps_per_dispatch:
+            return self.config.train.steps_per_dispatch
+        # On a CPU, convolution gradients inside a compiled loop are very slow.
+        if xla.on_cpu() or not is_resident(self.data.train):
+            return 1
+        return dispatch.steps_per_dispatch(len(self.data.train) // self.batch_size)
+
+    def member_chunk(self, state: State) -> int:
+        """How many members each device trains at once."""
+        memory = hardware.memory()
+        if self.config.train.member_chunk or xla.on_cpu() or memory is None:
+            return self.config.train.member_chunk or 1
+        most = max(len(phase.slots or state.members.id) for phase in self.method.phases)
+        held = _bytes(state.shared) + _bytes(state.members) / self.layout.member_devices
+        held += len(self.data.train) * self.data.train.image_bytes * is_resident(self.data.train)
+        return dispatch.choose_chunk(
+            most // self.layout.member_devices,
+            functools.partial(self.trial, state),
+            memory[1] - held,
+            self.epochs * self.steps_per_epoch >= _LONG_RUN_STEPS,
+        )
+
+    def trial(self, state: State, size: int) -> dispatch.Trial:
+        """The step for ``size`` members a device, on a copy of the state."""
+        slots = np.arange(size * self.layout.member_devices)
+        rows = np.arange(min(self.batch_size, len(self.data.train)), dtype=np.int32)
+        return dispatch.trial(
+            self.step,
+            self.layout.replicate(state.shared),
+            self.layout.spread_members(take(state.members, slots)),
+            next(self.feeder([np.tile(rows, (len(slots), 1))])),
+            self._clock(next(self._epochs()), 0),
         )
 
     def variables(self, state: State) -> list[Variables]:
@@ -93,19 +138,28 @@ class Trainer:
 
     def train(self, state: State, step: int = 0, hooks: Hooks = Hooks()) -> State:  # noqa: B008
         """Train from ``step`` to the end."""
-        with deferred_signals() as signals:
+        with deferred_signals() as signals, _explained_failures():
+            size = self.member_chunk(state) * self.layout.member_devices
             for epoch in list(self._epochs())[step // self.steps_per_epoch :]:
                 started = time.monotonic()
-                state, step, logged = self._run_epoch(state, step, epoch, hooks, signals)
+                slots = chunk_slots(epoch.phase.slots or range(self.method.members), size)
+                state, step, logged = self._run_epoch(state, step, epoch, slots, hooks, signals)
                 _require_finite(non_finite_members(state.members), epoch)
                 if step == (epoch.number + 1) * self.steps_per_epoch:
                     state = self._close_epoch(state, epoch, logged, started, hooks)
                 due = (epoch.number + 1) % self.config.train.checkpoint_every == 0
-                if hooks.save and (signals or due or epoch.number + 1 == self.epochs):
-                    hooks.save(step, state)
-                if signals:
-                    raise _interrupted(signals[0], epoch, saved=hooks.save is not None)
+                stop = agreed_signal(signals)
+                if hooks.save and (stop or due or epoch.number + 1 == self.epochs):
+                    hooks.save(step, self._for_saving(state))
+                if stop:
+                    raise _interrupted(stop, epoch, saved=hooks.save is not None)
         return state
+
+    def _for_saving(self, state: State) -> State:
+        if not hosts.are_several():
+            return state
+        # From arrays on the mesh, each process writes its own part.
+        return State(self.layout.replicate(state.shared), self.layout.spread_members(state.members))
 
     def _epochs(self) -> Iterator[_Epoch]:
         first = 0
@@ -124,39 +178,51 @@ class Trainer:
         )
 
     def _run_epoch(
-        self, state: State, step: int, epoch: _Epoch, hooks: Hooks, signals: list[int]
+        self,
+        state: State,
+        step: int,
+        epoch: _Epoch,
+        slots: list[np.ndarray],
+        hooks: Hooks,
+        signals: list[int],
     ) -> tuple[State, int, dict[int, dict[str, float]]]:
         """Train until the epoch ends or a signal comes. Also gives the last step's diagnostics."""
-        size = hardware.member_chunk(self.config.train.member_chunk, self.method.members)
-        slots = chunk_slots(epoch.phase.slots or range(self.method.members), size)
-        ids, examples = np.asarray(state.members.id), len(self.data.train)
+        ids, examples, size = np.asarray(state.members.id), len(self.data.train), self.batch_size
         orders = np.stack([epoch_order(self.config.seed, i, epoch.number, examples) for i in ids])
-        starts = range(step % self.steps_per_epoch * self.batch_size, examples, self.batch_size)
-        batches = self.feeder(
-            orders[where, start : start + self.batch_size] for start in starts for where in slots
+        groups = dispatch.dispatches(
+            step % self.steps_per_epoch, examples, size, self.steps_per_dispatch
         )
-        shared = jax.device_put(state.shared)
-        chunks: list[Member] = [jax.device_put(take(state.members, where)) for where in slots]
+
+        def rows(where: np.ndarray, group: range) -> np.ndarray:
+            own = orders[where, group.start * size : group.stop * size]
+            return own if len(group) == 1 else own.reshape(len(where), len(group), size)
+
+        batches = self.feeder(rows(where, group) for group in groups for where in slots)
+        shared = self.layout.replicate(state.shared)
+        chunks = [self.layout.spread_members(take(state.members, where)) for where in slots]
         logged: list[Arrays] = [{} for _ in slots]
         pace = _Pace()
-        for _ in starts:
-            clock = self._clock(epoch, step)
+        for group in groups:
+            clocks = [self._clock(epoch, step + ahead) for ahead in range(len(group))]
+            clock = clocks[0] if len(group) == 1 else jax.tree.map(lambda *x: np.stack(x), *clocks)
             for index, chunk in enumerate(chunks):
                 chunks[index], logged[index] = self.step(shared, chunk, next(batches), clock)
-            step += 1
-            if pace.is_due():
-                losses = np.concatenate(jax.device_get([c.totals["loss"] for c in chunks]))
+            step += len(group)
+            if is_due := pace.is_due():
+                losses = np.concatenate(self.layout.fetch([c.totals["loss"] for c in chunks]))
                 _require_finite(ids[np.concatenate(slots)][~np.isfinite(losses)].tolist(), epoch)
                 pace.synced()
                 hooks.progress(step)
-            if signals:
+            # Processes must stop at the same step, so they only ask each other when they wait.
+            if (is_due or not hosts.are_several()) and agreed_signal(signals):
                 break
         by_slot = {
             int(slot): take(figures, index)
-            for where, figures in zip(slots, jax.device_get(logged), strict=True)
+            for where, figures in zip(slots, self.layout.fetch(logged), strict=True)
             for index, slot in enumerate(where)
         }
-        return State(state.shared, put(state.members, slots, chunks)), step, by_slot
+        members = put(state.members, slots, [self.layout.fetch(chunk) for chunk in chunks])
+        return State(state.shared, members), step, by_slot
 
     def _close_epoch(
         self,
@@ -166,23 +232,15 @@ class Trainer:
         started: float,
         hooks: Hooks,
     ) -> State:
-        totals = state.members.totals
-        members: list[dict[str, Any]] = [{"member": int(i)} for i in state.members.id]
-        for slot, figures in logged.items():
-            examples = totals["examples"][slot]
-            members[slot] |= figures | {
-                "loss": totals["loss"][slot] / examples,
-                "cross_entropy": totals["cross_entropy"][slot] / examples,
-                "accuracy": totals["correct"][slot] / examples,
-            }
-        zeroed = jax.tree.map(np.zeros_like, totals)
+        members = training_figures(state.members, logged)
+        zeroed = jax.tree.map(np.zeros_like, state.members.totals)
         state = state._replace(members=state.members._replace(totals=zeroed))
         if epoch.phase.finish and epoch.in_phase + 1 == epoch.phase.epochs:
             state = jax.device_get(epoch.phase.finish(state, self._predict_training_set))
         if self.data.val is not None:
             logits = self.network.split_logits(self.variables(state), self.data.val)
-            for member, probs in zip(members, pooling.softmax(logits), strict=True):
-                member |= _validation_figures(probs, self.data.val.labels, self.config.eval.bins)
+            figures = validation_figures(logits, self.data.val.labels, self.config.eval.bins)
+            members = [member | own for member, own in zip(members, figures, strict=True)]
         last_step = (epoch.number + 1) * self.steps_per_epoch - 1
         hooks.epoch_done(
             {
@@ -216,16 +274,30 @@ class _Pace:
     def synced(self) -> None:
         now = time.monotonic()
         fitting = self.interval * _SYNC_SECONDS / max(now - self.since, 1e-6)
-        self.interval = self.left = max(1, min(int(fitting), 4 * self.interval))
+        self.interval = self.left = hosts.largest(int(np.clip(fitting, 1, 4 * self.interval)))
         self.since = now
 
 
-def _validation_figures(probs: np.ndarray, labels: np.ndarray, bins: int) -> dict[str, Any]:
-    return {
-        "val_accuracy": metrics.accuracy(probs, labels),
-        "val_nll": metrics.nll(probs, labels),
-        "val_ece": metrics.ece(probs, labels, bins=bins),
-    }
+def _bytes(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+@contextlib.contextmanager
+def _explained_failures() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # XLA's errors arrive as both.
+        if xla.is_out_of_memory(error):
+            raise TrainingError(
+                "The device ran out of memory. Set train.member_chunk=1, which the same run can "
+                "resume with. If that is not enough, lower train.batch_size, in a new folder."
+            ) from error
+        if hosts.are_several() and re.search("gloo|nccl", str(error), re.IGNORECASE):
+            raise TrainingError(
+                "The connection to another process of this run is lost. Start all of them again "
+                "to resume."
+            ) from error
+        raise
 
 
 def _require_finite(failed: list[int], epoch: _Epoch) -> None:

@@ -5,6 +5,8 @@ import signal
 import threading
 from collections.abc import Iterator
 
+from dre_jax import hosts
+
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -27,3 +29,8 @@ def deferred_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
+
+
+def agreed_signal(received: list[int]) -> int:
+    """The number of a signal that any process has received, or 0."""
+    return hosts.largest(received[0] if received else 0)

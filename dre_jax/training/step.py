@@ -1,8 +1,10 @@
 """One member's training step, vmapped over a chunk of members."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -14,6 +16,8 @@ from dre_jax.data.augment import augment, mixup
 from dre_jax.methods.interface import Clock, Member, Method, Moment, Stream, key_for
 from dre_jax.models.network import Network, Variables
 from dre_jax.sparsity.tree import Arrays
+from dre_jax.training import hardware
+from dre_jax.training.mesh import Layout
 
 TOTALS = ("examples", "loss", "cross_entropy", "correct")
 
@@ -27,12 +31,16 @@ class Batch(NamedTuple):
 Step = Callable[[Arrays, Member, Batch, Clock], tuple[Member, Arrays]]
 
 
-def make_step(config: Config, network: Network, method: Method, dtype: Any) -> Step:
+def make_step(config: Config, network: Network, method: Method, layout: Layout) -> Step:
     """The compiled step: (shared, chunk, its batches, clock) -> chunk, diagnostics.
 
-    The chunk's buffers are donated. The backbone computes in ``dtype``; the state, the masks and
-    the loss stay in float32.
+    The chunk's buffers are donated. The backbone computes in the config's precision; the state,
+    the masks and the loss stay in float32. If the clock has an axis of several steps, the batches
+    have it after the member axis, and all those steps are taken.
     """
+    dtype = hardware.compute_dtype(config.train.precision)
+    # The compiler could not split the CPU's kernels along the data axis.
+    interceptor = hardware.layer_interceptor(config.train.cpu_kernels and layout.data_devices == 1)
 
     def member_step(
         shared: Arrays, member: Member, batch: Batch, clock: Clock
@@ -40,17 +48,20 @@ def make_step(config: Config, network: Network, method: Method, dtype: Any) -> S
         key = key_for(config.seed, Stream.STEP, member.id, clock.step)
         augment_key, mixup_key, dropout_key, method_key = jax.random.split(key, 4)
         moment = Moment(clock, method_key, batch.rows)
-        inputs = augment(augment_key, batch.images, config.augment, network.preprocess)
+        images = layout.over_data(batch.images)
+        inputs = augment(augment_key, images, config.augment, network.preprocess)
         targets = batch.labels
         if targets.ndim == 1:
             targets = jax.nn.one_hot(targets, network.classes, dtype=jnp.float32)
         targets = optax.smooth_labels(targets, config.train.label_smoothing)
         if config.augment.mixup:
             inputs, targets = mixup(mixup_key, inputs, targets, config.augment.mixup)
+        inputs = layout.over_data(inputs.astype(dtype))
 
         def objective(weights: Arrays, trained: Arrays) -> tuple[Array, Any]:
             variables = Variables(_cast(weights, dtype), member.batch_stats)
-            logits, batch_stats = network.train_pass(variables, inputs.astype(dtype), dropout_key)
+            with nn.intercept_methods(interceptor) if interceptor else contextlib.nullcontext():
+                logits, batch_stats = network.train_pass(variables, inputs, dropout_key)
             losses = optax.softmax_cross_entropy(logits, targets)
             loss, logged = method.loss(losses, member._replace(trained=trained), moment)
             return loss, (logits, losses, batch_stats, logged)
@@ -80,7 +91,18 @@ def make_step(config: Config, network: Network, method: Method, dtype: Any) -> S
         )
         return method.update(member, dense_gradients, moment), {"loss": loss, **logged}
 
-    return xla.tuned_jit(jax.vmap(member_step, in_axes=(None, 0, 0, None)), donate_argnums=1)
+    def member_steps(
+        shared: Arrays, member: Member, batch: Batch, clock: Clock
+    ) -> tuple[Member, Arrays]:
+        if jnp.ndim(clock.step) == 0:
+            return member_step(shared, member, batch, clock)
+        member, logged = jax.lax.scan(
+            lambda own, each: member_step(shared, own, *each), member, (batch, clock)
+        )
+        return member, {name: values[-1] for name, values in logged.items()}
+
+    step = layout.over_members(jax.vmap(member_steps, in_axes=(None, 0, 0, None)))
+    return xla.tuned_jit(step, donate_argnums=1, out_shardings=layout.member_sharding)
 
 
 def _cast(weights: Arrays, dtype: Any) -> Arrays:

@@ -1,0 +1,1 @@
+"""Faster training on CPUs: compiled convolutions that skip masked weights."""

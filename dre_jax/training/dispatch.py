@@ -1,0 +1,81 @@
+"""How much work goes to a device at once: members in a chunk, and steps in a dispatch."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from dre_jax import hosts, xla
+
+_USABLE_SHARE = 0.9
+_TIMED_STEPS = 3
+_DISPATCH_STEPS = range(16, 3, -1)
+_UNEVEN_DISPATCH_STEPS = 8
+
+
+class Trial(NamedTuple):
+    """The step, compiled for one chunk size."""
+
+    working_bytes: int
+    seconds: Callable[[], float]
+
+
+def choose_chunk(
+    members: int, try_size: Callable[[int], Trial], free_bytes: float, is_long_run: bool
+) -> int:
+    """The largest even share of a device's members that fits, or a smaller if that times faster.
+
+    Under vmap a convolution becomes a grouped one, which may be slower than a loop over members.
+    """
+    sizes = [size for size in range(members, 0, -1) if members % size == 0]
+    trials = {}
+    while len(sizes) > 1:
+        try:
+            trials[sizes[0]] = trial = try_size(sizes[0])
+            fits = trial.working_bytes <= _USABLE_SHARE * free_bytes
+        except jax.errors.JaxRuntimeError as error:  # Autotuning allocates while it compiles.
+            if not xla.is_out_of_memory(error):
+                raise
+            fits = False
+        if not hosts.largest(not fits):
+            break
+        sizes.pop(0)
+    if not is_long_run or len(sizes) == 1:
+        return sizes[0]
+    each_member = {
+        size: (trials.get(size) or try_size(size)).seconds() / size
+        for size in sorted({sizes[0], sizes[len(sizes) // 2], 1})
+    }
+    return hosts.on_first(lambda: min(each_member, key=each_member.__getitem__))
+
+
+def trial(step: Any, shared: Any, chunk: Any, batch: Any, clock: Any) -> Trial:
+    """Compile ``step`` for a chunk that it may use up."""
+    compiled = step.lower(shared, chunk, batch, clock).compile()
+    needs = compiled.memory_analysis()
+
+    def seconds() -> float:
+        own, _ = jax.block_until_ready(compiled(shared, chunk, batch, clock))
+        start = time.perf_counter()
+        for _ in range(_TIMED_STEPS):
+            own, _ = compiled(shared, own, batch, clock)
+        jax.block_until_ready(own)
+        return (time.perf_counter() - start) / _TIMED_STEPS
+
+    return Trial(needs.temp_size_in_bytes if needs else 0, seconds)
+
+
+def steps_per_dispatch(whole_batches: int) -> int:
+    """For an accelerator. A count that divides the epoch leaves one shape fewer to compile."""
+    dividing = (steps for steps in _DISPATCH_STEPS if whole_batches % steps == 0)
+    return next(dividing, _UNEVEN_DISPATCH_STEPS)
+
+
+def dispatches(first: int, examples: int, batch_size: int, steps: int) -> list[range]:
+    """An epoch's batches from ``first`` on: ``steps`` whole ones at a time, the rest singly."""
+    grouped = first + max(examples // batch_size - first, 0) // steps * steps
+    singles = range(grouped, -(-examples // batch_size))
+    return [range(at, at + steps) for at in range(first, grouped, steps)] + [
+        range(at, at + 1) for at in singles
+    ]

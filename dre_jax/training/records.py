@@ -1,0 +1,32 @@
+"""The figures of an epoch, as a line of metrics.jsonl holds them."""
+
+from typing import Any
+
+import numpy as np
+
+from dre_jax import metrics, pooling
+from dre_jax.methods.interface import Member
+
+
+def training_figures(members: Member, logged: dict[int, dict[str, float]]) -> list[dict[str, Any]]:
+    """``logged`` has the last step's diagnostics of each slot that trained."""
+    figures: list[dict[str, Any]] = [{"member": int(i)} for i in members.id]
+    for slot, own in logged.items():
+        totals = {name: total[slot] for name, total in members.totals.items()}
+        figures[slot] |= own | {
+            "loss": totals["loss"] / totals["examples"],
+            "cross_entropy": totals["cross_entropy"] / totals["examples"],
+            "accuracy": totals["correct"] / totals["examples"],
+        }
+    return figures
+
+
+def validation_figures(logits: np.ndarray, labels: np.ndarray, bins: int) -> list[dict[str, Any]]:
+    return [
+        {
+            "val_accuracy": metrics.accuracy(probs, labels),
+            "val_nll": metrics.nll(probs, labels),
+            "val_ece": metrics.ece(probs, labels, bins=bins),
+        }
+        for probs in pooling.softmax(logits)
+    ]
