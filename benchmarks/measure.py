@@ -1,8 +1,10 @@
 """Timing a function, and timing a command with its memory (Linux)."""
 
+import multiprocessing
 import re
 import subprocess
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +18,11 @@ def seconds(function):
     start = time.perf_counter()
     function()
     return time.perf_counter() - start
+
+
+def own_process():
+    """An executor whose jobs share one new process, and so have its memory and start-up alone."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def usage(command):

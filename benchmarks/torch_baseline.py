@@ -1,7 +1,7 @@
-"""The DRE training step in PyTorch, the way the paper describes it.
+"""The DRE training step in PyTorch: the way the paper describes it, and tuned.
 
-Eager, float32, a sort for each layer, and the members in turn. Layers carry the names of the JAX
-backbone, so that both can start from the same arrays.
+The paper's way is eager, float32, a sort for each layer, and the members in turn. Layers carry the
+names of the JAX backbone, so that both can start from the same arrays.
 """
 
 import math
@@ -25,6 +25,24 @@ class TopK(torch.autograd.Function):
         return gradient, None
 
 
+class SelectedTopK(TopK):
+    @staticmethod
+    def forward(_, magnitudes, density):
+        kept = max(1, round(density * magnitudes.numel()))
+        return (magnitudes >= _smallest_kept(magnitudes, kept)).float()
+
+
+@torch.library.custom_op("benchmarks::smallest_kept", mutates_args=())
+def _smallest_kept(magnitudes: torch.Tensor, kept: int) -> torch.Tensor:
+    if magnitudes.is_cuda:
+        return magnitudes.flatten().topk(kept, sorted=False).values.min()
+    # NumPy's vectorised selection is several times as fast as torch.kthvalue.
+    return torch.tensor(np.partition(magnitudes.detach().numpy().ravel("K"), -kept)[-kept])
+
+
+_smallest_kept.register_fake(lambda magnitudes, kept: magnitudes.new_empty(()))
+
+
 def to_torch_layout(kernel):
     """A copy of a Flax kernel, (H, W, in, out) or (in, out), as PyTorch orders its axes."""
     kernel = np.asarray(kernel)
@@ -34,9 +52,9 @@ def to_torch_layout(kernel):
 class Member(nn.Module):
     """A CIFAR ResNet whose depth and widths follow from the kernels that it is given."""
 
-    def __init__(self, weights, scores, density):
+    def __init__(self, weights, scores, density, top_k):
         super().__init__()
-        self.weights, self.density = weights, density
+        self.weights, self.density, self.top_k = weights, density, top_k
         self.scores = nn.ParameterDict({path: to_torch_layout(scores[path]) for path in weights})
         self.norms = nn.ModuleDict(
             {
@@ -49,7 +67,7 @@ class Member(nn.Module):
         self.blocks = sorted(names, key=lambda name: (name[:6], len(name), name))
 
     def kernel(self, path):
-        return self.weights[path] * TopK.apply(self.scores[path].abs(), self.density)
+        return self.weights[path] * self.top_k.apply(self.scores[path].abs(), self.density)
 
     def unit(self, x, layer, stride=1):
         kernel = self.kernel(f"{layer}/kernel")
@@ -84,21 +102,29 @@ def robust_loss(logits, labels, lam):
 
 
 class Baseline:
-    """All members and their optimisers, from a dre_jax config and initial state."""
+    """All members and their optimisers, from a dre_jax config and initial state.
 
-    def __init__(self, config, state, device="cpu"):
-        self.lams, self.device = config.method.lams, device
+    Tuned, it is channels-last, selects where the paper sorts, and has a fused optimiser.
+    """
+
+    def __init__(self, config, state, device, tuned=False, bfloat16=False, compiled=False):
+        self.lams, self.device, self.bfloat16 = config.method.lams, device, bfloat16
+        self.layout = torch.channels_last if tuned else torch.contiguous_format
+        torch.backends.cudnn.benchmark = tuned
         self.mean, self.std = (
             torch.tensor(values, device=device).view(1, -1, 1, 1)
             for values in (config.data.mean, config.data.std)
         )
-        weights = {path: to_torch_layout(array).to(device) for path, array in state.shared.items()}
+        weights = {
+            path: self._placed(to_torch_layout(array)) for path, array in state.shared.items()
+        }
         self.members = [
             Member(
                 weights,
                 {path: scores[slot] for path, scores in state.members.trained.items()},
                 config.method.density / len(self.lams),
-            ).to(device)
+                SelectedTopK if tuned else TopK,
+            ).to(device, memory_format=self.layout)
             for slot in range(len(self.lams))
         ]
         self.optimisers = [
@@ -107,20 +133,33 @@ class Baseline:
                 lr=config.train.learning_rate,
                 momentum=config.train.momentum,
                 weight_decay=config.train.weight_decay,
+                fused=tuned or None,
             )
             for member in self.members
         ]
+        for member in self.members if compiled else ():
+            member.compile()
 
-    def step(self, images, labels):
-        """Train each member on uint8 images (N, H, W, C), and return their losses."""
-        pixels = torch.tensor(images, device=self.device).permute(0, 3, 1, 2).contiguous()
-        inputs = (pixels / 255 - self.mean) / self.std
+    def _placed(self, tensor):
+        tensor = tensor.to(self.device)
+        return tensor.contiguous(memory_format=self.layout) if tensor.ndim == 4 else tensor
+
+    def train(self, images, labels, steps=1):
+        """Train each member on uint8 images (N, H, W, C), and return their last losses."""
+        pixels = self._placed(torch.tensor(images).permute(0, 3, 1, 2))
         labels = torch.tensor(labels, device=self.device).long()
+        for _ in range(steps):
+            losses = self._step((pixels / 255 - self.mean) / self.std, labels)
+        return torch.stack(losses).cpu().numpy()
+
+    def _step(self, inputs, labels):
         losses = []
         for member, optimiser, lam in zip(self.members, self.optimisers, self.lams, strict=True):
             optimiser.zero_grad()
-            loss = robust_loss(member(inputs), labels, lam)
+            with torch.autocast(self.device, torch.bfloat16, enabled=self.bfloat16):
+                logits = member(inputs)
+            loss = robust_loss(logits.float(), labels, lam)
             loss.backward()
             optimiser.step()
             losses.append(loss.detach())
-        return torch.stack(losses).cpu().numpy()
+        return losses

@@ -26,6 +26,9 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
         host, _, port = coordinator.rpartition(":")
         if not (host and port.isdecimal()):
             raise UserError(f"--coordinator must be HOST:PORT; got {coordinator!r}.")
+        assert processes is not None
+        if process_id not in range(processes):
+            raise UserError(f"--process-id must be from 0 to {processes - 1}; got {process_id}.")
         options["cluster_detection_method"] = "deactivate"
         if host in ("127.0.0.1", "localhost"):  # JAX would listen on every interface.
             options["coordinator_bind_address"] = coordinator

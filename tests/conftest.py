@@ -12,6 +12,8 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 # Known answers are exact only in full precision, which GPUs do not use by default.
 jax.config.update("jax_default_matmul_precision", "highest")
 os.environ["MPLBACKEND"] = "Agg"
+# Several test processes share one GPU.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 hypothesis.settings.register_profile(
     "quick", max_examples=25, deadline=None, derandomize=True, database=None

@@ -11,6 +11,7 @@ from dre_jax.config.loading import read_config
 from dre_jax.data.dataset import Dataset, Split
 from dre_jax.experiment.plan import make_plan
 from dre_jax.main import main
+from dre_jax.training.state import initial_state
 
 STORED = Path(__file__).parent / "stored"
 TINY = {
@@ -69,6 +70,10 @@ def noise(examples, classes=3, side=4):
 def trainer(settings=(), *, data=None, module=Perceptron()):  # noqa: B008
     defaults = {"data.val_size": 0, "train.epochs": 2, "train.batch_size": 8}
     return make_plan(read_config(defaults | dict(settings)), data or noise(16), module).trainer
+
+
+def start(own):
+    return initial_state(own.config, own.network, own.method)
 
 
 def assert_trees_equal(first, second):

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 
 from dre_jax.main import main
@@ -39,3 +43,17 @@ def test_the_default_folder_is_named_after_the_config(finished_run, tmp_path, mo
     monkeypatch.chdir(tmp_path)
     assert main(["--config", "tiny.py", *flags({"train.member_chunk": 3})]) == 0
     assert "runs/tiny holds this run, finished" in capsys.readouterr().out
+
+
+def test_the_second_start_compiles_no_step(tmp_path):
+    def compiled_and_loaded(folder):
+        command = [sys.executable, "-m", "dre_jax.main", "--workdir", folder, *flags(quick)]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+        patterns = ("CACHE MISS for 'jit_member_steps'", "cache hit for 'jit_member_steps'")
+        return [done.stderr.count(pattern) for pattern in patterns]
+
+    quick = TINY | {"train.epochs": 1, "data.val_size": 0, "method.lams": (10,)}
+    logging = {"JAX_LOG_COMPILES": "1", "JAX_EXPLAIN_CACHE_MISSES": "1"}
+    environment = os.environ | logging | {"XDG_CACHE_HOME": str(tmp_path)}
+    assert compiled_and_loaded(tmp_path / "first") == [1, 0]
+    assert compiled_and_loaded(tmp_path / "second") == [0, 1]

@@ -12,12 +12,8 @@ from numpy.testing import assert_allclose
 from dre_jax.errors import Interrupted, TrainingError
 from dre_jax.training import batches, loop
 from dre_jax.training.loop import Hooks
-from dre_jax.training.state import initial_state, take
-from tests.helpers import assert_trees_equal, noise, trainer
-
-
-def start(own):
-    return initial_state(own.config, own.network, own.method)
+from dre_jax.training.state import take
+from tests.helpers import assert_trees_equal, noise, start, trainer
 
 
 def with_method(own, **changes):

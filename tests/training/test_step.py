@@ -11,9 +11,9 @@ from scipy.special import log_softmax, softmax
 
 from dre_jax.methods.interface import Clock
 from dre_jax.training import hardware
-from dre_jax.training.state import chunk_slots, initial_state, put, take
+from dre_jax.training.state import chunk_slots, put, take
 from dre_jax.training.step import Batch
-from tests.helpers import noise, trainer
+from tests.helpers import noise, start, trainer
 
 CLOCK = Clock(*np.int32([0, 0]), *np.float32([0, 0, 0.1]))
 AUGMENTED = {
@@ -28,10 +28,6 @@ AUGMENTED = {
 def arguments(own, state, slots):
     batch = next(own.feeder([np.tile(np.arange(8), (len(slots), 1))]))
     return state.shared, jax.device_put(take(state.members, np.array(slots))), batch, CLOCK
-
-
-def start(own):
-    return initial_state(own.config, own.network, own.method)
 
 
 def test_one_step_is_the_same_at_any_chunk_size():
@@ -126,10 +122,17 @@ def test_bfloat16_computes_in_half_precision_and_keeps_a_float32_state():
     assert_allclose(results["bfloat16"]["loss"], results["float32"]["loss"], rtol=0.02)
 
 
-def test_the_step_has_no_sort_and_no_host_callback():
-    own = trainer(AUGMENTED)
-    program = own.step.lower(*arguments(own, start(own), [0, 1, 2])).as_text()
-    assert not re.search(r"hlo\.(sort|top_k)|callback", program)
+def test_the_step_lowered_for_cuda_has_no_sort_no_host_call_and_no_wide_types():
+    settings = AUGMENTED | {"model.width": 4, "train.precision": "bfloat16"}
+    own = trainer(settings | {"train.cpu_kernels": False}, data=noise(16, side=8), module=None)
+    traced = own.step.trace(*arguments(own, start(own), [0, 1, 2]))
+    program = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert not re.search(r"hlo\.(sort|top_k)|callback|dre_jax\.cpu|xf64>", program)
+    products = re.findall(r"stablehlo\.(?:convolution|dot_general).*", program)
+    assert len(products) > 20
+    assert all("bf16" in line and "f32" not in line for line in products)
+    # The layers share one search. The random generator's loops do not count keys.
+    assert len(re.findall(r"stablehlo\.while.*x1024xi32", program)) == 1
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [("7.5", "float32"), ("8.0", "bfloat16")])

@@ -46,7 +46,7 @@ def compare(study: Study, workdir: Path, index: int | None = None, plan_only: bo
     for number, run in enumerate(listed):
         if is_complete(study, run):
             continue
-        terminal.say(f"\nRun {number} of 0 to {len(listed) - 1}: {run.title}")
+        terminal.say(f"\nRun {number} ({number + 1} of {len(listed)}): {run.title}")
         try:
             complete(study, run)
         except Exception as error:  # Whatever ends one run, the others may still work.

@@ -1,0 +1,69 @@
+import chex
+import jax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dre_jax import xla
+from dre_jax.errors import TrainingError
+from dre_jax.training import dispatch, hardware, loop
+from dre_jax.training.loop import Hooks
+from tests.helpers import noise, start, trainer
+
+
+@given(st.integers(1, 200), st.integers(1, 20), st.integers(1, 16), st.integers(0, 200))
+def test_dispatches_cover_the_rest_of_the_epoch_and_group_only_whole_batches(
+    examples, batch_size, steps, first
+):
+    batches = range(0, examples, batch_size)
+    groups = dispatch.dispatches(first % len(batches), examples, batch_size, steps)
+    assert [at for group in groups for at in group] == list(range(len(batches)))[
+        first % len(batches) :
+    ]
+    assert all(len(g) == 1 or (len(g) == steps and g.stop * batch_size <= examples) for g in groups)
+
+
+@pytest.mark.parametrize(
+    ("free", "is_long_run", "chunk"),
+    [(1000, False, 12), (70, False, 6), (65, False, 4), (1, True, 1), (1000, True, 3)],
+)
+def test_the_chunk_is_the_largest_that_fits_unless_a_smaller_is_faster(free, is_long_run, chunk):
+    def try_size(size):
+        return dispatch.Trial(10 * size, lambda: size * (1 if size == 3 else 2))
+
+    assert dispatch.choose_chunk(12, try_size, free, is_long_run) == chunk
+
+
+def test_a_chunk_that_runs_out_of_memory_while_it_compiles_does_not_fit():
+    def try_size(size):
+        if size > 2:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return dispatch.Trial(0, lambda: 1)
+
+    assert dispatch.choose_chunk(4, try_size, 100, False) == 2
+
+
+def test_running_out_of_memory_names_the_setting():
+    def step(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: while trying to allocate 9 GiB")
+
+    own = trainer({"train.member_chunk": 3})
+    own.__dict__["step"] = step
+    with pytest.raises(TrainingError, match=r"out of memory. Set train.member_chunk=1"):
+        own.train(start(own))
+
+
+def test_the_choices_for_an_accelerator_train_like_single_steps_of_single_members(monkeypatch):
+    def trained(settings):
+        settings |= {"train.epochs": 1, "augment.pad": 1, "train.cpu_kernels": False}
+        own, records = trainer(settings, data=noise(43)), []
+        return own, own.train(start(own), hooks=Hooks(epoch_done=records.append)), records
+
+    _, *expected = trained({"train.member_chunk": 1, "train.steps_per_dispatch": 1})
+    monkeypatch.setattr(xla, "on_cpu", lambda: False)
+    monkeypatch.setattr(hardware, "memory", lambda: (1e9, 1e9))
+    monkeypatch.setattr(loop, "_LONG_RUN_STEPS", 0)
+    own, state, records = trained({})
+    assert own.steps_per_dispatch == 5
+    chex.assert_trees_all_close(state, expected[0], rtol=1e-4, atol=1e-5)
+    chex.assert_trees_all_close(records[0]["members"], expected[1][0]["members"], rtol=1e-4)
