@@ -41,7 +41,7 @@ def describe_device():
         products = [lambda x=ours: (x @ x).block_until_ready()]
         products += [lambda x=theirs: x @ x] if xla.on_cpu() else []
         rates[name] = 2 * side**3 / min(seconds(product) for product in products * 10)
-    name = f"{xla.cores()} CPU cores" if xla.on_cpu() else jax.devices()[0].device_kind
+    name = f"CPU, {xla.cores()} core(s)" if xla.on_cpu() else jax.devices()[0].device_kind
     return f"{name}, JAX {jax.__version__}, PyTorch {torch.__version__}", rates
 
 

@@ -15,7 +15,7 @@ def get_config():
     config.model.name = "resnet8"
     config.model.width = 24
     config.method.density = 0.45
-    config.train.epochs = 15
+    config.train.epochs = 8
     config.train.batch_size = 32
     config.eval.bins = 10
     return config

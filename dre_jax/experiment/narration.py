@@ -33,8 +33,9 @@ def announce(plan: Plan) -> None:
     if lams := used_lams(config.method):
         details.append(f"lam {_listed(lams)} ({config.method.lam_schedule})")
     terminal.say(f"Model: {', '.join(details)}")
+    epochs = "1 epoch" if trainer.epochs == 1 else f"{trainer.epochs} epochs"
     terminal.say(
-        f"Training: {trainer.epochs} epochs, batch {trainer.batch_size}, "
+        f"Training: {epochs}, batch {trainer.batch_size}, "
         f"{hardware.compute_dtype(config.train.precision).name} on {hardware.device_name()}"
     )
     if (layout := trainer.layout).devices.size > 1:

@@ -32,8 +32,7 @@ pathlib.Path({str(tmp_path / "cpu")!r}).write_bytes(pickle.dumps(one_step()))
 
 def test_digits_are_learnt_and_the_saved_model_predicts_the_same(tmp_path):
     ensemble = dre_jax.fit("digits", tmp_path)
-    assert ensemble.results["test"]["accuracy"] >= 0.97
+    assert ensemble.results["test"]["ensemble"]["accuracy"] >= 0.97
     images = noise(5, side=8).train.images()
-    with jax.default_device(jax.devices("cpu")[0]):
-        on_cpu = dre_jax.load(tmp_path).predict_proba(images)
-    np.testing.assert_allclose(on_cpu, ensemble.predict_proba(images), atol=1e-4)
+    loaded = dre_jax.load(tmp_path).predict_proba(images)
+    np.testing.assert_allclose(loaded, ensemble.predict_proba(images), atol=1e-4)
