@@ -1,10 +1,7 @@
 """The training loop: phases of epochs of steps, resumable at any step."""
 
-import contextlib
 import functools
 import math
-import re
-import signal
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -16,12 +13,12 @@ import numpy as np
 from dre_jax import hosts, xla
 from dre_jax.config.schema import Config
 from dre_jax.data.dataset import TrainingData
-from dre_jax.errors import Interrupted, TrainingError
 from dre_jax.methods.interface import Clock, Method, Phase, State
 from dre_jax.models.network import Network, Variables
 from dre_jax.sparsity.tree import Arrays
 from dre_jax.training import batch_norm, dispatch, hardware
 from dre_jax.training.batches import Feeder, epoch_order, is_resident, make_feeder
+from dre_jax.training.failures import explained_failures, interrupted, require_finite
 from dre_jax.training.mesh import Layout
 from dre_jax.training.records import training_figures, validation_figures
 from dre_jax.training.signals import agreed_signal, deferred_signals
@@ -138,13 +135,13 @@ class Trainer:
 
     def train(self, state: State, step: int = 0, hooks: Hooks = Hooks()) -> State:  # noqa: B008
         """Train from ``step`` to the end."""
-        with deferred_signals() as signals, _explained_failures():
+        with deferred_signals() as signals, explained_failures():
             size = self.member_chunk(state) * self.layout.member_devices
             for epoch in list(self._epochs())[step // self.steps_per_epoch :]:
                 started = time.monotonic()
                 slots = chunk_slots(epoch.phase.slots or range(self.method.members), size)
                 state, step, logged = self._run_epoch(state, step, epoch, slots, hooks, signals)
-                _require_finite(non_finite_members(state.members), epoch)
+                require_finite(non_finite_members(state.members), epoch.number)
                 if step == (epoch.number + 1) * self.steps_per_epoch:
                     state = self._close_epoch(state, epoch, logged, started, hooks)
                 due = (epoch.number + 1) % self.config.train.checkpoint_every == 0
@@ -152,7 +149,7 @@ class Trainer:
                 if hooks.save and (stop or due or epoch.number + 1 == self.epochs):
                     hooks.save(step, self._for_saving(state))
                 if stop:
-                    raise _interrupted(stop, epoch, saved=hooks.save is not None)
+                    raise interrupted(stop, epoch.number, saved=hooks.save is not None)
         return state
 
     def _for_saving(self, state: State) -> State:
@@ -210,7 +207,8 @@ class Trainer:
             step += len(group)
             if is_due := pace.is_due():
                 losses = np.concatenate(self.layout.fetch([c.totals["loss"] for c in chunks]))
-                _require_finite(ids[np.concatenate(slots)][~np.isfinite(losses)].tolist(), epoch)
+                failed = ids[np.concatenate(slots)][~np.isfinite(losses)]
+                require_finite(failed.tolist(), epoch.number)
                 pace.synced()
                 hooks.progress(step)
             # Processes must stop at the same step, so they only ask each other when they wait.
@@ -280,40 +278,3 @@ class _Pace:
 
 def _bytes(tree: Any) -> int:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
-
-
-@contextlib.contextmanager
-def _explained_failures() -> Iterator[None]:
-    try:
-        yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:  # XLA's errors arrive as both.
-        if xla.is_out_of_memory(error):
-            raise TrainingError(
-                "The device ran out of memory. Set train.member_chunk=1, which the same run can "
-                "resume with. If that is not enough, lower train.batch_size, in a new folder."
-            ) from error
-        if hosts.are_several() and re.search("gloo|nccl", str(error), re.IGNORECASE):
-            raise TrainingError(
-                "The connection to another process of this run is lost. Start all of them again "
-                "to resume."
-            ) from error
-        raise
-
-
-def _require_finite(failed: list[int], epoch: _Epoch) -> None:
-    if failed:
-        raise TrainingError(
-            f"The loss or state of member {', '.join(map(str, failed))} became non-finite in epoch "
-            f"{epoch.number + 1}. Nothing after the last good checkpoint was saved. Try a lower "
-            "train.learning_rate or train.precision=float32, in a new folder."
-        )
-
-
-def _interrupted(number: int, epoch: _Epoch, saved: bool) -> Interrupted:
-    outcome = (
-        "A checkpoint is saved; run the same command to resume."
-        if saved
-        else "Nothing is saved, since the run has no workdir."
-    )
-    name = signal.Signals(number).name
-    return Interrupted(f"Stopped by {name} in epoch {epoch.number + 1}. {outcome}", number)
