@@ -41,7 +41,7 @@ def test_a_study_shares_runs_resumes_and_survives_a_failure(tmp_path, capsys):
     capsys.readouterr()
     assert main(command) == 1
     shown = capsys.readouterr()
-    assert ("Run 0 of" in shown.out, "Run 1 of" in shown.out) == (True, False)
+    assert ("Run 0 (" in shown.out, "Run 1 (" in shown.out) == (True, False)
     assert "2 (diverges, seed 0)" in shown.err
 
     rows = json.loads((out / "table.json").read_text())["rows"]

@@ -10,7 +10,7 @@ import pytest
 import dre_jax
 from tests.helpers import noise, python, start, trainer
 
-pytestmark = pytest.mark.skipif("jax.default_backend() != 'gpu'", reason="needs an NVIDIA GPU")
+pytestmark = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
 
 
 def one_step():
