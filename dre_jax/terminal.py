@@ -55,23 +55,30 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
+class _Estimate:
+    """The time remaining at the pace of the later part of the work, which leaves out compiling."""
+
+    def __init__(self, total: float) -> None:
+        self.total = total
+        self.marks: list[tuple[float, float]] = []  # (time, done), each time the work has doubled.
+
+    def remaining(self, done: float) -> str:
+        now = time.monotonic()
+        if not self.marks or done + self.marks[0][1] > 2 * self.marks[-1][1]:
+            self.marks.append((now, done))
+        since, done_then = self.marks[-2:][0]
+        if done <= done_then:
+            return ""
+        return f"{duration((now - since) * (self.total - done) / (done - done_then))} left"
+
+
 @contextlib.contextmanager
 def progress(label: str, total: float) -> Iterator[Advance]:
     """Yields a function that takes the amount done so far.
 
     A terminal or notebook gets a bar with the time remaining; a log gets a line a minute.
     """
-    first: list[tuple[float, float]] = []
-    last_line = time.monotonic()
-
-    def remaining(done: float) -> str:
-        # The rate is taken from the first report on, which leaves out compilation.
-        if not first:
-            first.append((time.monotonic(), done))
-        since, done_then = first[0]
-        if done <= done_then:
-            return ""
-        return f"{duration((time.monotonic() - since) * (total - done) / (done - done_then))} left"
+    remaining, last_line = _Estimate(total).remaining, time.monotonic()
 
     def print_line(done: float) -> None:
         nonlocal last_line
