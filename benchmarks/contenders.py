@@ -6,7 +6,7 @@ import resource
 import time
 
 from benchmarks.measure import own_process, seconds
-from dre_jax.cli.tuning import keep_freed_memory
+from dre_jax.cli.tuning import tune_for_training
 
 
 class Contender:
@@ -40,8 +40,8 @@ _own = {}
 
 
 def _start(is_ours, model, batch_size, settings, cache):
-    keep_freed_memory()  # It speeds up PyTorch too.
-    os.environ |= {"JAX_COMPILATION_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
+    os.environ |= {"XDG_CACHE_HOME": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
+    tune_for_training()  # As the command does. Keeping freed memory speeds up PyTorch too.
     from benchmarks.our_step import Ours, setup
     from dre_jax import xla
 

@@ -2,22 +2,34 @@
 
 import contextlib
 import ctypes
+import importlib.util
 import os
 import platform
 import tempfile
 
 import platformdirs
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_OLD_GLIBC_LIMIT, _LARGEST_INT = 1 << 25, (1 << 31) - 1
+_KEPT_BLOCK_SHARE = 0.1  # Of the machine's memory. Holes of a few such blocks may stay unused.
 _CACHE_BYTES = 1 << 30
 
 
 def keep_freed_memory() -> None:
-    """XLA allocates a step's memory anew each time; glibc would hand it back, and fault it in."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
-            mallopt(option, value)
+    """On a CPU, XLA allocates a step's memory anew; glibc would hand it back, and fault it in."""
+    import jax
+
+    has_accelerator = importlib.util.find_spec("jax_plugins") or importlib.util.find_spec("libtpu")
+    if has_accelerator or platform.libc_ver()[0] != "glibc":
+        return
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_ARENA_MAX, 1)
+    mallopt(_M_TRIM_THRESHOLD, -1)
+    for largest in (_OLD_GLIBC_LIMIT, min(int(_KEPT_BLOCK_SHARE * memory), _LARGEST_INT)):
+        mallopt(_M_MMAP_THRESHOLD, largest)
+    # Each step that waits in the queue would hold a block of its own.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def cache_compilations() -> None:

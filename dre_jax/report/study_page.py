@@ -52,7 +52,11 @@ def row_plots(
 
 
 def write_study(
-    study: Study, workdir: Path, summaries: Sequence[Summary], pictures: Sequence[RowPlots]
+    study: Study,
+    workdir: Path,
+    summaries: Sequence[Summary],
+    pictures: Sequence[RowPlots],
+    warnings: Sequence[str] = (),
 ) -> None:
     table = study_table(summaries)
     notes = [
@@ -77,12 +81,14 @@ def write_study(
     rows = {each.row.name: each._asdict() | {"published": each.row.published} for each in summaries}
     rows = {name: {k: v for k, v in row.items() if k != "row"} for name, row in rows.items()}
     write_json(workdir / "table.json", {"format_version": FORMAT_VERSION, "rows": rows})
-    write_text(workdir / "study.html", render(study.name, notes, sections))
+    write_text(workdir / "study.html", render(study.name, [*notes, *warnings], sections))
     show(
         table._replace(
             header=table.header[:_IN_TERMINAL], rows=[r[:_IN_TERMINAL] for r in table.rows]
         )
     )
+    for warning in warnings:
+        terminal.say(warning)
     terminal.say(f"The whole table: {workdir / 'study.html'}, and table.md, .csv, .tex and .json")
 
 

@@ -21,6 +21,7 @@ ROWS = [
     {"name": "=a_1|<b>", "config": FIRST, "published": "90 / 1"},
     {"name": "joined", "configs": [FIRST, SECOND], "order": "pool", "cell": (1, 2)},
     {"name": "drawn", "config": FIRST, "val_size": 30, "draws": 3, "point": ("TS", 30)},
+    {"name": "one example", "config": FIRST, "val_size": 1, "draws": 3},
     {"name": "diverges", "config": ONE | {"method.name": "dense", "train.learning_rate": 1e30}},
 ]
 
@@ -34,7 +35,7 @@ def test_a_study_shares_runs_resumes_and_survives_a_failure(tmp_path, capsys):
     study = write_study(tmp_path / "study.py", ROWS, open_set="digits", open_set_classes=("1",))
     command = ["compare", "--config", study, "--workdir", str(out := tmp_path / "out")]
     assert main([*command, "--plan"]) == 0
-    assert "3 runs (--index 0 to 2) for 4 rows" in capsys.readouterr().out
+    assert "3 runs (--index 0 to 2) for 5 rows" in capsys.readouterr().out
     assert not out.exists()
     assert main([*command, "--index", "1"]) == 0
     assert len(list(out.rglob("results.json"))) == 1
@@ -43,9 +44,10 @@ def test_a_study_shares_runs_resumes_and_survives_a_failure(tmp_path, capsys):
     shown = capsys.readouterr()
     assert ("Run 0 (" in shown.out, "Run 1 (" in shown.out) == (True, False)
     assert "2 (diverges, seed 0)" in shown.err
+    assert "In one example: " in shown.out
 
     rows = json.loads((out / "table.json").read_text())["rows"]
-    assert [row["seeds"] for row in rows.values()] == [1, 1, 1, 0]
+    assert [row["seeds"] for row in rows.values()] == [1, 1, 1, 1, 0]
     runs = list(distinct_runs(read_study(study), out).values())[:2]
     stored, results = [np.load(r.folder.predictions) for r in runs], runs[0].folder.read_results()
     probs = softmax(np.float64(stored[0]["logits"][0] + stored[1]["logits"][0]) / 2, axis=1)

@@ -74,6 +74,7 @@ def _seeded(row: Row, seed: int) -> list[Config]:
 def _tabulate(study: Study, runs: Mapping[Config, Run], workdir: Path) -> None:
     summaries: list[Summary] = []
     plots: list[RowPlots] = []
+    warned: dict[str, dict[str, None]] = {}  # Each warning's rows, in order.
     for row in study.rows:
         by_seed = ([runs[config] for config in _seeded(row, seed)] for seed in study.seeds)
         ready = [own for own in by_seed if all(is_complete(study, run) for run in own)]
@@ -81,7 +82,10 @@ def _tabulate(study: Study, runs: Mapping[Config, Run], workdir: Path) -> None:
         for own in ready:
             for draw in draws(study, row, own):
                 if not (samples or row.cell or row.point):
-                    plots.append(row_plots(row.name, *draw[1:]))
+                    plots.append(row_plots(row.name, *draw[2:]))
                 samples.append(draw.figures)
+                for warning in draw.warnings:
+                    warned.setdefault(warning, {})[row.name] = None
         summaries.append(summarise(row, len(ready), samples))
-    write_study(study, workdir, summaries, plots)
+    notes = [f"In {abbreviated(list(rows))}: {warning}" for warning, rows in warned.items()]
+    write_study(study, workdir, summaries, plots, notes)

@@ -35,10 +35,11 @@ def distinct_runs(study: Study, workdir: Path) -> dict[Config, Run]:
     runs: dict[Config, Run] = {}
     for seed in study.seeds:
         for row in study.rows:
-            for config in row.configs:
+            for number, config in enumerate(row.configs, 1):
+                part = f" (part {number})" if len(row.configs) > 1 else ""
                 seeded = dataclasses.replace(config, seed=seed)
                 folder = RunFolder(workdir / "runs" / _folder_name(config) / f"seed_{seed}")
-                runs.setdefault(seeded, Run(f"{row.name}, seed {seed}", seeded, folder))
+                runs.setdefault(seeded, Run(f"{row.name}{part}, seed {seed}", seeded, folder))
     return runs
 
 

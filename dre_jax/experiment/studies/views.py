@@ -19,6 +19,7 @@ from dre_jax.pooling import softmax
 
 class Draw(NamedTuple):
     figures: Figures
+    warnings: list[str]  # Of fitting the calibrator.
     probs: np.ndarray
     labels: np.ndarray
     bins: int
@@ -58,7 +59,7 @@ def draws(study: Study, row: Row, runs: Sequence[Run]) -> Iterator[Draw]:
         members = np.sort(random.permutation(len(test.logits))[: row.size])
         members = members if row.member is None else np.array([row.member])
         held = random.permutation(len(val.labels))[: row.val_size]
-        with collected_warnings():
+        with collected_warnings() as warned:
             calibrator = fit_recipe(
                 _recipe(row, own), Scored(val.logits[members][:, held], val.labels[held])
             )
@@ -77,7 +78,7 @@ def draws(study: Study, row: Row, runs: Sequence[Run]) -> Iterator[Draw]:
         if study.shift and is_whole_run and calibrator.recipe == own:
             mean = results[0]["shift"][resolve_shift(study.shift)]["mean"]
             figures |= {"shift_accuracy": mean["accuracy"], "shift_ece": mean["ece"]}
-        yield Draw(figures, probs, test.labels, bins, unknown_probs)
+        yield Draw(figures, warned, probs, test.labels, bins, unknown_probs)
 
 
 def _recipe(row: Row, own: Recipe) -> Recipe:
