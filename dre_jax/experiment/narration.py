@@ -10,6 +10,7 @@ from dre_jax.training import hardware
 
 _MULTIPLY_ADDS_PER_CORE_SECOND = 20e9
 _LONG_SECONDS = 6 * 3600
+_WORTH_AN_INSTALL_SECONDS = 600
 
 
 def announce(plan: Plan) -> None:
@@ -55,6 +56,8 @@ def announce(plan: Plan) -> None:
             f"Warning: on this CPU the run will take roughly {terminal.duration(seconds)}. Use a "
             "GPU, or the quick preset: --config cifar10_small."
         )
+    if xla.on_cpu() and seconds > _WORTH_AN_INSTALL_SECONDS and not hardware.has_numba():
+        terminal.say("Note: the sparse extra (pip install numba) makes training on a CPU faster.")
 
 
 def epoch_line(record: dict[str, Any], epochs: int) -> str:

@@ -36,9 +36,13 @@ def memory() -> tuple[float, float] | None:
     return stats["bytes_limit"], stats["bytes_limit"] - stats["bytes_in_use"]
 
 
+def has_numba() -> bool:
+    return importlib.util.find_spec("numba") is not None
+
+
 def layer_interceptor(is_wanted: bool) -> Callable[..., Any] | None:
     """What swaps in the compiled CPU layers, if they can run here."""
-    if not (is_wanted and ffi.is_available() and importlib.util.find_spec("numba")):
+    if not (is_wanted and ffi.is_available() and has_numba()):
         return None
     from dre_jax.cpu.layers import intercept
 

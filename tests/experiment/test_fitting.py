@@ -171,8 +171,11 @@ def test_advice_before_a_long_run(capsys, monkeypatch):
     split = Split.of(images, np.arange(50_000) % 10)
     data = Dataset(tuple("0123456789"), split, None, split.take(slice(10)))
     monkeypatch.setattr(hardware, "has_unused_nvidia_gpu", lambda: False)
+    monkeypatch.setattr(hardware, "has_numba", lambda: False)
     narration.announce(make_plan(read_config("cifar10"), data))
-    assert "the quick preset: --config cifar10_small" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert "the quick preset: --config cifar10_small" in shown
+    assert "pip install numba" in shown
     narration.announce(make_plan(read_config("digits")))
     assert "Warning" not in capsys.readouterr().out
 
