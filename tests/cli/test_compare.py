@@ -21,7 +21,7 @@ ROWS = [
     {"name": "=a_1|<b>", "config": FIRST, "published": "90 / 1"},
     {"name": "joined", "configs": [FIRST, SECOND], "order": "pool", "cell": (1, 2)},
     {"name": "drawn", "config": FIRST, "val_size": 30, "draws": 3, "point": ("TS", 30)},
-    {"name": "one example", "config": FIRST, "val_size": 1, "draws": 3},
+    {"name": "one example", "config": FIRST, "val_size": 1, "draws": 12},
     {"name": "diverges", "config": ONE | {"method.name": "dense", "train.learning_rate": 1e30}},
 ]
 
