@@ -1,7 +1,6 @@
 """Choosing what computes the members' logits: XLA, or the sparse CPU engine."""
 
 import functools
-import importlib.util
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from dre_jax.deploy.graph import Unsupported
 from dre_jax.deploy.sparse.engine import SparseEngine
 from dre_jax.errors import UserError, unknown_name
 from dre_jax.models.network import Network, Variables
+from dre_jax.training.hardware import has_numba
 
 ENGINES = ("auto", "xla", "sparse")
 # The sparse engine wins below this share of kept multiply-adds. See docs/performance.md.
@@ -28,7 +28,7 @@ class Engine(NamedTuple):
 def check_engine(name: str) -> None:
     if name not in ENGINES:
         raise unknown_name("engine", name, ENGINES)
-    if name == "sparse" and not _has_numba():
+    if name == "sparse" and not has_numba():
         raise UserError("The sparse engine needs the sparse extra: pip install numba.")
 
 
@@ -54,11 +54,7 @@ def kept_multiply_adds(network: Network, member: Variables) -> int:
 
 
 def _sparse_would_win(network: Network, members: Sequence[Variables]) -> bool:
-    if not (xla.on_cpu() and _has_numba()):
+    if not (xla.on_cpu() and has_numba()):
         return False
     kept = sum(kept_multiply_adds(network, member) for member in members)
     return kept < _BREAK_EVEN * len(members) * sum(network.multiply_adds.values())
-
-
-def _has_numba() -> bool:
-    return importlib.util.find_spec("numba") is not None

@@ -122,6 +122,12 @@ def test_bfloat16_computes_in_half_precision_and_keeps_a_float32_state():
     assert_allclose(results["bfloat16"]["loss"], results["float32"]["loss"], rtol=0.02)
 
 
+def test_the_step_has_no_sort_and_no_host_callback():
+    own = trainer(AUGMENTED)
+    program = own.step.lower(*arguments(own, start(own), [0, 1, 2])).as_text()
+    assert not re.search(r"hlo\.(sort|top_k)|callback", program)
+
+
 def test_the_step_lowered_for_cuda_has_no_sort_no_host_call_and_no_wide_types():
     settings = AUGMENTED | {"model.width": 4, "train.precision": "bfloat16"}
     own = trainer(settings | {"train.cpu_kernels": False}, data=noise(16, side=8), module=None)

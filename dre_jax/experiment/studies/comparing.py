@@ -82,7 +82,8 @@ def _tabulate(study: Study, runs: Mapping[Config, Run], workdir: Path) -> None:
         for own in ready:
             for draw in draws(study, row, own):
                 if not (samples or row.cell or row.point):
-                    plots.append(row_plots(row.name, *draw[2:]))
+                    shown = (draw.probs, draw.labels, draw.bins, draw.unknown_probs)
+                    plots.append(row_plots(row.name, *shown))
                 samples.append(draw.figures)
                 for warning in draw.warnings:
                     warned.setdefault(warning, {})[row.name] = None
