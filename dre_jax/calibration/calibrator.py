@@ -1,5 +1,6 @@
 """Pooling and calibration in the four orders of Rahaman and Thiery 2021."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dre_jax.calibration.maps import MAPS, Map
-from dre_jax.calibration.temperature import minimise_over_temperature
+from dre_jax.calibration.temperature import PRIOR_DEVIATION, minimise_over_temperature
 from dre_jax.errors import DreWarning, UserError, unknown_name
 from dre_jax.files import PathLike, read_json, write_json
 from dre_jax.metrics.inputs import AnyArray, checked_labels, checked_logits
@@ -38,7 +39,7 @@ class Recipe(NamedTuple):
         for field, known in zip(self._fields, (POOLINGS, ORDERS, MAPS), strict=True):
             if getattr(self, field) not in known:
                 raise unknown_name(field, getattr(self, field), known)
-        if self.order == "joint" and self.calibrator != "ts":
+        if self.order == "joint" and self.calibrator not in ("ts", "shrunk_ts"):
             raise UserError("The order 'joint' fits one temperature: use the calibrator 'ts'.")
 
 
@@ -116,7 +117,7 @@ def fit_calibrator(
     """Fit on validation data, by negative log-likelihood.
 
     Predictions without a single validation mistake are left as they are, with a `DreWarning`:
-    the best fit would claim certainty.
+    the best fit would claim certainty. ``shrunk_ts`` needs no such rule.
 
     Args:
         logits: Shape (members, examples, classes), or (examples, classes) for one model.
@@ -124,7 +125,7 @@ def fit_calibrator(
         pooling: ``logit_mean``, ``prob_mean``, ``median`` or ``trimmed_mean``.
         order: ``pool`` (nothing is fitted), ``calibrate_then_pool``, ``joint`` or
             ``pool_then_calibrate``.
-        calibrator: ``ts``, ``ets``, ``irova`` or ``irova_ts``.
+        calibrator: ``ts``, ``shrunk_ts`` (for few examples), ``ets``, ``irova`` or ``irova_ts``.
 
     >>> fitted = fit_calibrator([[2.0, 0.0]] * 4, [0, 0, 0, 1])
     >>> fitted.predict_proba([[2.0, 0.0]]).round(3)
@@ -135,13 +136,18 @@ def fit_calibrator(
     logits = as_member_logits(logits)
     labels = checked_labels(labels, logits, scores_name="logits")
     members, _, classes = logits.shape
+    has_prior = calibrator == "shrunk_ts"
+
+    def can_fit(own: np.ndarray) -> bool:
+        return has_prior or _has_mistakes(own, labels)
 
     def fit_map(own: np.ndarray) -> Map:
-        return MAPS[calibrator](own, labels) if _has_mistakes(own, labels) else Map()
+        return MAPS[calibrator](own, labels) if can_fit(own) else Map()
 
     def joint_loss(temperature: float) -> float:
         log_probs = pool_transformed(logits, pooling, lambda z: log_softmax(z / temperature))
-        return float(-log_probs[np.arange(len(labels)), labels].mean())
+        prior = has_prior * (math.log(temperature) / PRIOR_DEVIATION) ** 2 / 2
+        return float(prior / len(labels) - log_probs[np.arange(len(labels)), labels].mean())
 
     if order == "pool":
         return Calibrator(recipe, members, classes)
@@ -150,7 +156,7 @@ def fit_calibrator(
     pooled = pool_transformed(logits, pooling, log_softmax)
     if order == "pool_then_calibrate":
         return Calibrator(recipe, members, classes, after=fit_map(pooled))
-    shared = minimise_over_temperature(joint_loss, pooled) if _has_mistakes(pooled, labels) else 1.0
+    shared = minimise_over_temperature(joint_loss, pooled) if can_fit(pooled) else 1.0
     return Calibrator(recipe, members, classes, before=(Map(shared),) * members)
 
 

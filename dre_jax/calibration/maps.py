@@ -1,4 +1,4 @@
-"""The calibrators of Zhang et al. 2020, as maps from logits to log-probabilities."""
+"""Calibrators, as maps from logits to log-probabilities. Most are from Zhang et al. 2020."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -7,7 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize
 
-from dre_jax.calibration.temperature import fit_temperature
+from dre_jax.calibration.temperature import (
+    PRIOR_DEVIATION,
+    fit_temperature,
+    most_probable_temperature,
+)
 from dre_jax.pooling import log_softmax, softmax
 
 # Keeps the order of classes that an isotonic map sends to one value, and every probability above 0.
@@ -38,6 +42,10 @@ class Map(NamedTuple):
 
 def _fit_ts(logits: np.ndarray, labels: np.ndarray) -> Map:
     return Map(fit_temperature(logits, labels))
+
+
+def _fit_shrunk_ts(logits: np.ndarray, labels: np.ndarray) -> Map:
+    return Map(most_probable_temperature(logits, labels, PRIOR_DEVIATION))
 
 
 def _fit_ets(logits: np.ndarray, labels: np.ndarray) -> Map:
@@ -79,6 +87,7 @@ def _log(values: np.ndarray) -> np.ndarray:
 
 MAPS: Mapping[str, Callable[[np.ndarray, np.ndarray], Map]] = {
     "ts": _fit_ts,
+    "shrunk_ts": _fit_shrunk_ts,
     "ets": _fit_ets,
     "irova": _fit_irova,
     "irova_ts": _fit_irova_ts,

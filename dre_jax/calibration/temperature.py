@@ -13,6 +13,8 @@ from dre_jax.metrics.inputs import AnyArray, checked_labels, checked_logits
 from dre_jax.pooling import floored_exp
 
 _RANGE = 100.0
+# Of the normal prior on log T. Chosen on validation data: see docs/results.md.
+PRIOR_DEVIATION = 0.25
 
 
 def fit_temperature(logits: AnyArray, labels: AnyArray) -> float:
@@ -29,17 +31,24 @@ def fit_temperature(logits: AnyArray, labels: AnyArray) -> float:
     1.8205
     """
     logits = checked_logits(logits)
-    labels = checked_labels(labels, logits, scores_name="logits")
+    return most_probable_temperature(logits, checked_labels(labels, logits, scores_name="logits"))
+
+
+def most_probable_temperature(
+    logits: np.ndarray, labels: np.ndarray, deviation: float = math.inf
+) -> float:
+    """The T that minimises the summed NLL + (log T / ``deviation``)² / 2."""
     low, high = bounds = _log_bounds(logits)
     shifted = (logits - logits.max(axis=-1, keepdims=True)).astype(np.float32)
     true = shifted[np.arange(len(labels)), labels]
 
-    # The loss is convex in 1 / T, so its slope has one root at most.
+    # The slope in 1 / T. The NLL is convex in it, and the prior only moves the root towards 1.
     @functools.cache
     def slope(log_temperature: float) -> float:
         odds = floored_exp(shifted * math.exp(-log_temperature))
         expected = np.einsum("nc,nc->n", odds, shifted) / np.einsum("nc->n", odds)
-        return float((expected - true).sum(dtype=np.float64))
+        prior = log_temperature * math.exp(log_temperature) / deviation**2
+        return float((expected - true).sum(dtype=np.float64)) - prior
 
     if not shifted.any():
         return 1.0

@@ -11,7 +11,7 @@ _SETTINGS = {
     "bins": (EvalConfig.bins, "of the ECE"),
     "pooling": ("prob_mean", "logit_mean, prob_mean, median or trimmed_mean"),
     "order": (None, "pool, calibrate_then_pool, joint or pool_then_calibrate (the default)"),
-    "calibrator": (EvalConfig.calibrator, "ts, ets, irova or irova_ts"),
+    "calibrator": (EvalConfig.calibrator, "ts, shrunk_ts, ets, irova or irova_ts"),
     "coverage": (EvalConfig.coverage, "of the conformal sets"),
 }
 

@@ -1,7 +1,6 @@
 """Train an ensemble, or resume training it."""
 
 import argparse
-import dataclasses
 from pathlib import Path
 
 from dre_jax import terminal
@@ -9,7 +8,9 @@ from dre_jax.cli.tuning import tune_for_training
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="FILE_OR_PRESET", help="such as digits or cifar10")
+    parser.add_argument(
+        "--config", metavar="FILE_OR_PRESET", help="such as digits or cifar10; default: auto"
+    )
     parser.add_argument(
         "--data", metavar="PATH", help="a folder of class folders, a CSV, an .npz, or a set's name"
     )
@@ -28,7 +29,7 @@ def run(options: argparse.Namespace) -> None:
     tune_for_training()
 
     from dre_jax import hosts
-    from dre_jax.config.loading import read_config
+    from dre_jax.config.loading import given_fields, read_config
 
     place = (options.coordinator, options.processes, options.process_id)
     if options.distributed or place != (None, None, None):
@@ -37,12 +38,13 @@ def run(options: argparse.Namespace) -> None:
             terminal.silence()
     flags = {"data.name": options.data, "data.skip_unreadable": options.skip_unreadable or None}
     given = {name: value for name, value in flags.items() if value is not None}
-    config = read_config(options.config, options.overrides | given)
-    workdir = Path(options.workdir or Path("runs", _run_name(options.config, config.data.name)))
+    fields = given_fields(options.config) | options.overrides | given
+    name = _run_name(options.config, read_config(fields).data.name)
+    workdir = Path(options.workdir or Path("runs", name))
 
     from dre_jax.experiment.fitting import fit
 
-    fit(dataclasses.asdict(config), workdir)
+    fit(fields, workdir)
     terminal.say(f"Report: {workdir / 'report.html'}")
 
 

@@ -26,7 +26,8 @@ def get_config(source: ConfigLike = None) -> ConfigDict:
 
     Args:
         source: A preset's name, a config file, a run's ``config.json``, or a dictionary of some
-            fields. Fields that it leaves out take their defaults.
+            fields. Fields that it leaves out take their defaults, which make a DRE. The preset
+            ``auto`` is the recipe that `fit` uses when no method is chosen.
 
     >>> config = get_config("cifar10")
     >>> config.method.lams
@@ -36,6 +37,11 @@ def get_config(source: ConfigLike = None) -> ConfigDict:
 
 
 def read_config(source: ConfigLike, overrides: Mapping[str, Any] | None = None) -> Config:
+    return updated(Config(), given_fields(source) | dict(overrides or {}))
+
+
+def given_fields(source: ConfigLike) -> dict[str, Any]:
+    """The fields that ``source`` sets, by dotted name and not yet checked."""
     values: Any = {} if source is None else source
     if isinstance(values, str | os.PathLike):
         values = _read_file(locate(os.fspath(values), presets(), "preset"))
@@ -43,7 +49,7 @@ def read_config(source: ConfigLike, overrides: Mapping[str, Any] | None = None) 
         raise UserError(
             f"A config is a ConfigDict, a dictionary, a preset's name or a file; got {values!r}."
         )
-    return updated(Config(), flatten(values) | dict(overrides or {}))
+    return flatten(values)
 
 
 def presets(subfolder: str = "") -> dict[str, Path]:

@@ -51,6 +51,8 @@ class DataConfig:
     image_size: int | None = setting(None, Range(lambda value: 4 <= value <= 1024, "in [4, 1024]"))
     channels: int | None = setting(None, Range(lambda value: value in (1, 3), "1 or 3"))
     classes: int | None = setting(None, Range(lambda value: value >= 2, "2 or more"))
+    imbalance: float = setting(1.0, Range(lambda value: 1 <= value < math.inf, "1 or more"))
+    label_noise: float = setting(0.0, BELOW_ONE)
     skip_unreadable: bool = setting(False, defines_result=False)
 
 
@@ -77,12 +79,13 @@ class MethodConfig:
     lams: tuple[float, ...] = setting((math.inf, 10.0, 500.0), LAM)
     members: int | None = setting(None, POSITIVE)
     density: float = setting(0.3, DENSITY)
-    allocation: Literal["uniform", "erk"] = setting("erk")
+    allocation: Literal["uniform", "erk", "capped_erk"] = setting("erk")
     lam_schedule: Literal["cosine", "constant"] = setting("constant")
     stop_gradient: bool = setting(False)
     weights: Literal["signed_constant", "kaiming_normal"] = setting("signed_constant")
     score_scale: float = setting(0.3, POSITIVE)
     same_scores: bool = setting(False)
+    learned_affine: bool = setting(False)
     first_member: int = setting(0, SEED)
     robust: bool = setting(False)
     rounds: int | None = setting(None, POSITIVE)
@@ -107,6 +110,7 @@ class TrainConfig:
     steps_per_dispatch: int | None = setting(None, POSITIVE, defines_result=False)
     cpu_kernels: bool = setting(True, defines_result=False)
     checkpoint_every: int = setting(1, POSITIVE, defines_result=False)
+    validate_every: int = setting(1, NOT_NEGATIVE, defines_result=False)
     tensorboard: bool = setting(False, defines_result=False)
 
 
@@ -117,7 +121,7 @@ class EvalConfig:
     order: Literal["pool", "calibrate_then_pool", "joint", "pool_then_calibrate"] | None = setting(
         None
     )
-    calibrator: Literal["ts", "ets", "irova", "irova_ts"] = setting("ts")
+    calibrator: Literal["ts", "shrunk_ts", "ets", "irova", "irova_ts"] = setting("ts")
     coverage: float = setting(0.9, SHARE)
     shift: str | None = setting(None, defines_result=False)
     open_set: str | None = setting(None, defines_result=False)

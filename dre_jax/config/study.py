@@ -1,7 +1,7 @@
 """A study: named rows of configs, and seeds. docs/studies.md describes its file."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ class Row:
     order: str | None = None
     calibrator: str | None = None
     member: int | None = None  # This member alone.
+    members: tuple[int, ...] = ()  # Only these members.
     size: int | None = None  # Random subsets of this many members.
     val_size: int | None = None  # Random subsets of the validation split.
     draws: int = 1
@@ -38,6 +39,7 @@ class Study:
     seeds: tuple[int, ...] = (0,)
     axes: tuple[str, ...] = ("", "")  # The titles for `cell`, or the first for `point`.
     shift: str | None = None
+    corrupted: int = 0  # Test images to try under one synthetic corruption each.
     open_set: str | None = None
     open_set_classes: tuple[str, ...] = ()
     # Settings of the multi-view model, which trains on no images and has no rows.
@@ -61,6 +63,8 @@ def read_study(
         raise UserError(f"The study {path} needs rows and at least one seed.")
     if len(set(names)) != len(names) or len(set(seeds)) != len(seeds):
         raise UserError(f"The study {path} has a row's name or a seed twice.")
+    if not (isinstance(study.corrupted, int) and study.corrupted >= 0):
+        raise UserError(f"In the study {path}, corrupted must be a count of test images.")
     if "seed" in (overrides or {}):
         raise UserError("A study sets its own seeds; change them in its file.")
     return dataclasses.replace(study, seeds=tuple(seeds))
@@ -82,9 +86,22 @@ def _row(content: Any, overrides: Mapping[str, Any]) -> Row:
         for key, least in (("member", 0), ("size", 1), ("val_size", 1), ("draws", 1)):
             if key in content and not (isinstance(content[key], int) and content[key] >= least):
                 raise UserError(f"{key} must be a whole number, {least} or more.")
+        if "members" in content:
+            content["members"] = _members(content)
     except UserError as error:
         raise UserError(f"Row {content['name']!r}: {error}") from None
     return Row(**content | {"name": str(content["name"])})
+
+
+def _members(row: Mapping[str, Any]) -> tuple[int, ...]:
+    members = tuple(row["members"]) if isinstance(row["members"], Iterable) else (None,)
+    if not all(
+        isinstance(each, int) and each >= 0 and members.count(each) == 1 for each in members
+    ):
+        raise UserError("members must list distinct places, such as (0, 1, 2). A count is size.")
+    if "member" in row:
+        raise UserError("Give member or members, not both.")
+    return tuple(row["members"])
 
 
 def _known_keys(content: Any, kind: type, owner: str) -> dict[str, Any]:

@@ -4,11 +4,12 @@ import numpy as np
 
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.dataset import Dataset, Split, TrainingData
+from dre_jax.data.flaws import imbalanced, mislabelled
 from dre_jax.errors import UserError
 
 _TEST_SHARE, _MOST_TEST = 0.2, 10_000
 _VAL_SHARE, _MOST_VAL = 0.1, 5_000
-_STREAMS = {"train": 0, "val": 1, "test": 2}
+_STREAMS = {"train": 0, "val": 1, "test": 2, "flaws": 3}
 
 
 def stratified_order(labels: np.ndarray, seed: int, stream: int = 0) -> np.ndarray:
@@ -25,7 +26,11 @@ def stratified_order(labels: np.ndarray, seed: int, stream: int = 0) -> np.ndarr
 
 def make_splits(dataset: Dataset, config: DataConfig, seed: int) -> TrainingData:
     """The run's splits. Missing ones come out of the training split, never the test split."""
-    train, val, test = dataset.train, dataset.val, dataset.test
+    classes, random = len(dataset.class_names), np.random.RandomState([seed, _STREAMS["flaws"]])
+    train, val, test = (
+        split and imbalanced(split, classes, config.imbalance, random)
+        for split in (dataset.train, dataset.val, dataset.test)
+    )
     if train is None:
         raise UserError(f"{config.name} has no training split.")
     if test is None:
@@ -46,9 +51,11 @@ def make_splits(dataset: Dataset, config: DataConfig, seed: int) -> TrainingData
             len(train) - len(np.unique(train.labels)),
         )
         train, val = _hold_out(train, size, "val", seed)
-    return TrainingData(
-        dataset.class_names, subset(train, config.train_size, "train", seed), val, test
-    )
+    train = subset(train, config.train_size, "train", seed)
+    if config.label_noise:
+        train = mislabelled(train, classes, config.label_noise, random)
+        val = val and mislabelled(val, classes, config.label_noise, random)
+    return TrainingData(dataset.class_names, train, val, test)
 
 
 def subset(split: Split, size: float | None, name: str, seed: int) -> Split:

@@ -140,7 +140,7 @@ class Evaluation:
         if options.open_set_classes and options.open_set is None:
             raise UserError("--open-set-classes chooses classes of --open-set, which is not given.")
         if options.data is not None:
-            self._test_split  # noqa: B018 (it is read now, for its errors)
+            self.test_split  # noqa: B018 (it is read now, for its errors)
         if options.data is not None or (options.shift is None and options.open_set is None):
             jobs.append(self._on_data)
         if options.shift is not None:
@@ -174,14 +174,14 @@ class Evaluation:
     @functools.cached_property
     def _known(self) -> Scored:
         if self.options.data is not None:
-            return score(self.ensemble, self._test_split, "Testing")
+            return score(self.ensemble, self.test_split, "Testing")
         logits, labels = read_predictions(self.folder.predictions).test
-        # The subset depends on the labels alone, so these are the rows of `_test_split`.
+        # The subset depends on the labels alone, so these are the rows of `test_split`.
         rows = self._at_most(Split.of(labels, labels)).rows
         return Scored(logits[:, rows], labels[rows])
 
     @functools.cached_property
-    def _test_split(self) -> Split:
+    def test_split(self) -> Split:
         source = None if self.options.data is None else resolve(self.options.data)
         if source is not None:
             dataset = read_dataset(source, self._request)
@@ -201,7 +201,7 @@ class Evaluation:
 
     def _shift(self, source: str) -> Shift:
         if source == SYNTHETIC:
-            return synthetic_shift(self._test_split, self.config.seed)
+            return synthetic_shift(self.test_split, self.config.seed)
         shift = stored_shift(source, self._request, len(self.ensemble.class_names))
         sets = [e._replace(load=lambda load=e.load: self._at_most(load())) for e in shift.sets]  # type: ignore[misc]
         return shift._replace(sets=sets)

@@ -11,7 +11,8 @@ import flax.linen as nn
 import jax
 
 from dre_jax import hosts, terminal
-from dre_jax.config.loading import ConfigLike, read_config
+from dre_jax.config.default_recipe import with_default_recipe
+from dre_jax.config.loading import ConfigLike, given_fields
 from dre_jax.deploy.ensemble import Ensemble
 from dre_jax.errors import UserError
 from dre_jax.experiment import evaluating
@@ -38,7 +39,8 @@ def fit(
 
     Args:
         config: A preset's name, a config file, a ConfigDict, or a dictionary of the fields to
-            change, nested or dotted. By default the fields are chosen from the data.
+            change, nested or dotted. One that names no method and no lams gets the default
+            recipe, the preset ``auto``. Sizes are chosen from the data.
         workdir: The run folder. An unfinished run in it is resumed, and a finished one loaded.
             Without it no run file is written.
         data: In place of ``data.name``: a name or path, a pair ``(images, labels)``, or a
@@ -46,7 +48,10 @@ def fit(
         module: Your own Flax module in place of ``model.name``. It is called as
             ``module(images, train=...)``, and its ``kernel`` parameters are masked.
     """
-    return carry_out(make_plan(read_config(config), data, module), workdir, data, module)
+    folder = None if workdir is None else RunFolder(Path(workdir).expanduser())
+    stored = folder.read_config() if folder and folder.config.exists() else None
+    plan = make_plan(with_default_recipe(given_fields(config), stored), data, module)
+    return carry_out(plan, workdir, data, module)
 
 
 def carry_out(

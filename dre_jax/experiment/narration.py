@@ -1,5 +1,6 @@
 """What a run tells its user before and during training."""
 
+import math
 from typing import Any
 
 from dre_jax import terminal, xla
@@ -31,7 +32,9 @@ def announce(plan: Plan) -> None:
         share = 100 * config.method.density / members
         spread = "" if METHODS[config.method.name].trains_weights else config.method.allocation
         details.append(f"{share:.3g}% of the weights each" + (spread and f" ({spread})"))
-    if lams := used_lams(config.method):
+    if config.method.learned_affine and not METHODS[config.method.name].trains_weights:
+        details.append("learned scales and biases")
+    if any(map(math.isfinite, lams := used_lams(config.method))):
         details.append(f"lam {_listed(lams)} ({config.method.lam_schedule})")
     terminal.say(f"Model: {', '.join(details)}")
     epochs = "1 epoch" if trainer.epochs == 1 else f"{trainer.epochs} epochs"

@@ -18,7 +18,7 @@ from dre_jax.errors import UserError, unknown_name
 from dre_jax.experiment.datasets import load_training_data
 from dre_jax.methods.interface import Setup
 from dre_jax.methods.table import METHODS
-from dre_jax.models.backbones import BACKBONES, Backbone, has_stem
+from dre_jax.models.backbones import BACKBONES, Backbone, has_stem, keeps_norms
 from dre_jax.models.network import Network
 from dre_jax.training.loop import Trainer
 
@@ -71,7 +71,9 @@ def make_plan(config: Config, data: Any = None, module: nn.Module | None = None)
         config.model,
     )
     if module is None:
-        backbone = Backbone(str(model.name), classes, entry.trains_weights, model.width, model.stem)
+        name = str(model.name)
+        affine = entry.trains_weights or (config.method.learned_affine and keeps_norms(name))
+        backbone = Backbone(name, classes, affine, model.width, model.stem)
         network = _network(backbone, preprocess)
     else:
         backbone, network = None, Network(module, preprocess, classes)

@@ -29,10 +29,12 @@ def edge_popup(setup: Setup, is_robust: bool = False) -> Method:
 
     def init_member(member_id: Array, slot: Array) -> tuple[Arrays, Arrays]:
         key = key_for(seed, Stream.MEMBER, 0 if settings.same_scores else member_id)
-        return initial_scores(key, shapes, settings.score_scale), lam_of(slot)
+        affine = setup.network.init(key).params if settings.learned_affine else {}
+        return affine | initial_scores(key, shapes, settings.score_scale), lam_of(slot)
 
     def weights(shared: Arrays, member: Member, moment: Moment | None) -> Arrays:
-        return masked_params(shared, member.trained, counts, search)
+        affine = {path: array for path, array in member.trained.items() if path not in counts}
+        return masked_params(shared | affine, member.trained, counts, search)
 
     loss = functools.partial(robust_loss, settings)
     return Method(setup.members, (setup.phase,), init_shared, init_member, weights, loss)

@@ -19,7 +19,7 @@ class Member(NamedTuple):
     """One member's training state. Several are held as one with a leading member axis."""
 
     id: Array
-    trained: Arrays  # What the optimiser changes: scores or weights.
+    trained: Arrays  # What the optimiser changes: scores or weights, and any biases and scales.
     velocity: Arrays
     batch_stats: Arrays
     extras: Arrays  # The method's own: λ, masks, weight averages, example weights.

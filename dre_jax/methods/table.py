@@ -1,5 +1,6 @@
 """The table of methods."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -38,8 +39,8 @@ METHODS: Mapping[str, Entry] = {
 
 
 def used_lams(settings: MethodConfig) -> tuple[float, ...]:
-    """Each member's λ, or nothing if the method does not use the robust loss."""
+    """Each member's λ, or nothing if the method has no robust form in use."""
     entry = METHODS[settings.name]
-    return (
-        settings.lams if entry.members is None or (entry.trains_weights and settings.robust) else ()
-    )
+    if entry.members is None or (entry.trains_weights and settings.robust):
+        return settings.lams
+    return (math.inf,) * (settings.members or 0) if settings.name == "sne" else ()

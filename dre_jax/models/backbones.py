@@ -32,6 +32,11 @@ def has_stem(name: str) -> bool:
     return BACKBONES[name].func is ResNet
 
 
+def keeps_norms(name: str) -> bool:
+    """Whether the affine form still has the normalisation that frozen weights need."""
+    return BACKBONES[name].func is not MnistNet
+
+
 class Backbone(NamedTuple):
     """One of our backbones as plain data. Options left at None are the backbone's own."""
 

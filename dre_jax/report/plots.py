@@ -157,9 +157,9 @@ def training_curve(
     """Each member's ``metric`` by epoch. ``history`` holds the lines of ``metrics.jsonl``."""
     ax = metric_axes(ax, "Epoch", metric.removeprefix("val_"))
     members = list(zip(*(record["members"] for record in history), strict=True))
-    epochs = [record["epoch"] for record in history]
     for slot, records in enumerate(members):
-        values = [record.get(metric, np.nan) for record in records]
+        epochs = [line["epoch"] for line in history if metric in line["members"][slot]]
+        values = [record[metric] for record in records if metric in record]
         style = _member_style(slot, len(members), records[0]["member"])
         ax.plot(epochs, values, marker="o" if len(epochs) <= 10 else "", markersize=3, **style)
     return with_legend(ax)

@@ -47,7 +47,8 @@ def prediction_sections(
         "All figures are on the test examples, and everything fitted saw validation examples only. "
         "The marked row is the saved predictor. “If calibrated” is the ECE that a perfectly "
         "calibrated model would show on this many examples. The gap is mean confidence minus "
-        "accuracy, so above 0 is over-confident. TS is temperature scaling, by T.",
+        "accuracy, so above 0 is over-confident. TS is temperature scaling, by T. Shrunk TS keeps "
+        "T nearer to 1 when there are few validation examples.",
         [main_table(results, every_method=True, most_members=_MOST_MEMBERS)],
     )
     yield Section(
@@ -112,7 +113,7 @@ def run_sections(
         [cost_table(cost, len(results["test"]["members"])), latency_table(cost)],
     )
     curves = {"cross_entropy": "training, on augmented images", "accuracy": "training"}
-    if results["val_examples"]:
+    if any("val_nll" in record["members"][0] for record in history):
         curves |= dict.fromkeys(("val_accuracy", "val_nll", "val_ece"), "validation")
     yield Section(
         "Training",

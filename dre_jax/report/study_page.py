@@ -59,9 +59,10 @@ def write_study(
     warnings: Sequence[str] = (),
 ) -> None:
     table = study_table(summaries)
+    seeds = f"{len(study.seeds)} seeds" if len(study.seeds) > 1 else "the one seed"
     notes = [
-        f"Test figures: the mean ± the deviation over {len(study.seeds)} seed(s), and over the "
-        "draws of a row that has several. To choose among rows, use validation data instead."
+        f"Test figures: the mean ± the deviation over {seeds}, and over the draws of a row that "
+        "has several. To choose among rows, use the validation NLL instead."
     ]
     if any(each.row.published for each in summaries):
         notes.append("The last column is the paper's figure, not ours: accuracy / ECE and so on.")

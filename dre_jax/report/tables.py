@@ -13,7 +13,13 @@ _POOLING_TITLES = {
     "median": "median",
     "trimmed_mean": "trimmed mean",
 }
-_CALIBRATOR_TITLES = {"ts": "TS", "ets": "ETS", "irova": "IROvA", "irova_ts": "IROvA-TS"}
+_CALIBRATOR_TITLES = {
+    "ts": "TS",
+    "shrunk_ts": "shrunk TS",
+    "ets": "ETS",
+    "irova": "IROvA",
+    "irova_ts": "IROvA-TS",
+}
 FIGURE_HEADER = ("Accuracy %", "ECE %", "if calibrated", "Gap %", "NLL", "Brier")
 
 

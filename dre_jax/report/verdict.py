@@ -1,5 +1,6 @@
 """What the figures mean, in plain words."""
 
+from dre_jax.report.advice import advice, direction
 from dre_jax.report.tables import Results, method_title, uncalibrated
 
 _SLIGHT_ECE = 0.02
@@ -7,13 +8,14 @@ _FEW_EXAMPLES = 200
 
 
 def verdict(results: Results) -> list[str]:
-    """How accurate, how calibrated, and what calibration changed: a paragraph each."""
+    """How accurate, how calibrated, what calibration changed, and what to change if need be."""
     test = results["test"]
     is_guessing = test["ensemble"]["intervals"]["accuracy"][0] <= 1 / len(results["class_names"])
     return [
         accuracy_sentences(test) + (" This is no better than guessing." if is_guessing else ""),
         confidence_sentences(test["ensemble"]),
         _calibration_sentences(results),
+        *([advice(results)] if _is_miscalibrated(test["ensemble"], _SLIGHT_ECE) else []),
     ]
 
 
@@ -32,15 +34,18 @@ def accuracy_sentences(split: Results) -> str:
 
 
 def confidence_state(figures: Results) -> str:
-    low, high = figures["intervals"]["confidence_gap"]
-    # A gap that all bins share shows sooner in the mean than in the ECE.
-    limit = figures["ece_if_calibrated_95" if low <= 0 <= high else "ece_if_calibrated"]
-    if figures["ece"] <= limit:
+    if not _is_miscalibrated(figures):
         return "calibrated, as far as these examples can tell"
     degree = "slightly " if figures["ece"] < _SLIGHT_ECE else ""
-    if low <= 0 <= high:
+    if not direction(figures):
         return f"right on average but {degree}off at some levels of confidence"
-    return degree + ("over-confident" if low > 0 else "under-confident")
+    return degree + ("over-confident" if direction(figures) > 0 else "under-confident")
+
+
+def _is_miscalibrated(figures: Results, least_ece: float = 0.0) -> bool:
+    # A gap that all bins share shows sooner in the mean than in the ECE.
+    limit = figures["ece_if_calibrated" if direction(figures) else "ece_if_calibrated_95"]
+    return bool(figures["ece"] > max(limit, least_ece))
 
 
 def confidence_sentences(figures: Results) -> str:

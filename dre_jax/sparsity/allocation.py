@@ -12,26 +12,32 @@ def uniform(shapes: Shapes, density: float) -> dict[str, float]:
     return dict.fromkeys(shapes, density)
 
 
-def erk(shapes: Shapes, density: float) -> dict[str, float]:
-    """Erdős-Rényi-Kernel: a layer's density goes with sum(shape) / prod(shape), up to 1."""
+def erk(shapes: Shapes, density: float, cap: float = 1.0) -> dict[str, float]:
+    """Erdős-Rényi-Kernel: a layer's density goes with sum(shape) / prod(shape), up to ``cap``."""
     sizes = {name: math.prod(shape) for name, shape in shapes.items()}
     budget = density * sum(sizes.values())
-    densities = dict.fromkeys(shapes, 1.0)
+    densities = dict.fromkeys(shapes, cap)
     sparse = list(shapes)
     while sparse:
         scale = budget / sum(sum(shapes[name]) for name in sparse)
         wanted = {name: scale * sum(shapes[name]) / sizes[name] for name in sparse}
         fullest = max(sparse, key=wanted.__getitem__)
-        if wanted[fullest] <= 1:
+        if wanted[fullest] <= cap:
             return densities | wanted
         sparse.remove(fullest)
-        budget -= sizes[fullest]
+        budget -= cap * sizes[fullest]
     return densities
+
+
+def capped_erk(shapes: Shapes, density: float) -> dict[str, float]:
+    """ERK up to a half, where a layer has the most masks to choose from. A full one has one."""
+    return erk(shapes, density, cap=max(0.5, density))
 
 
 ALLOCATIONS: Mapping[str, Callable[[Shapes, float], dict[str, float]]] = {
     "uniform": uniform,
     "erk": erk,
+    "capped_erk": capped_erk,
 }
 
 

@@ -235,7 +235,9 @@ class Trainer:
         state = state._replace(members=state.members._replace(totals=zeroed))
         if epoch.phase.finish and epoch.in_phase + 1 == epoch.phase.epochs:
             state = jax.device_get(epoch.phase.finish(state, self._predict_training_set))
-        if self.data.val is not None:
+        every = self.config.train.validate_every
+        is_due = every and ((epoch.number + 1) % every == 0 or epoch.number + 1 == self.epochs)
+        if self.data.val is not None and is_due:
             logits = self.network.split_logits(self.variables(state), self.data.val)
             figures = validation_figures(logits, self.data.val.labels, self.config.eval.bins)
             members = [member | own for member, own in zip(members, figures, strict=True)]

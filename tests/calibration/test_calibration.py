@@ -59,6 +59,19 @@ def test_a_flawless_validation_split_is_no_reason_for_certainty(order):
     assert_allclose(fitted.predict_proba([[2.0, 0.0]]), softmax([[2.0, 0.0]]))
 
 
+@pytest.mark.parametrize("order", ORDERS[1:])
+@pytest.mark.parametrize(("right", "wrong"), [(4, 0), (500, 0), (3, 1), (1, 3), (7500, 2500)])
+def test_the_shrunk_temperature_is_the_most_probable_one(order, right, wrong):
+    def loss(log_temperature):
+        margin = 2 / np.exp(log_temperature)
+        nll = right * np.logaddexp(0, -margin) + wrong * np.logaddexp(0, margin)
+        return nll - stats.norm.logpdf(log_temperature, scale=0.25)
+
+    logits, labels = [[2.0, 0.0]] * (right + wrong), [0] * right + [1] * wrong
+    fitted = fit_calibrator(logits, labels, order=order, calibrator="shrunk_ts")
+    assert_allclose(fitted.temperature, np.exp(optimize.minimize_scalar(loss).x), rtol=3e-4)
+
+
 def test_poolings():
     expected = {
         "logit_mean": softmax(LOGITS.mean(axis=0), axis=-1),

@@ -22,6 +22,7 @@ ROWS = [
     {"name": "joined", "configs": [FIRST, SECOND], "order": "pool", "cell": (1, 2)},
     {"name": "drawn", "config": FIRST, "val_size": 30, "draws": 3, "point": ("TS", 30)},
     {"name": "one example", "config": FIRST, "val_size": 1, "draws": 12},
+    {"name": "picked", "configs": [SECOND, FIRST], "members": [1]},
     {"name": "diverges", "config": ONE | {"method.name": "dense", "train.learning_rate": 1e30}},
 ]
 
@@ -32,10 +33,11 @@ def write_study(path, rows, **settings):
 
 
 def test_a_study_shares_runs_resumes_and_survives_a_failure(tmp_path, capsys):
-    study = write_study(tmp_path / "study.py", ROWS, open_set="digits", open_set_classes=("1",))
+    settings = {"open_set": "digits", "open_set_classes": ("1",), "corrupted": 60}
+    study = write_study(tmp_path / "study.py", ROWS, **settings)
     command = ["compare", "--config", study, "--workdir", str(out := tmp_path / "out")]
     assert main([*command, "--plan"]) == 0
-    assert "3 runs (--index 0 to 2) for 5 rows" in capsys.readouterr().out
+    assert "3 runs (--index 0 to 2) for 6 rows" in capsys.readouterr().out
     assert not out.exists()
     assert main([*command, "--index", "1"]) == 0
     assert len(list(out.rglob("results.json"))) == 1
@@ -47,7 +49,7 @@ def test_a_study_shares_runs_resumes_and_survives_a_failure(tmp_path, capsys):
     assert "In one example: " in shown.out
 
     rows = json.loads((out / "table.json").read_text())["rows"]
-    assert [row["seeds"] for row in rows.values()] == [1, 1, 1, 1, 0]
+    assert [row["seeds"] for row in rows.values()] == [1, 1, 1, 1, 1, 0]
     runs = list(distinct_runs(read_study(study), out).values())[:2]
     stored, results = [np.load(r.folder.predictions) for r in runs], runs[0].folder.read_results()
     probs = softmax(np.float64(stored[0]["logits"][0] + stored[1]["logits"][0]) / 2, axis=1)
@@ -57,6 +59,12 @@ def test_a_study_shares_runs_resumes_and_survives_a_failure(tmp_path, capsys):
     assert joined["parameters"] / 2 == alone["parameters"] == results["cost"]["parameters"]["kept"]
     assert alone["multiply_adds"] == results["cost"]["multiply_adds"]["kept"]
     assert rows["drawn"]["deviation"]["nll"] > 0
+    assert rows["picked"]["mean"] == pytest.approx(alone)
+    val_probs = softmax(np.float64(sum(each["val_logits"][0] for each in stored)) / 2, axis=1)
+    assert joined["val_nll"] == pytest.approx(log_loss(stored[0]["val_labels"], val_probs), 1e-5)
+    damaged = [np.load(run.folder.path / "corrupted_60.npz") for run in runs]
+    said = sum(each["logits"][0] for each in damaged).argmax(axis=1)
+    assert joined["corrupted_accuracy"] == np.mean(said == damaged[0]["labels"])
 
     with (out / "table.csv").open(encoding="utf-8") as file:
         first = next(csv.DictReader(file))
@@ -80,6 +88,10 @@ def test_names_stay_text_in_markdown_and_latex():
         ([ROWS[0], ROWS[0]], "twice"),
         ([ROWS[0] | {"sise": 2}], "Did you mean 'size'"),
         ([ROWS[0] | {"size": 2}], "more members than the 1"),
+        ([ROWS[0] | {"members": (0, 1)}], "more members than the 1"),
+        ([ROWS[0] | {"members": 3}], "A count is size"),
+        ([ROWS[0] | {"members": (0, 0)}], "distinct places"),
+        ([ROWS[0] | {"members": (0,), "member": 0}], "not both"),
         ([ROWS[0] | {"val_size": 99}], "larger validation split"),
         ([{"name": "a", "config": {"train.epoch": 1}}], "Row 'a': Unknown config field"),
         ([ROWS[0], {"name": "b", "config": {"method.name": "x"}}], "b, seed 0: Unknown method"),

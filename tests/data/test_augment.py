@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
-from dre_jax.data import augment
+from dre_jax.data import augment, shifts
 from dre_jax.data.corruptions import CORRUPTIONS, SEVERITIES, corrupt
 from dre_jax.data.dataset import Split
 from dre_jax.data.images import conform_batch
@@ -79,3 +79,15 @@ def test_corruptions_grow_with_severity(kind, shape):
     assert {(images.shape, images.dtype) for images in damaged} == {(clean.shape, clean.dtype)}
     errors = [np.mean((images - clean.astype(float)) ** 2) for images in damaged]
     assert np.all(np.diff([0, *errors]) > 0)
+
+
+def test_mixed_corruptions_are_equally_common_and_leave_the_source_alone(monkeypatch):
+    def marked(images, kind, severity, random):
+        return images + 5 * list(CORRUPTIONS).index(kind) + severity
+
+    monkeypatch.setattr(shifts, "corrupt", marked)
+    clean = Split.of(np.zeros((100, 1, 1, 1), np.uint8), np.arange(100))
+    mixed = shifts.mixed_corruptions(clean, 0)
+    assert np.bincount(mixed.images().ravel()).tolist() == [0] + [2] * 50
+    assert mixed.labels.tolist() == list(range(100))
+    assert not clean.store.any()

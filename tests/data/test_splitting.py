@@ -33,3 +33,17 @@ def test_sizes_are_exact_seeded_and_leave_the_test_split_alone():
     assert np.bincount(first.val.labels).tolist() == [30, 15, 5]
     assert first.test is source.test
     assert first.train.rows.tolist() == again.train.rows.tolist() != other.train.rows.tolist()
+
+
+def test_imbalance_thins_every_split_alike():
+    data = make_splits(dataset([1000] * 3), DataConfig(imbalance=100), 0)
+    counts = [np.bincount(split.labels).tolist() for split in (data.train, data.val, data.test)]
+    assert counts == [[720, 72, 7], [80, 8, 1], [200, 20, 2]]
+
+
+def test_label_noise_is_exact_and_spares_the_test_split():
+    source = dataset([250] * 4)
+    data = make_splits(source, DataConfig(label_noise=0.25), 0)
+    splits = (data.train, data.val, data.test)
+    assert [np.mean(s.labels != source.train.labels[s.rows]) for s in splits] == [0.25, 0.25, 0]
+    assert set(data.train.labels) == {0, 1, 2, 3}

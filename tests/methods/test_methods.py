@@ -45,6 +45,27 @@ def test_members_may_start_from_the_same_scores(same):
     assert np.array_equal(scores[0], scores[1]) == same
 
 
+@pytest.mark.parametrize("name", ["sne", "adaboost"])
+@pytest.mark.parametrize("is_learned", [False, True])
+def test_scales_and_biases_may_be_learned_while_kernels_stay_frozen(name, is_learned):
+    own = trainer({"method.name": name, "method.learned_affine": is_learned})
+    state = own.train(start(own))
+    first, second, _ = (member.params for member in own.variables(state))
+    for path in ("BatchNorm_0/scale", "BatchNorm_0/bias", "Dense_1/bias"):
+        assert np.array_equal(first[path], second[path]) != is_learned
+    kept = first[KERNEL] != 0
+    assert_allclose(first[KERNEL][kept], state.shared[KERNEL][kept])
+
+
+@pytest.mark.parametrize(("name", "has_scales"), [("resnet8", True), ("mnist_net", False)])
+def test_learning_scales_costs_no_backbone_its_batch_norm(name, has_scales):
+    shapes = trainer(
+        {"model.name": name, "method.learned_affine": True}, module=None
+    ).network.shapes
+    assert shapes.batch_stats
+    assert any(path.endswith("/scale") for path in shapes.params) == has_scales
+
+
 def test_schedules():
     assert_allclose(scheduled_lam(jnp.float32(10), "cosine", 0.25), 5 + 5 * math.sqrt(0.5), 1e-6)
     assert scheduled_lam(jnp.float32(jnp.inf), "cosine", np.float32(0.999999)) == math.inf

@@ -7,8 +7,11 @@ from scipy.special import log_softmax
 from sklearn.metrics import confusion_matrix
 
 from dre_jax import plots
-from dre_jax.experiment.assessment import figures
-from dre_jax.report.verdict import confidence_state
+from dre_jax.calibration.calibrator import Recipe
+from dre_jax.experiment.assessment import assess, figures
+from dre_jax.experiment.predictions import Predictions, Scored
+from dre_jax.report.verdict import confidence_state, verdict
+from tests.helpers import ensemble_logits
 
 PROBS, LABELS = np.array([[0.9, 0.1]] * 4 + [[0.4, 0.6]] * 2), np.array([0, 0, 0, 1, 1, 0])
 
@@ -49,6 +52,32 @@ def test_the_verdict_names_the_direction(sharpness, state):
     labels = (truth + random.gumbel(size=truth.shape)).argmax(axis=1)
     found = figures(log_softmax(sharpness * truth, axis=1), labels, 15, intervals=True)
     assert confidence_state(found).startswith(state)
+
+
+@pytest.mark.parametrize(
+    ("sharpness", "val_sharpness", "val_size", "order", "lam", "expected"),
+    [
+        (3, 3, 0, "pool", None, ["hold out validation examples (val_logits"]),
+        (3, 3, 50, "pool", "inf", ["eval.order=pool_then", "fewer train.epochs"]),
+        (0.5, 0.5, 0, "pool", 10, ["(data.val_size)", "raise method.lams"]),
+        (0.5, 1, 50, "joint", "inf", ["50 validation", "shrunk_ts", "more train.epochs"]),
+        (2, 1, 1000, "joint", None, ["easier than the test"]),
+        (1, 2, 1000, "joint", None, ["wrong labels in the validation"]),
+        (2, 2, 3000, "joint", "inf", []),
+    ],
+)
+def test_a_miscalibrated_model_gets_advice(
+    sharpness, val_sharpness, val_size, order, lam, expected
+):
+    test = Scored(*ensemble_logits(1, 1500, sharpness=sharpness))
+    val = Scored(*ensemble_logits(1, val_size, sharpness=val_sharpness, seed=1))
+    predictions = Predictions(test, val if val_size else None, tuple("abcde"))
+    results = assess(predictions, Recipe(order=order), 15, 0.9).results
+    if lam:
+        results["training"], results["test"]["members"][0]["lam"] = {}, lam
+    advice = " ".join(verdict(results)[3:])
+    assert bool(advice) == bool(expected)
+    assert [text for text in expected if text not in advice] == []
 
 
 def test_a_runs_report_has_its_extra_sections(finished_run):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from dre_jax.sparsity.allocation import erk, kept_counts
+from dre_jax.sparsity.allocation import capped_erk, erk, kept_counts
 from dre_jax.sparsity.tree import frozen_weights, initial_scores, masked_params
 
 SHAPES = {"conv/kernel": (3, 3, 8, 64), "dense/kernel": (50, 100)}
@@ -20,9 +20,17 @@ def test_erk_by_hand():
     assert kept_counts({"a": (10, 10), "b": (30, 30)}, 0.2, "uniform") == {"a": 20, "b": 180}
 
 
-@pytest.mark.parametrize("density", [0.001, 0.3, 0.99, 1])
-def test_erk_spends_its_budget(density):
-    spent = sum(share * math.prod(SHAPES[name]) for name, share in erk(SHAPES, density).items())
+def test_capped_erk_by_hand():
+    shapes = {"a": (10, 10), "b": (30, 30)}
+    assert kept_counts(shapes, 0.1, "capped_erk") == {"a": 25, "b": 75}
+    assert kept_counts(shapes, 0.4, "capped_erk") == {"a": 50, "b": 350}
+    assert kept_counts(shapes, 0.6, "capped_erk") == {"a": 60, "b": 540}
+
+
+@pytest.mark.parametrize("allocate", [erk, capped_erk])
+@pytest.mark.parametrize("density", [0.001, 0.3, 0.49, 0.5, 0.99, 1])
+def test_erk_spends_its_budget(allocate, density):
+    spent = sum(own * math.prod(SHAPES[name]) for name, own in allocate(SHAPES, density).items())
     assert spent == pytest.approx(density * (4608 + 5000))
 
 

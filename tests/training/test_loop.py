@@ -7,8 +7,10 @@ import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 
+from dre_jax import plots
 from dre_jax.errors import Interrupted, TrainingError
 from dre_jax.training import batches, loop
 from dre_jax.training.loop import Hooks
@@ -119,6 +121,16 @@ def test_lam_and_rate_step_once_an_epoch_in_the_papers_schedule():
     own.train(start(own), hooks=Hooks(epoch_done=records.append))
     assert_allclose([r["members"][1]["lam"] for r in records], [10, 7.5, 2.5], rtol=1e-6)
     assert_allclose([r["learning_rate"] for r in records], [0.1, 0.075, 0.025], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("every", "epochs"), [(1, [1, 2, 3]), (2, [2, 3]), (0, [])])
+def test_how_often_members_are_validated(every, epochs):
+    settings = {"train.epochs": 3, "data.val_size": 3, "train.validate_every": every}
+    own, records = trainer(settings, data=noise(19)), []
+    own.train(start(own), hooks=Hooks(epoch_done=records.append))
+    assert [r["epoch"] for r in records if "val_nll" in r["members"][0]] == epochs
+    curve = plots.training_curve(records, "val_nll", ax=Figure().subplots()).lines[0]
+    assert list(curve.get_xdata()) == epochs
 
 
 class NormFirst(nn.Module):

@@ -12,6 +12,7 @@ from dre_jax import terminal
 from dre_jax.config.fields import differences
 from dre_jax.config.schema import Config
 from dre_jax.config.study import Study
+from dre_jax.data.shifts import mixed_corruptions
 from dre_jax.data.sources import SOURCES, stand_in
 from dre_jax.errors import UserError
 from dre_jax.experiment.datasets import resolve_shift
@@ -20,6 +21,7 @@ from dre_jax.experiment.finishing import score
 from dre_jax.experiment.fitting import carry_out
 from dre_jax.experiment.narration import training_multiply_adds
 from dre_jax.experiment.plan import Plan, make_plan
+from dre_jax.experiment.predictions import Scored
 from dre_jax.experiment.run_folder import RunFolder
 from dre_jax.files import open_npz, write_npz
 
@@ -69,7 +71,8 @@ def show_plan(study: Study, runs: list[Run]) -> None:
 
 
 def is_complete(study: Study, run: Run) -> bool:
-    return run.folder.is_finished() and not (_lacks_shift(study, run) or _lacks_unknown(study, run))
+    lacks = (_lacks_shift, _lacks_unknown, _lacks_corrupted)
+    return run.folder.is_finished() and not any(each(study, run) for each in lacks)
 
 
 def complete(study: Study, run: Run) -> None:
@@ -82,11 +85,21 @@ def complete(study: Study, run: Run) -> None:
         unknown = evaluation.unknown(study.open_set)
         logits = score(evaluation.ensemble, unknown, "Unknown classes").logits
         write_npz(_unknown_path(study, run), {"format_version": 1, "logits": logits})
+    if _lacks_corrupted(study, run):
+        evaluation = _evaluation(run, Options(test_size=study.corrupted))
+        corrupted = mixed_corruptions(evaluation.test_split, run.config.seed)
+        scored = score(evaluation.ensemble, corrupted, "Corrupted images")
+        write_npz(_corrupted_path(study, run), {"format_version": 1, **scored._asdict()})
 
 
 def unknown_logits(study: Study, run: Run) -> np.ndarray:
     with open_npz(_unknown_path(study, run)) as arrays:
         return arrays["logits"]
+
+
+def corrupted_logits(study: Study, run: Run) -> Scored:
+    with open_npz(_corrupted_path(study, run)) as arrays:
+        return Scored(arrays["logits"], arrays["labels"])
 
 
 def _evaluation(run: Run, options: Options) -> Evaluation:
@@ -106,6 +119,14 @@ def _lacks_shift(study: Study, run: Run) -> bool:
 
 def _lacks_unknown(study: Study, run: Run) -> bool:
     return bool(study.open_set) and not _unknown_path(study, run).exists()
+
+
+def _lacks_corrupted(study: Study, run: Run) -> bool:
+    return bool(study.corrupted) and not _corrupted_path(study, run).exists()
+
+
+def _corrupted_path(study: Study, run: Run) -> Path:
+    return run.folder.path / f"corrupted_{study.corrupted}.npz"
 
 
 def _unknown_path(study: Study, run: Run) -> Path:

@@ -13,7 +13,7 @@ from dre_jax.experiment.assessment import Figures, collected_warnings, fit_recip
 from dre_jax.experiment.datasets import resolve_shift
 from dre_jax.experiment.plan import Plan
 from dre_jax.experiment.predictions import Scored, read_predictions
-from dre_jax.experiment.studies.runs import Run, unknown_logits
+from dre_jax.experiment.studies.runs import Run, corrupted_logits, unknown_logits
 from dre_jax.pooling import softmax
 
 
@@ -31,7 +31,9 @@ def check_row(row: Row, plans: Sequence[Plan]) -> None:
     members, val = sum(plan.trainer.method.members for plan in plans), plans[0].trainer.data.val
     recipe = _recipe(row, plans[0].recipe)
     recipe.check()
-    if max(row.size or 0, (row.member or 0) + 1) > members:
+    if max(row.members or [row.member or 0]) >= members or (row.size or 0) > (
+        len(row.members) or members
+    ):
         raise UserError(f"Row {row.name!r} asks for more members than the {members} of its runs.")
     if recipe.order != "pool" and (row.val_size or 1) > len(val or ()):
         raise UserError(f"Row {row.name!r} needs a larger validation split: set data.val_size.")
@@ -49,14 +51,17 @@ def draws(study: Study, row: Row, runs: Sequence[Run]) -> Iterator[Draw]:
     test = _joined([each.test for each in stored])
     val = _joined([each.val for each in stored if each.val]) if stored[0].val else test
     unknown = np.concatenate([unknown_logits(study, r) for r in runs]) if study.open_set else None
+    corrupted = _joined([corrupted_logits(study, run) for run in runs]) if study.corrupted else None
     costs, random = (
         np.concatenate(list(map(_member_costs, results))),
         np.random.default_rng(config.seed),
     )
-    is_whole_run = len(runs) == 1 and (row.member, row.size, row.val_size) == (None,) * 3
+    is_whole_run = (
+        len(runs) == 1 and row.member is None and not (row.members or row.size or row.val_size)
+    )
 
     for _ in range(row.draws):
-        members = np.sort(random.permutation(len(test.logits))[: row.size])
+        members = np.sort(random.permutation(row.members or len(test.logits))[: row.size])
         members = members if row.member is None else np.array([row.member])
         held = random.permutation(len(val.labels))[: row.val_size]
         with collected_warnings() as warned:
@@ -67,10 +72,18 @@ def draws(study: Study, row: Row, runs: Sequence[Run]) -> Iterator[Draw]:
         probs, unknown_probs = np.exp(log_probs), None
         figures = headline_figures(log_probs, test.labels, bins) | {
             "ece_if_calibrated": metrics.ece_if_calibrated(probs, bins=bins),
+            "confidence_gap": metrics.confidence_gap(probs, test.labels),
             "disagreement": metrics.disagreement(softmax(test.logits[members])),
         }
         keys = ("parameters", "multiply_adds", "training_seconds")
         figures |= dict(zip(keys, costs[members].sum(axis=0), strict=True))
+        if stored[0].val:
+            val_probs = calibrator.predict_proba(val.logits[members])
+            figures["val_nll"] = metrics.nll(val_probs, val.labels)
+        if corrupted:
+            damaged = calibrator.predict_proba(corrupted.logits[members])
+            figures["corrupted_accuracy"] = metrics.accuracy(damaged, corrupted.labels)
+            figures["corrupted_ece"] = metrics.ece(damaged, corrupted.labels, bins=bins)
         if unknown is not None:
             unknown_probs = calibrator.predict_proba(unknown[members])
             figures["auroc"] = metrics.auroc(-probs.max(axis=-1), -unknown_probs.max(axis=-1))

@@ -1,0 +1,68 @@
+"""What to change when a model ends miscalibrated."""
+
+from dre_jax.report.tables import Results, uncalibrated
+
+# A temperature fitted on n examples leaves a gap of up to about 0.45 / sqrt(n) by chance.
+_ENOUGH_VAL_EXAMPLES = 1000
+
+
+def direction(figures: Results) -> int:
+    """1 if clearly over-confident on average, -1 if under-confident, else 0."""
+    low, high = figures["intervals"]["confidence_gap"]
+    return int(low > 0) - int(high < 0)
+
+
+def advice(results: Results) -> str:
+    """For the results of a run, or of ``dre-jax calibrate``, whose model is miscalibrated."""
+    is_run = "training" in results
+    steps = [_calibration_step(results, is_run), _training_step(results) if is_run else ""]
+    return " ".join(["What to change:", *filter(None, steps)])
+
+
+def _calibration_step(results: Results, is_run: bool) -> str:
+    figures, examples = results["test"]["ensemble"], results["val_examples"]
+    prefix = "eval." if is_run else "--"
+    where = "data.val_size" if is_run else "val_logits and val_labels"
+    if not examples:
+        return f"hold out validation examples ({where}), so that a temperature can be fitted."
+    if figures["order"] == "pool":
+        return f"set {prefix}order=pool_then_calibrate."
+    if examples < _ENOUGH_VAL_EXAMPLES:
+        shrink = (
+            "" if figures["calibrator"] == "shrunk_ts" else f", or {prefix}calibrator=shrunk_ts"
+        )
+        return (
+            f"{examples:,} validation examples calibrate only roughly. Use more ({where}){shrink}."
+        )
+    if direction(figures) > 0:
+        return (
+            "the validation examples seem easier than the test examples. Draw both from the same "
+            "source, and keep near-copies of training images out of the validation split."
+        )
+    if direction(figures) < 0:
+        return (
+            "the validation examples seem harder than the test examples. Draw both from the same "
+            "source, and look for wrong labels in the validation split."
+        )
+    other = "shrunk_ts" if "irova" in figures["calibrator"] else "irova_ts"
+    return (
+        f"this calibrator does not suit all levels of confidence. Try {prefix}calibrator={other}."
+    )
+
+
+def _training_step(results: Results) -> str:
+    side = direction(results["test"]["ensemble"])
+    # If calibration caused the error, training is not to blame.
+    if not side or side != direction(uncalibrated(results)):
+        return ""
+    if side > 0:
+        return (
+            "Training left it over-confident, which more images, more augmentation (augment.pad, "
+            "augment.flip) or fewer train.epochs reduce."
+        )
+    if any(float(member.get("lam", "inf")) < float("inf") for member in results["test"]["members"]):
+        return (
+            "The robust loss lowers confidence, which was not too high: raise method.lams, or use "
+            "the preset auto."
+        )
+    return "Training left it under-confident, which more train.epochs reduce."
