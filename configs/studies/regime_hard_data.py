@@ -11,7 +11,7 @@ BASE = {
     "data.name": "fashion_mnist",
     "data.train_size": 2048,
     "data.val_size": 1000,
-    "train.epochs": 8,
+    "train.epochs": 6,
     # The default's three members, and one with the paper's robust loss.
     "method.name": "dre",
     "method.lams": (math.inf, math.inf, math.inf, 10.0),
@@ -20,7 +20,7 @@ BASE = {
 }
 # Each case's fields, and how its rows read the validation split.
 CASES = {
-    "300 images": ({"data.train_size": 270, "train.epochs": 60}, {"val_size": 30, "draws": 30}),
+    "300 images": ({"data.train_size": 270, "train.epochs": 50}, {"val_size": 30, "draws": 30}),
     "Imbalanced": ({"data.imbalance": 20}, {}),
     "Wrong labels": ({"data.label_noise": 0.2}, {}),
 }
