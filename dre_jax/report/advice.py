@@ -44,7 +44,7 @@ def _calibration_step(results: Results, is_run: bool) -> str:
             "the validation examples seem harder than the test examples. Draw both from the same "
             "source, and look for wrong labels in the validation split."
         )
-    other = "shrunk_ts" if "irova" in figures["calibrator"] else "irova_ts"
+    other = "irova_ts" if figures["calibrator"] == "ets" else "ets"
     return (
         f"this calibrator does not suit all levels of confidence. Try {prefix}calibrator={other}."
     )
