@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dre_jax.calibration.maps import MAPS, Map
-from dre_jax.calibration.temperature import PRIOR_DEVIATION, minimise_over_temperature
+from dre_jax.calibration.temperature import minimise_over_temperature, prior_deviation
 from dre_jax.errors import DreWarning, UserError, unknown_name
 from dre_jax.files import PathLike, read_json, write_json
 from dre_jax.metrics.inputs import AnyArray, checked_labels, checked_logits
@@ -146,7 +146,8 @@ def fit_calibrator(
 
     def joint_loss(temperature: float) -> float:
         log_probs = pool_transformed(logits, pooling, lambda z: log_softmax(z / temperature))
-        prior = has_prior * (math.log(temperature) / PRIOR_DEVIATION) ** 2 / 2
+        log_temperature = math.log(temperature)
+        prior = has_prior * (log_temperature / prior_deviation(log_temperature)) ** 2 / 2
         return float(prior / len(labels) - log_probs[np.arange(len(labels)), labels].mean())
 
     if order == "pool":

@@ -7,11 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize
 
-from dre_jax.calibration.temperature import (
-    PRIOR_DEVIATION,
-    fit_temperature,
-    most_probable_temperature,
-)
+from dre_jax.calibration.temperature import fit_temperature, most_probable_temperature
 from dre_jax.pooling import log_softmax, softmax
 
 # Keeps the order of classes that an isotonic map sends to one value, and every probability above 0.
@@ -45,7 +41,7 @@ def _fit_ts(logits: np.ndarray, labels: np.ndarray) -> Map:
 
 
 def _fit_shrunk_ts(logits: np.ndarray, labels: np.ndarray) -> Map:
-    return Map(most_probable_temperature(logits, labels, PRIOR_DEVIATION))
+    return Map(most_probable_temperature(logits, labels, has_prior=True))
 
 
 def _fit_ets(logits: np.ndarray, labels: np.ndarray) -> Map:

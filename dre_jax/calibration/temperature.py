@@ -13,8 +13,12 @@ from dre_jax.metrics.inputs import AnyArray, checked_labels, checked_logits
 from dre_jax.pooling import floored_exp
 
 _RANGE = 100.0
-# Of the normal prior on log T. Chosen on validation data: see docs/results.md.
-PRIOR_DEVIATION = 0.25
+
+
+def prior_deviation(log_temperature: float) -> float:
+    """Of the normal prior on log T, on that side of 0. docs/results.md has how it was chosen."""
+    # Sharpening on little evidence is the risk; a memorising network may need T = 4.
+    return 0.25 if log_temperature < 0 else 0.75
 
 
 def fit_temperature(logits: AnyArray, labels: AnyArray) -> float:
@@ -35,9 +39,9 @@ def fit_temperature(logits: AnyArray, labels: AnyArray) -> float:
 
 
 def most_probable_temperature(
-    logits: np.ndarray, labels: np.ndarray, deviation: float = math.inf
+    logits: np.ndarray, labels: np.ndarray, has_prior: bool = False
 ) -> float:
-    """The T that minimises the summed NLL + (log T / ``deviation``)² / 2."""
+    """The T that minimises the summed NLL, with a prior plus (log T / `prior_deviation`)² / 2."""
     low, high = bounds = _log_bounds(logits)
     shifted = (logits - logits.max(axis=-1, keepdims=True)).astype(np.float32)
     true = shifted[np.arange(len(labels)), labels]
@@ -47,6 +51,7 @@ def most_probable_temperature(
     def slope(log_temperature: float) -> float:
         odds = floored_exp(shifted * math.exp(-log_temperature))
         expected = np.einsum("nc,nc->n", odds, shifted) / np.einsum("nc->n", odds)
+        deviation = prior_deviation(log_temperature) if has_prior else math.inf
         prior = log_temperature * math.exp(log_temperature) / deviation**2
         return float((expected - true).sum(dtype=np.float64)) - prior
 

@@ -65,7 +65,7 @@ def test_the_shrunk_temperature_is_the_most_probable_one(order, right, wrong):
     def loss(log_temperature):
         margin = 2 / np.exp(log_temperature)
         nll = right * np.logaddexp(0, -margin) + wrong * np.logaddexp(0, margin)
-        return nll - stats.norm.logpdf(log_temperature, scale=0.25)
+        return nll + (log_temperature / (0.25 if log_temperature < 0 else 0.75)) ** 2 / 2
 
     logits, labels = [[2.0, 0.0]] * (right + wrong), [0] * right + [1] * wrong
     fitted = fit_calibrator(logits, labels, order=order, calibrator="shrunk_ts")
