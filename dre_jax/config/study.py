@@ -94,14 +94,14 @@ def _row(content: Any, overrides: Mapping[str, Any]) -> Row:
 
 
 def _members(row: Mapping[str, Any]) -> tuple[int, ...]:
-    members = tuple(row["members"]) if isinstance(row["members"], Iterable) else (None,)
-    if not all(
-        isinstance(each, int) and each >= 0 and members.count(each) == 1 for each in members
-    ):
+    is_list = isinstance(row["members"], Iterable)
+    members = tuple(row["members"]) if is_list else ()
+    are_places = all(isinstance(each, int) and each >= 0 for each in members)
+    if not (is_list and are_places and len(set(members)) == len(members)):
         raise UserError("members must list distinct places, such as (0, 1, 2). A count is size.")
     if "member" in row:
         raise UserError("Give member or members, not both.")
-    return tuple(row["members"])
+    return members
 
 
 def _known_keys(content: Any, kind: type, owner: str) -> dict[str, Any]:

@@ -31,9 +31,8 @@ def check_row(row: Row, plans: Sequence[Plan]) -> None:
     members, val = sum(plan.trainer.method.members for plan in plans), plans[0].trainer.data.val
     recipe = _recipe(row, plans[0].recipe)
     recipe.check()
-    if max(row.members or [row.member or 0]) >= members or (row.size or 0) > (
-        len(row.members) or members
-    ):
+    last, available = max(row.members or [row.member or 0]), len(row.members) or members
+    if last >= members or (row.size or 0) > available:
         raise UserError(f"Row {row.name!r} asks for more members than the {members} of its runs.")
     if recipe.order != "pool" and (row.val_size or 1) > len(val or ()):
         raise UserError(f"Row {row.name!r} needs a larger validation split: set data.val_size.")
