@@ -20,10 +20,10 @@ from dre_jax import xla
 from dre_jax.calibration import Calibrator
 from dre_jax.config.loading import read_config
 from dre_jax.data.dataset import Dataset, Split
-from dre_jax.deploy.ensemble import Ensemble
-from dre_jax.deploy.model_file import serialise
-from dre_jax.deploy.onnx.export import to_onnx
-from dre_jax.experiment.plan import make_plan
+from dre_jax.inference.ensemble import Ensemble
+from dre_jax.inference.model_file import serialise
+from dre_jax.inference.onnx.ensemble_graph import to_onnx
+from dre_jax.runs.plan import make_plan
 from dre_jax.training.state import initial_state
 
 IMAGES = np.random.default_rng(0).integers(256, size=(32, 32, 32, 3), dtype=np.uint8)

@@ -5,8 +5,8 @@ import numpy as np
 
 from dre_jax.config.loading import read_config
 from dre_jax.data.dataset import Dataset, Split
-from dre_jax.experiment.plan import make_plan
 from dre_jax.methods.interface import Clock
+from dre_jax.runs.plan import make_plan
 from dre_jax.training.state import chunk_slots, initial_state, take
 
 DENSITY = 0.05

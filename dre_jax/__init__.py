@@ -6,19 +6,20 @@ Importing the package loads only JAX. The rest loads when it is first used.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dre_jax.dro import dro_cross_entropy, dro_loss, dro_weights
+from dre_jax.core.masks import topk_mask
+from dre_jax.core.robust_loss import dro_cross_entropy, dro_loss, dro_weights
 from dre_jax.errors import DreWarning, TrainingError, UserError
-from dre_jax.sparsity.masks import topk_mask
 
 if TYPE_CHECKING:
     from dre_jax import calibration, metrics, pooling
     from dre_jax.config.loading import get_config
-    from dre_jax.deploy.ensemble import Ensemble
-    from dre_jax.experiment.distilling import distill
-    from dre_jax.experiment.evaluating import evaluate
-    from dre_jax.experiment.fitting import fit
-    from dre_jax.experiment.shipping import export_onnx, load
+    from dre_jax.inference.ensemble import Ensemble
+    from dre_jax.inference.onnx.export import export_onnx
     from dre_jax.report import plots
+    from dre_jax.runs.distill import distill
+    from dre_jax.runs.evaluate import evaluate
+    from dre_jax.runs.load import load
+    from dre_jax.runs.train import fit
 
 __version__ = "0.1.0"
 __all__ = [
@@ -49,13 +50,13 @@ _LAZY_MODULES = {
     "pooling": "pooling",
 }
 _LAZY_NAMES = {
-    "Ensemble": "deploy.ensemble",
-    "distill": "experiment.distilling",
-    "export_onnx": "experiment.shipping",
-    "evaluate": "experiment.evaluating",
-    "fit": "experiment.fitting",
+    "Ensemble": "inference.ensemble",
+    "distill": "runs.distill",
+    "export_onnx": "inference.onnx.export",
+    "evaluate": "runs.evaluate",
+    "fit": "runs.train",
     "get_config": "config.loading",
-    "load": "experiment.shipping",
+    "load": "runs.load",
 }
 
 

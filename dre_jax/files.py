@@ -127,3 +127,9 @@ def texts(array: np.ndarray) -> tuple[str, ...]:
     """An array's entries as text, whether it holds text, bytes or numbers."""
     items = array.tolist()
     return tuple(i.decode(errors="replace") if isinstance(i, bytes) else str(i) for i in items)
+
+
+def check_output(path: Path, is_replaceable: bool) -> None:
+    if path.exists() and not is_replaceable:
+        raise UserError(f"{path} exists, and is no earlier output of this command. Name another.")
+    make_writable(path.parent)

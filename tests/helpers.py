@@ -9,8 +9,8 @@ from PIL import Image
 
 from dre_jax.config.loading import read_config
 from dre_jax.data.dataset import Dataset, Split
-from dre_jax.experiment.plan import make_plan
 from dre_jax.main import main
+from dre_jax.runs.plan import make_plan
 from dre_jax.training.state import initial_state
 
 STORED = Path(__file__).parent / "stored"

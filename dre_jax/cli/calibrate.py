@@ -34,6 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     settings = {name: checked(f"eval.{name}", getattr(options, name)) for name in _SETTINGS}
 
-    from dre_jax.experiment.calibrating import calibrate
+    from dre_jax.runs.calibrate import calibrate
 
     calibrate(options.predictions, options.out, **settings)

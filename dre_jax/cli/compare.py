@@ -25,6 +25,6 @@ def run(options: argparse.Namespace) -> None:
 
     study = read_study(options.config, options.small, options.overrides)
 
-    from dre_jax.experiment.studies.comparing import compare
+    from dre_jax.studies.compare import compare
 
     compare(study, options.workdir or Path("runs", study.name), options.index, options.plan)

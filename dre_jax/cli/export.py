@@ -14,7 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from dre_jax.experiment.shipping import export_onnx, load
+    from dre_jax.inference.onnx.export import export_onnx
+    from dre_jax.runs.load import load
 
     ensemble = load(options.model)
     export_onnx(ensemble, options.onnx)

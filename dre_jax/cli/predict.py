@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from dre_jax.experiment.shipping import load, predict
+    from dre_jax.runs.load import load
+    from dre_jax.runs.predict import predict
 
     predict(
         load(options.model, engine=options.engine),

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from dre_jax.config.schema import DataConfig
-from dre_jax.data.download import data_dir
+from dre_jax.data.storage import data_dir
 
 Shape = tuple[int, ...]
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dre_jax.data import tfds
 from dre_jax.data.corruptions import CORRUPTIONS, SEVERITIES, corrupt
 from dre_jax.data.dataset import Split
-from dre_jax.data.download import Remote, damaged, find, unpacked
+from dre_jax.data.named import tfds
+from dre_jax.data.named.download import Remote, damaged, find, unpacked
 from dre_jax.data.request import Request
 from dre_jax.errors import UserError
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dre_jax.core.draws import Arrays
 from dre_jax.errors import UserError
 from dre_jax.methods.edge_popup import edge_popup
 from dre_jax.methods.interface import Member, Method, Moment, PredictTrainingSet, Setup, State
 from dre_jax.models.network import LOGIT_SCALE
-from dre_jax.sparsity.tree import Arrays
 
 _LEAST_ERROR = 1e-4
 _LEAST_ALPHA = 1e-3  # A member that is no better than chance gets almost no say.

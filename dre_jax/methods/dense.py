@@ -6,9 +6,9 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
+from dre_jax.core.draws import Arrays
 from dre_jax.methods.interface import Member, Method, Setup, Stream, key_for
 from dre_jax.methods.objective import member_lams, robust_loss
-from dre_jax.sparsity.tree import Arrays
 
 MASK = "mask"
 

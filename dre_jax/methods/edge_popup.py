@@ -8,13 +8,13 @@ import functools
 
 from jax import Array
 
-from dre_jax.cpu import ffi
-from dre_jax.cpu.selection import cpu_search
+from dre_jax.core.allocation import kept_counts
+from dre_jax.core.draws import Arrays, frozen_weights, initial_scores, masked_params
+from dre_jax.core.search import joint_search
+from dre_jax.kernels import ffi
+from dre_jax.kernels.selection import cpu_search
 from dre_jax.methods.interface import Member, Method, Moment, Setup, Stream, key_for
 from dre_jax.methods.objective import member_lams, robust_loss
-from dre_jax.sparsity.allocation import kept_counts
-from dre_jax.sparsity.search import joint_search
-from dre_jax.sparsity.tree import Arrays, frozen_weights, initial_scores, masked_params
 
 
 def edge_popup(setup: Setup, is_robust: bool = False) -> Method:

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from dre_jax.config.schema import Config
+from dre_jax.core.draws import Arrays, kernel_shapes
 from dre_jax.methods.schedules import Schedule, learning_rate_schedule
 from dre_jax.models.network import Network
-from dre_jax.sparsity.tree import Arrays, kernel_shapes
 
 
 class Member(NamedTuple):

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from dre_jax.config.schema import MethodConfig
-from dre_jax.dro import dro_loss
+from dre_jax.core.draws import Arrays
+from dre_jax.core.robust_loss import dro_loss
 from dre_jax.errors import UserError
 from dre_jax.methods.interface import Member, Moment
 from dre_jax.methods.schedules import scheduled_lam
-from dre_jax.sparsity.tree import Arrays
 
 
 def member_lams(settings: MethodConfig, is_robust: bool) -> Callable[[Array], Arrays]:

@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dre_jax.core.allocation import kept_counts
+from dre_jax.core.draws import Arrays, largest_overall, random_masks
+from dre_jax.core.masks import kept_count
 from dre_jax.errors import UserError
 from dre_jax.methods.dense import (
     MASK,
@@ -18,9 +21,6 @@ from dre_jax.methods.dense import (
     with_group,
 )
 from dre_jax.methods.interface import Member, Method, Moment, Phase, Setup, each_member
-from dre_jax.sparsity.allocation import kept_counts
-from dre_jax.sparsity.masks import kept_count
-from dre_jax.sparsity.tree import Arrays, largest_overall, random_masks
 
 _GENTLE_RATE = 1e-3
 _FINE_TUNING_SHARE = 1 / 4

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dre_jax.core.allocation import kept_counts
+from dre_jax.core.draws import Arrays, largest_among, random_masks
 from dre_jax.methods.dense import (
     MASK,
     apply_masks,
@@ -17,8 +19,6 @@ from dre_jax.methods.dense import (
 )
 from dre_jax.methods.interface import Member, Method, Moment, Phase, Setup, each_member
 from dre_jax.methods.pruning import pruning
-from dre_jax.sparsity.allocation import kept_counts
-from dre_jax.sparsity.tree import Arrays, largest_among, random_masks
 
 # The papers' intervals of 100 and 1,000 steps, as shares of 200 CIFAR epochs at batch 128.
 _RIGL_INTERVAL, _DST_INTERVAL = 100 / 78_200, 1000 / 78_200

@@ -13,11 +13,11 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
 from dre_jax import xla
+from dre_jax.core.draws import Arrays, kernel_shapes
 from dre_jax.data.dataset import Split
 from dre_jax.data.preprocess import Preprocessing
 from dre_jax.errors import UserError
-from dre_jax.sparsity.counts import multiply_adds
-from dre_jax.sparsity.tree import Arrays, kernel_shapes
+from dre_jax.models.counts import multiply_adds
 
 # An optional parameter outside the module, by which boosting weighs its members.
 LOGIT_SCALE = "dre_jax_logit_scale"

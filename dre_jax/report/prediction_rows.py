@@ -11,8 +11,8 @@ import numpy as np
 from rich.cells import cell_len
 
 from dre_jax import terminal
-from dre_jax.deploy.ensemble import Prediction
 from dre_jax.files import atomic_write
+from dre_jax.inference.ensemble import Prediction
 
 FIRST_COLUMNS = ("input", "label", "confidence")
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")  # noqa: RUF001

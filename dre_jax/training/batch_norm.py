@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from dre_jax import xla
+from dre_jax.core.draws import Arrays
 from dre_jax.data.dataset import Split
 from dre_jax.models.network import Network, Variables
-from dre_jax.sparsity.tree import Arrays
 from dre_jax.training.batches import epoch_order
 
 _MOST_BATCHES = 200

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from dre_jax import xla
-from dre_jax.cpu import ffi
+from dre_jax.kernels import ffi
 
 
 def device_name() -> str:
@@ -44,7 +44,7 @@ def layer_interceptor(is_wanted: bool) -> Callable[..., Any] | None:
     """What swaps in the compiled CPU layers, if they can run here."""
     if not (is_wanted and ffi.is_available() and has_numba()):
         return None
-    from dre_jax.cpu.layers import intercept
+    from dre_jax.kernels.layers import intercept
 
     return intercept
 

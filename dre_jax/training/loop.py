@@ -12,10 +12,10 @@ import numpy as np
 
 from dre_jax import hosts, xla
 from dre_jax.config.schema import Config
+from dre_jax.core.draws import Arrays
 from dre_jax.data.dataset import TrainingData
 from dre_jax.methods.interface import Clock, Method, Phase, State
 from dre_jax.models.network import Network, Variables
-from dre_jax.sparsity.tree import Arrays
 from dre_jax.training import batch_norm, dispatch, hardware
 from dre_jax.training.batches import Feeder, epoch_order, is_resident, make_feeder
 from dre_jax.training.failures import explained_failures, interrupted, require_finite

@@ -12,10 +12,10 @@ from jax import Array
 
 from dre_jax import xla
 from dre_jax.config.schema import Config, TrainConfig
+from dre_jax.core.draws import Arrays
 from dre_jax.data.augment import augment, mixup
 from dre_jax.methods.interface import Clock, Member, Method, Moment, Stream, key_for
 from dre_jax.models.network import Network, Variables
-from dre_jax.sparsity.tree import Arrays
 from dre_jax.training import hardware
 from dre_jax.training.mesh import Layout
 

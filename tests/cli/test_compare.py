@@ -8,11 +8,12 @@ from scipy.special import softmax
 from sklearn.metrics import log_loss
 
 from dre_jax.config.study import read_study, studies
-from dre_jax.experiment.studies import comparing, multi_view
-from dre_jax.experiment.studies.runs import distinct_runs
 from dre_jax.main import main
 from dre_jax.report.study_table import latex, markdown
 from dre_jax.report.tables import Table
+from dre_jax.studies import compare as comparing
+from dre_jax.studies import multi_view
+from dre_jax.studies.runs import distinct_runs
 from tests.helpers import TINY, refusal
 
 ONE = TINY | {"model.name": "mnist_net", "train.epochs": 1, "method.density": 0.4}

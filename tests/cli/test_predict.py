@@ -9,12 +9,12 @@ import dre_jax
 from dre_jax import UserError
 from dre_jax.calibration.abstention import Abstention
 from dre_jax.config.loading import read_config
+from dre_jax.data.reading import read_dataset
 from dre_jax.data.request import Request
-from dre_jax.data.sources import read_dataset
-from dre_jax.deploy.model_file import save_model
-from dre_jax.experiment.datasets import load_training_data
+from dre_jax.inference.model_file import save_model
 from dre_jax.main import main
 from dre_jax.report.prediction_rows import as_text
+from dre_jax.runs.datasets import load_training_data
 from tests.helpers import TINY, Perceptron, picture, refusal, write_image
 
 DATA = load_training_data(read_config(TINY))[1]

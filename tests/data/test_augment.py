@@ -9,7 +9,7 @@ from sklearn.datasets import load_sample_image
 from dre_jax.data import augment, shifts
 from dre_jax.data.corruptions import CORRUPTIONS, SEVERITIES, corrupt
 from dre_jax.data.dataset import Split
-from dre_jax.data.images import conform_batch
+from dre_jax.data.files.images import conform_batch
 from dre_jax.data.preprocess import Preprocessing, channel_statistics
 from tests.helpers import picture
 

@@ -1,7 +1,7 @@
 import pytest
 
 from dre_jax import UserError
-from dre_jax.data.csv_files import list_csv
+from dre_jax.data.files.csv_files import list_csv
 
 
 @pytest.fixture

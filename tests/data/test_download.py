@@ -6,8 +6,8 @@ import zipfile
 import pytest
 
 from dre_jax import UserError
-from dre_jax.data import download
-from dre_jax.data.download import Remote, extract, fetch, unpacked
+from dre_jax.data import storage
+from dre_jax.data.named.download import Remote, extract, fetch, unpacked
 
 
 def tar(files, links=()):
@@ -72,7 +72,7 @@ def test_a_read_only_folder_is_read_and_never_written(tmp_path, monkeypatch):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/set.tgz").write_bytes(ARCHIVE)
     (tmp_path / "data").chmod(0o555)
-    monkeypatch.setattr(download, "cache_dir", lambda: tmp_path / "cache")
+    monkeypatch.setattr(storage, "cache_dir", lambda: tmp_path / "cache")
     for _ in range(2):
         assert (
             unpacked(tmp_path / "data", {"set": Remote("none/set.tgz")}) == tmp_path / "cache/set"

@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from dre_jax.data import images
-from dre_jax.data.images import UnreadableImage, conform_batch, read_image
+from dre_jax.data.files import images
+from dre_jax.data.files.images import UnreadableImage, conform_batch, read_image
 from tests.helpers import picture, write_image
 
 

@@ -10,8 +10,9 @@ from numpy.testing import assert_array_equal
 
 from dre_jax import UserError
 from dre_jax.config.schema import DataConfig
+from dre_jax.data.named.catalogue import SOURCES
+from dre_jax.data.reading import read_dataset
 from dre_jax.data.request import Request
-from dre_jax.data.sources import SOURCES, read_dataset
 from tests.helpers import picture, refusal, write_image
 
 IMAGES, LABELS = picture(0, (4, 32, 32, 3)), np.uint8([3, 0, 9, 1])

@@ -7,11 +7,11 @@ from numpy.testing import assert_array_equal
 
 from dre_jax import UserError
 from dre_jax.config.loading import read_config
-from dre_jax.data import images
+from dre_jax.data.files import images
+from dre_jax.data.reading import read_dataset
 from dre_jax.data.request import Request
-from dre_jax.data.sources import read_dataset
-from dre_jax.experiment.datasets import load_training_data, resolve
-from dre_jax.experiment.plan import make_plan
+from dre_jax.runs.datasets import load_training_data, resolve
+from dre_jax.runs.plan import make_plan
 from tests.helpers import picture, write_image
 
 IMAGES, LABELS = picture(0, (20, 8, 8, 3)), np.arange(20) % 2

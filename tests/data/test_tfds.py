@@ -10,10 +10,10 @@ from PIL import Image
 
 from dre_jax import UserError
 from dre_jax.config.schema import DataConfig
-from dre_jax.data import tfds as reader
+from dre_jax.data.named import tfds as reader
+from dre_jax.data.reading import read_dataset
 from dre_jax.data.request import Request
 from dre_jax.data.shifts import stored_shift
-from dre_jax.data.sources import read_dataset
 from tests.helpers import picture
 
 tfds = pytest.importorskip("tensorflow_datasets")

@@ -10,11 +10,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from dre_jax import UserError
 from dre_jax.config.loading import read_config
-from dre_jax.experiment.plan import make_plan
 from dre_jax.methods.dense import MASK, group
 from dre_jax.methods.interface import Clock, Moment
 from dre_jax.methods.table import METHODS
 from dre_jax.models.network import LOGIT_SCALE
+from dre_jax.runs.plan import make_plan
 from dre_jax.training import checkpoints
 from dre_jax.training.loop import Hooks
 from dre_jax.training.state import initial_state, take

@@ -7,11 +7,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 from dre_jax import UserError
+from dre_jax.core.draws import kernel_shapes
 from dre_jax.data.preprocess import Preprocessing
 from dre_jax.models.backbones import Backbone
 from dre_jax.models.layers import conv
 from dre_jax.models.network import Network
-from dre_jax.sparsity.tree import kernel_shapes
 from tests.helpers import Perceptron
 
 

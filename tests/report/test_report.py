@@ -8,8 +8,8 @@ from sklearn.metrics import confusion_matrix
 
 from dre_jax import plots
 from dre_jax.calibration.calibrator import Recipe
-from dre_jax.experiment.assessment import assess, figures
-from dre_jax.experiment.predictions import Predictions, Scored
+from dre_jax.evaluation.figures import assess, figures
+from dre_jax.evaluation.predictions import Predictions, Scored
 from dre_jax.report.verdict import confidence_state, verdict
 from tests.helpers import ensemble_logits
 

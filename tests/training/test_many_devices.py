@@ -17,7 +17,7 @@ import pytest
 
 import dre_jax
 from dre_jax import hosts
-from dre_jax.experiment.run_folder import RunFolder
+from dre_jax.runs.folder import RunFolder
 from dre_jax.training import checkpoints
 from dre_jax.training.mesh import Layout
 from tests.helpers import Perceptron, noise, refusal, start, trainer

@@ -1,1 +1,0 @@
-"""Faster training on CPUs: compiled convolutions that skip masked weights."""

@@ -1,0 +1,85 @@
+"""Images and labels as arrays: from an .npz file, a dictionary or a pair."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dre_jax.data.dataset import Dataset, Split
+from dre_jax.data.files.images import as_batch
+from dre_jax.data.labels import SPLIT_NAMES, class_order, numbered, tidy
+from dre_jax.errors import UserError, abbreviated
+from dre_jax.files import texts
+
+_KEYS = "x_train and y_train, and optionally x_val, y_val, x_test, y_test and class_names"
+
+
+def read_arrays(arrays: Mapping[str, Any]) -> Dataset:
+    images, labels = {}, {}
+    for split, (x, y) in _pairs(arrays).items():
+        images[split] = as_batch(arrays[x], x)
+        labels[split] = _label_column(np.asarray(arrays[y]), y, len(images[split]), x)
+    if "class_names" in arrays:
+        class_names = tuple(map(tidy, texts(np.ravel(arrays["class_names"]))))
+        numbers = _numbered_by_names(labels, class_names)
+    else:
+        names = {split: tuple(map(tidy, texts(column))) for split, column in labels.items()}
+        class_names = class_order(name for column in names.values() for name in column)
+        numbers = {split: numbered(column, class_names) for split, column in names.items()}
+    return Dataset(class_names, **{s: Split.of(images[s], numbers[s]) for s in images})
+
+
+def _pairs(arrays: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
+    keys: dict[str, dict[str, str]] = {}
+    for key in arrays:
+        side, _, split = key.lower().partition("_")
+        if side in ("x", "y"):
+            if split not in SPLIT_NAMES:
+                raise UserError(f"The array {key} belongs to no known split. Give {_KEYS}.")
+            keys.setdefault(SPLIT_NAMES[split], {})[side] = key
+    if not keys or any(len(pair) != 2 for pair in keys.values()):
+        raise UserError(f"The data needs {_KEYS}. It has: {abbreviated(arrays) or 'nothing'}.")
+    return {split: (pair["x"], pair["y"]) for split, pair in keys.items()}
+
+
+def _label_column(labels: np.ndarray, name: str, examples: int, images_name: str) -> np.ndarray:
+    if examples == 0:
+        raise UserError(f"{images_name} is empty. Leave the split out instead.")
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and np.all(labels.sum(axis=1) == 1):
+        labels = labels.argmax(axis=1)
+    if labels.shape != (examples,):
+        raise UserError(
+            f"{name} has shape {labels.shape}; it needs one label for each of the {examples:,} "
+            f"images of {images_name}."
+        )
+    if labels.dtype.kind == "O":  # As pandas gives text.
+        if not all(isinstance(label, str | int) for label in labels):
+            raise UserError(f"{name} has missing labels, or ones that are no text or number.")
+        labels = np.array(labels.tolist())
+    if labels.dtype.kind == "f":
+        if not np.all(np.isfinite(labels) & (labels == np.round(labels))):
+            raise UserError(f"{name} has NaN or fractions; labels are whole numbers or text.")
+        labels = labels.astype(np.int64)
+    return labels
+
+
+def _numbered_by_names(
+    labels: Mapping[str, np.ndarray], class_names: tuple[str, ...]
+) -> Mapping[str, np.ndarray]:
+    if len(set(class_names)) != len(class_names):
+        raise UserError("class_names has the same name twice.")
+    used = np.unique(np.concatenate(list(labels.values())))
+    if used.dtype.kind in "biu":
+        if used[0] >= 0 and used[-1] < len(class_names):
+            return labels
+        if len(used) == len(class_names):  # Such as 1 to 10: the names are in the labels' order.
+            return {split: np.searchsorted(used, column) for split, column in labels.items()}
+        raise UserError(
+            f"The labels run from {used[0]} to {used[-1]}, which does not fit the "
+            f"{len(class_names)} class_names. Number them from 0."
+        )
+    if unknown := sorted(set(map(tidy, texts(used))) - set(class_names)):
+        raise UserError(f"These labels are not in class_names: {abbreviated(unknown)}.")
+    return {s: numbered(map(tidy, texts(column)), class_names) for s, column in labels.items()}

@@ -1,0 +1,156 @@
+"""Finding a named set's files in ``data.dir``, and downloading or unpacking them if need be."""
+
+import contextlib
+import shutil
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from gzip import BadGzipFile
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import IO, NamedTuple
+
+import pooch
+import requests
+
+from dre_jax import terminal
+from dre_jax.data.storage import writable
+from dre_jax.errors import UserError
+
+_TIMEOUT_SECONDS = 30
+_MOST_UNPACKED_BYTES = 50 << 30
+
+
+class Remote(NamedTuple):
+    url: str
+    checksum: str | None = None  # "sha256:..." or "md5:..."
+    size: int | None = None  # Checked where no checksum is published.
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+
+def find(root: Path, names: Sequence[str]) -> Path | None:
+    """The first of ``names`` under ``root``, or in the cache that stands in for a read-only one."""
+    places = (folder / name for folder in (root, writable(root)) for name in names)
+    return next((place for place in places if place.exists()), None)
+
+
+def fetch(root: Path, remote: Remote, subfolder: str = "") -> Path:
+    """The file from ``root / subfolder``, downloaded first if it is not there."""
+    if found := find(root, [str(Path(subfolder, remote.name))]):
+        return found
+
+    def download(url: str, partial: str, _: object) -> None:
+        _download(url, Path(partial), remote)
+
+    pooch.get_logger().setLevel("WARNING")
+    try:
+        # Pooch moves the file into place only once its checksum is right.
+        return Path(
+            pooch.retrieve(
+                remote.url,
+                remote.checksum or None,
+                remote.name,
+                writable(root) / subfolder,
+                downloader=download,
+            )
+        )
+    except requests.RequestException as error:
+        cause = f"the download failed ({type(error).__name__}; is this machine offline?)"
+    except ValueError:
+        cause = "the download failed its checksum and was discarded"
+    raise UserError(
+        f"{remote.name} is not in {root / subfolder}, and {cause}. Get {remote.url} by hand and "
+        f"put it at {root / subfolder / remote.name}, or point data.dir or DRE_DATA_DIR at a "
+        "folder that has it."
+    )
+
+
+def unpacked(root: Path, versions: Mapping[str, Remote]) -> Path:
+    """The first of the folders in ``versions`` that exists, unpacked from its archive if none does.
+
+    Only the first archive is ever downloaded.
+    """
+    if found := find(root, list(versions)):
+        return found
+    for folder, remote in versions.items():
+        if archive := find(root, [remote.name]):
+            return extract(archive, folder, writable(root))
+    folder, remote = next(iter(versions.items()))
+    return extract(fetch(root, remote), folder, writable(root))
+
+
+def damaged(path: Path, cause: str) -> UserError:
+    return UserError(
+        f"{path} is truncated or damaged: {cause.rstrip('.:')}. Replace it, or delete the data set "
+        "to have it downloaded again."
+    )
+
+
+def extract(archive: Path, folder: str, parent: Path) -> Path:
+    """Unpack the archive's top-level ``folder`` into ``parent``, whole or not at all."""
+    terminal.say(f"Unpacking {archive}")
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=parent, prefix=".unpacking-") as scratch:
+        try:
+            _write_files(archive, Path(scratch))
+        except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, BadGzipFile) as error:
+            raise damaged(archive, str(error).splitlines()[0]) from None
+        if not (Path(scratch) / folder).is_dir():
+            raise UserError(f"{archive} does not hold the folder {folder}. Replace the file.")
+        try:
+            (Path(scratch) / folder).rename(parent / folder)
+        except OSError:
+            if not (parent / folder).is_dir():  # Otherwise another run was quicker.
+                raise
+    return parent / folder
+
+
+def _write_files(archive: Path, target: Path) -> None:
+    total = 0
+    for name, size, source in _regular_files(archive):
+        windows = PureWindowsPath(name)
+        if windows.anchor or ".." in windows.parts:
+            raise UserError(f"{archive} holds {name!r}, which points outside its folder.")
+        total += size
+        if total > _MOST_UNPACKED_BYTES:
+            raise UserError(f"{archive} unpacks to over {_MOST_UNPACKED_BYTES >> 30} GB.")
+        path = target / PurePosixPath(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with source, path.open("wb") as file:
+            shutil.copyfileobj(source, file)
+
+
+def _regular_files(archive: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
+    # Links and devices are left out, so nothing written later can be led elsewhere.
+    if archive.suffix == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            for entry in zipped.infolist():
+                if not entry.is_dir():
+                    yield entry.filename, entry.file_size, zipped.open(entry)
+        return
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            if member.isfile() and (source := tar.extractfile(member)):
+                yield member.name, member.size, source
+        # gzip checks its CRC only at the very end of the stream.
+        while tar.fileobj.read(1 << 20):
+            pass
+
+
+def _download(url: str, partial: Path, remote: Remote) -> None:
+    terminal.say(f"Downloading {url}")
+    with contextlib.ExitStack() as stack:
+        response = stack.enter_context(requests.get(url, stream=True, timeout=_TIMEOUT_SECONDS))
+        response.raise_for_status()
+        total = int(response.headers.get("content-length") or remote.size or 1)
+        advance = stack.enter_context(terminal.progress(remote.name, total))
+        file = stack.enter_context(partial.open("wb"))
+        for block in response.iter_content(1 << 20):
+            file.write(block)
+            advance(min(file.tell(), total))
+    if remote.checksum is None and partial.stat().st_size != remote.size:
+        raise ValueError("wrong size")

@@ -1,1 +1,0 @@
-"""The trained ensemble: prediction, its file, the sparse engine and ONNX."""

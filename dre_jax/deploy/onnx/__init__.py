@@ -1,1 +1,0 @@
-"""Export to ONNX: `primitives` translates a member's graph, and `export` adds the calibrator."""

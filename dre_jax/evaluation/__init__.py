@@ -1,0 +1,1 @@
+"""From logits to the figures of results.json."""

@@ -1,0 +1,183 @@
+"""From logits to the figures of results.json. Everything fitted sees validation data only."""
+
+import contextlib
+import itertools
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dre_jax import metrics
+from dre_jax.calibration import Calibrator, ConformalSets, fit_calibrator, fit_conformal
+from dre_jax.calibration.calibrator import Recipe
+from dre_jax.calibration.conformal import KINDS
+from dre_jax.calibration.maps import MAPS
+from dre_jax.errors import DreWarning
+from dre_jax.evaluation.predictions import Predictions, Scored
+from dre_jax.metrics.sampling import calibrated_eces, classwise_ece_if_calibrated
+from dre_jax.pooling import POOLINGS, log_softmax, softmax
+
+RESULTS_VERSION = 1
+Figures = dict[str, Any]
+
+_UNFITTED = tuple(Recipe(pooling, "pool") for pooling in POOLINGS)
+_FITTED = (
+    Recipe(order="calibrate_then_pool"),
+    Recipe(order="joint"),
+    *(Recipe(calibrator=calibrator) for calibrator in MAPS),
+    *(Recipe(pooling) for pooling in POOLINGS if pooling != "prob_mean"),
+)
+_ENSEMBLE_SIZES = (1, 2, 4, 8, 15, 30)
+_SUBSETS_PER_SIZE = 5
+
+
+class Assessment(NamedTuple):
+    results: Figures
+    calibrator: Calibrator
+    conformal: ConformalSets | None
+
+
+def assess(predictions: Predictions, recipe: Recipe, bins: int, coverage: float) -> Assessment:
+    """Fit every method, and measure them all. ``recipe`` names the one that is "the ensemble"."""
+    test, val = predictions.test, predictions.val
+    recipes = {each.name: each for each in (*_UNFITTED, *(_FITTED if val else ()), recipe)}
+    fitted, notes = {}, {}
+    for name, each in recipes.items():
+        with collected_warnings() as notes[name]:
+            fitted[name] = fit_recipe(each, val or test)
+    methods = {
+        name: recipes[name]._asdict()
+        | {"temperature": calibrator.temperature, "notes": notes[name]}
+        | figures(calibrator.log_probs(test.logits), test.labels, bins, intervals=True)
+        for name, calibrator in fitted.items()
+    }
+    # Their warnings would be about parts of the validation data, and mislead.
+    with collected_warnings():
+        conformal = val and fit_conformal(*val, coverage=coverage, **recipe._asdict())
+        by_size = _by_ensemble_size(predictions, recipe.pooling, bins)
+    results = {
+        "format_version": RESULTS_VERSION,
+        "bins": bins,
+        "class_names": predictions.class_names,
+        "method": recipe.name,
+        "val_examples": len(val.labels) if val else 0,
+        "test": split_figures(test, methods[recipe.name], conformal, bins),
+        "methods": methods,
+        "ensemble_size": by_size,
+    }
+    return Assessment(results, fitted[recipe.name], conformal)
+
+
+def split_figures(
+    scored: Scored, ensemble: Figures, conformal: ConformalSets | None, bins: int
+) -> Figures:
+    """One labelled split's entry in results.json."""
+    logits, labels = scored
+    members = [figures(log_softmax(own.astype(np.float64)), labels, bins) for own in logits]
+    member_probs = np.empty_like(logits)
+    for index, own in enumerate(logits):
+        member_probs[index] = softmax(own)
+    return {
+        "examples": len(labels),
+        "ensemble": ensemble,
+        "members": members,
+        "disagreement": metrics.disagreement(member_probs),
+        "mutual_information": metrics.mutual_information(member_probs).mean(),
+        "deviation_decomposition": metrics.deviation_decomposition(member_probs, labels)._asdict(),
+        "conformal": conformal and _conformal_figures(conformal, scored),
+    }
+
+
+def headline_figures(log_probs: np.ndarray, labels: np.ndarray, bins: int) -> Figures:
+    probs = np.exp(log_probs)
+    return {
+        "accuracy": metrics.accuracy(probs, labels),
+        "ece": metrics.ece(probs, labels, bins=bins),
+        "nll": metrics.nll(probs, labels),
+        "brier": metrics.brier(probs, labels),
+    }
+
+
+def figures(
+    log_probs: np.ndarray, labels: np.ndarray, bins: int, intervals: bool = False
+) -> Figures:
+    probs = np.exp(log_probs)
+    if_calibrated = calibrated_eces(probs, bins, "equal_width")
+    found = headline_figures(log_probs, labels, bins) | {
+        "ece_if_calibrated": if_calibrated.mean(),
+        "ece_if_calibrated_95": np.quantile(if_calibrated, 0.95),
+        "ece_equal_mass": metrics.ece(probs, labels, bins=bins, binning="equal_mass"),
+        "ece_equal_mass_if_calibrated": calibrated_eces(probs, bins, "equal_mass").mean(),
+        "classwise_ece": metrics.classwise_ece(probs, labels, bins=bins),
+        "classwise_ece_if_calibrated": classwise_ece_if_calibrated(probs, bins),
+        "max_calibration_error": metrics.max_calibration_error(probs, labels, bins=bins),
+        "confidence_gap": metrics.confidence_gap(probs, labels),
+        "deviation_from_calibration": metrics.deviation_from_calibration(probs, labels),
+        "top5_accuracy": metrics.top_k_accuracy(probs, labels),
+        "entropy": metrics.entropy(probs).mean(),
+        "aurc": metrics.aurc(probs, labels),
+    }
+    if intervals:
+        found["intervals"] = metrics.bootstrap_intervals(probs, labels, bins=bins)
+    return found
+
+
+def fit_recipe(recipe: Recipe, val: Scored) -> Calibrator:
+    members, _, classes = val.logits.shape
+    if recipe.order == "pool":
+        return Calibrator(recipe, members, classes)
+    return fit_calibrator(*val, **recipe._asdict())
+
+
+def _conformal_figures(conformal: ConformalSets, scored: Scored) -> Figures:
+    found: Figures = {"target": conformal.coverage}
+    for kind in KINDS:
+        sets = conformal.predict_sets(scored.logits, kind)
+        found[kind] = {
+            "coverage": sets[np.arange(len(sets)), scored.labels].mean(),
+            "size": sets.sum(axis=-1).mean(),
+            "empty": (~sets.any(axis=-1)).mean(),
+        }
+    return found
+
+
+def _by_ensemble_size(predictions: Predictions, pooling: str, bins: int) -> Figures:
+    """For pooling with and without a temperature: each size's mean and deviation over subsets."""
+    test, val = predictions.test, predictions.val
+    members = len(test.logits)
+    sizes = [*(size for size in _ENSEMBLE_SIZES if size < members), members]
+    recipes = [Recipe(pooling, "pool"), *([Recipe(pooling)] if val else [])]
+
+    def measure(recipe: Recipe, subset: list[int] | slice) -> Figures:
+        source = val or test
+        calibrator = fit_recipe(recipe, Scored(source.logits[subset], source.labels))
+        return headline_figures(calibrator.log_probs(test.logits[subset]), test.labels, bins)
+
+    def summary(recipe: Recipe, size: int) -> Figures:
+        runs = [measure(recipe, subset) for subset in _subsets(members, size)]
+        columns = {name: [run[name] for run in runs] for name in runs[0]}
+        spread = {f"{name}_deviation": np.std(values) for name, values in columns.items()}
+        return {"size": size} | {name: np.mean(v) for name, v in columns.items()} | spread
+
+    return {recipe.name: [summary(recipe, size) for size in sizes] for recipe in recipes}
+
+
+def _subsets(members: int, size: int) -> list[list[int] | slice]:
+    if size == members:
+        return [slice(None)]
+    if math.comb(members, size) <= _SUBSETS_PER_SIZE + 1:
+        return [list(subset) for subset in itertools.combinations(range(members), size)]
+    random = np.random.default_rng(size)
+    return [random.permutation(members)[:size].tolist() for _ in range(_SUBSETS_PER_SIZE)]
+
+
+@contextlib.contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Yields a list that, afterwards, holds our distinct warnings."""
+    messages: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", DreWarning)
+        yield messages
+    messages.extend(dict.fromkeys(str(w.message) for w in caught if w.category is DreWarning))

@@ -1,0 +1,54 @@
+"""The figures of a model under shift."""
+
+import collections
+
+import numpy as np
+
+from dre_jax import metrics, terminal
+from dre_jax.data.shifts import Shift
+from dre_jax.evaluation.figures import Figures, headline_figures
+from dre_jax.evaluation.predictions import Scored
+from dre_jax.inference.ensemble import Ensemble
+
+
+def shift_figures(ensemble: Ensemble, shift: Shift, clean: Scored, bins: int) -> Figures:
+    def measure(scored: Scored) -> Figures:
+        log_probs = ensemble.calibrator.log_probs(scored.logits)
+        probs = np.exp(log_probs)
+        return headline_figures(log_probs, scored.labels, bins) | {
+            "ece_if_calibrated": metrics.ece_if_calibrated(probs, bins=bins),
+            "confidence_gap": metrics.confidence_gap(probs, scored.labels),
+        }
+
+    kinds: dict[str, dict[int, Figures]] = collections.defaultdict(dict)
+    with terminal.progress("Shifted sets", len(shift.sets)) as advance:
+        for done, each in enumerate(shift.sets, start=1):
+            split = each.load()
+            kinds[each.kind][each.severity] = measure(
+                Scored(ensemble.split_logits(split), split.labels)
+            )
+            advance(done)
+    counted = [each for each in shift.sets if each.in_mean] or shift.sets
+    return {
+        "title": shift.title,
+        "bins": bins,
+        "examples": len(split),
+        "clean": measure(clean),
+        "mean": _mean([kinds[each.kind][each.severity] for each in counted]),
+        "severities": {
+            severity: _mean([kinds[e.kind][severity] for e in counted if e.severity == severity])
+            for severity in sorted({each.severity for each in counted})
+        },
+        "corruptions": {
+            kind: {
+                "in_mean": any(each.kind == kind for each in counted),
+                "mean": _mean(list(severities.values())),
+                "severities": severities,
+            }
+            for kind, severities in kinds.items()
+        },
+    }
+
+
+def _mean(entries: list[Figures]) -> Figures:
+    return {key: np.mean([entry[key] for entry in entries]) for key in entries[0]}

@@ -1,1 +1,0 @@
-"""The jobs that tie the other layers together."""

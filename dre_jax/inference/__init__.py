@@ -1,0 +1,1 @@
+"""The trained ensemble: its file, its engines and ONNX."""

@@ -1,0 +1,60 @@
+"""Choosing what computes the members' logits: XLA, or the sparse CPU engine."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from dre_jax import xla
+from dre_jax.errors import UserError, unknown_name
+from dre_jax.inference.graph import Unsupported
+from dre_jax.inference.sparse_engine import SparseEngine
+from dre_jax.models.network import Network, Variables
+from dre_jax.training.hardware import has_numba
+
+ENGINES = ("auto", "xla", "sparse")
+# The sparse engine wins below this share of kept multiply-adds. See docs/performance.md.
+_BREAK_EVEN = 0.4
+
+
+class Engine(NamedTuple):
+    name: str
+    # uint8 images (N, H, W, C) -> logits (members, N, classes)
+    logits: Callable[[np.ndarray], np.ndarray]
+
+
+def check_engine(name: str) -> None:
+    if name not in ENGINES:
+        raise unknown_name("engine", name, ENGINES)
+    if name == "sparse" and not has_numba():
+        raise UserError("The sparse engine needs the sparse extra: pip install numba.")
+
+
+def make_engine(name: str, network: Network, members: Sequence[Variables]) -> Engine:
+    check_engine(name)
+    if name == "sparse" or (name == "auto" and _sparse_would_win(network, members)):
+        try:
+            return Engine("sparse", SparseEngine(network, members))
+        except Unsupported as error:
+            if name == "sparse":
+                raise UserError(
+                    f"The sparse engine does not cover this model, which uses {error}. Use the "
+                    "engine xla or auto."
+                ) from None
+    return Engine("xla", functools.partial(network.member_logits, jax.device_put(list(members))))
+
+
+def kept_multiply_adds(network: Network, member: Variables) -> int:
+    return sum(
+        dense // member.params[path].size * int(np.count_nonzero(member.params[path]))
+        for path, dense in network.multiply_adds.items()
+    )
+
+
+def _sparse_would_win(network: Network, members: Sequence[Variables]) -> bool:
+    if not (xla.on_cpu() and has_numba()):
+        return False
+    kept = sum(kept_multiply_adds(network, member) for member in members)
+    return kept < _BREAK_EVEN * len(members) * sum(network.multiply_adds.values())

@@ -1,0 +1,106 @@
+"""The whole ensemble as one ONNX graph, from uint8 images to calibrated probabilities."""
+
+import functools
+import json
+from typing import Any
+
+import jax
+import numpy as np
+from onnx import TensorProto, helper
+
+from dre_jax.calibration import Calibrator
+from dre_jax.calibration.maps import TIE_BREAK, Map
+from dre_jax.errors import UserError
+from dre_jax.inference.ensemble import Ensemble
+from dre_jax.inference.fusion import fuse
+from dre_jax.inference.graph import Unsupported, trace
+from dre_jax.inference.onnx.primitives import INPUT, Writer, translate
+from dre_jax.pooling import dropped_from_each_end
+
+OUTPUT = "probs"
+_OPSET, _IR_VERSION = 18, 8
+_MOST_BYTES = 2_000_000_000  # Protobuf's limit.
+_TINY = np.float64(1e-300)
+
+
+def to_onnx(ensemble: Ensemble) -> bytes:
+    network, write = ensemble.network, Writer()
+    shape = network.preprocess.image_shape
+    size = 4 * len(ensemble.members) * sum(leaf.size for leaf in network.shapes.params.values())
+    if size > _MOST_BYTES:
+        raise UserError(
+            f"ONNX stores weights densely: {size / 1e9:.1f} GB here, over its 2 GB limit."
+        )
+    try:
+        forwards = (functools.partial(network.forward, jax.device_get(m)) for m in ensemble.members)
+        logits = [translate(write, fuse(trace(forward, shape, np.uint8))) for forward in forwards]
+    except Unsupported as error:
+        raise UserError(f"The model uses {error}, which the ONNX export does not cover.") from None
+    probs = _calibrated(write, logits, ensemble.calibrator)
+    write.nodes.append(helper.make_node("Cast", [probs], [OUTPUT], to=TensorProto.FLOAT))
+    graph = helper.make_graph(
+        write.nodes,
+        "dre_jax",
+        [helper.make_tensor_value_info(INPUT, TensorProto.UINT8, ["batch", *shape])],
+        [helper.make_tensor_value_info(OUTPUT, TensorProto.FLOAT, ["batch", network.classes])],
+        write.constants,
+    )
+    model = helper.make_model(
+        graph,
+        ir_version=_IR_VERSION,
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        producer_name="dre_jax",
+    )
+    helper.set_model_props(model, {"class_names": json.dumps(ensemble.class_names)})
+    return model.SerializeToString()
+
+
+def _calibrated(write: Writer, logits: list[str], calibrator: Calibrator) -> str:
+    # An isotonic map can be steep between close knots, which needs float64.
+    kind: Any = np.float64 if "irova" in calibrator.recipe.calibrator else np.float32
+    members = [
+        write("Unsqueeze", _mapped(write, _cast(write, own, kind), each, kind), [0])
+        for own, each in zip(logits, calibrator.before or [Map()] * len(logits), strict=True)
+    ]
+    stacked, pooling = write("Concat", *members, axis=0), calibrator.recipe.pooling
+    if dropped := dropped_from_each_end(pooling, len(members)):
+        stacked = write("TopK", stacked, [len(members) - dropped], outputs=2, axis=0)
+        stacked = write("Slice", stacked, [dropped], [len(members)], [0])
+    reduction = "ReduceMean" if pooling == "logit_mean" else "ReduceLogSumExp"
+    pooled = write(reduction, stacked, [0], keepdims=0)
+    return write("Exp", _mapped(write, pooled, calibrator.after, kind))
+
+
+def _cast(write: Writer, value: str, kind: Any) -> str:
+    return write("Cast", value, to=helper.np_dtype_to_tensor_dtype(np.dtype(kind)))
+
+
+def _mapped(write: Writer, logits: str, each: Map, kind: Any) -> str:
+    """The log-probabilities of `Map.__call__`."""
+    log_probs = write("LogSoftmax", write("Div", logits, kind(each.temperature)))
+    if each.mixture is None and each.knots is None:
+        return log_probs
+    probs = write("Exp", log_probs)
+    if each.mixture is not None:
+        scaled, unscaled, uniform = map(kind, each.mixture)
+        classes = _cast(write, write("Shape", logits, start=1), kind)
+        mixed = write("Add", write("Mul", probs, scaled), write("Div", uniform, classes))
+        mixed = write("Add", mixed, write("Mul", write("Softmax", logits), unscaled))
+    else:
+        mixed = write("Add", _isotonic(write, probs, each), write("Mul", probs, kind(TIE_BREAK)))
+    return write("LogSoftmax", write("Log", write("Max", mixed, np.finfo(kind).tiny)))
+
+
+def _isotonic(write: Writer, probs: str, each: Map) -> str:
+    """Each class's piecewise linear function, as a sum of clipped ramps."""
+    assert each.knots is not None
+    longest = max(2, *(len(x) for x, _ in each.knots))
+    x, y = np.stack(
+        [np.pad(knots, ((0, 0), (0, longest - len(knots[0]))), "edge") for knots in each.knots], 1
+    )
+    along = write("Sub", write("Unsqueeze", probs, [2]), x[:, :-1])
+    ramps = write("Div", along, np.maximum(np.diff(x), _TINY))
+    ramps = write("Min", write("Max", ramps, np.float64(0)), np.float64(1))
+    return write(
+        "Add", write("ReduceSum", write("Mul", ramps, np.diff(y)), [2], keepdims=0), y[:, 0]
+    )

@@ -1,0 +1,20 @@
+"""`export_onnx`. The module that needs the onnx extra loads only when it is called."""
+
+import importlib.util
+from pathlib import Path
+
+from dre_jax.errors import UserError
+from dre_jax.files import PathLike, atomic_write, check_output
+from dre_jax.inference.ensemble import Ensemble
+
+
+def export_onnx(ensemble: Ensemble, path: PathLike) -> None:
+    """Write the ensemble as one ONNX graph: uint8 ``images`` (N, H, W, C) in, ``probs`` out."""
+    if importlib.util.find_spec("onnx") is None:
+        raise UserError("Exporting needs the onnx extra: pip install onnx.")
+    from dre_jax.inference.onnx.ensemble_graph import to_onnx
+
+    path = Path(path).expanduser()
+    check_output(path, is_replaceable=path.suffix == ".onnx" and path.is_file())
+    with atomic_write(path) as file:
+        file.write(to_onnx(ensemble))

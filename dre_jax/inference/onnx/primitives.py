@@ -1,0 +1,185 @@
+"""ONNX nodes for the nodes of a fused graph."""
+
+import math
+import string
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+from dre_jax.inference.graph import BATCH, Node, Unsupported, pool_window
+
+INPUT = "images"
+_TO_CHANNELS_FIRST, _TO_CHANNELS_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
+
+
+class Writer:
+    """Collects an ONNX graph. A value is the name of a node's output, or an array."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Any] = []
+        self.constants: list[Any] = []
+
+    def __call__(self, op: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> str:
+        """Add a node, and return its first output."""
+        names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
+        results = [f"{op}_{len(self.nodes)}_{index}" for index in range(outputs)]
+        self.nodes.append(helper.make_node(op, names, results, **attributes))
+        return results[0]
+
+    def _constant(self, value: Any) -> str:
+        array = np.array(value, np.int64) if isinstance(value, list | tuple) else np.asarray(value)
+        self.constants.append(numpy_helper.from_array(array, f"constant_{len(self.constants)}"))
+        return self.constants[-1].name
+
+
+def translate(write: Writer, nodes: Sequence[Node]) -> str:
+    """Write the nodes, reading from the graph's input, and return the name of their result."""
+    names = {nodes[0]: INPUT}
+    for node in nodes[1:]:
+        inputs = [names[value] if isinstance(value, Node) else value for value in node.inputs]
+        if node.op in _SAME:
+            names[node] = write(_SAME[node.op], *inputs)
+        elif node.op in _REDUCTIONS:
+            names[node] = write(_REDUCTIONS[node.op], *inputs, node.params["axes"], keepdims=0)
+        elif node.op in _RULES:
+            names[node] = _RULES[node.op](write, node, *inputs)
+        else:
+            raise Unsupported(node.op)
+    return names[nodes[-1]]
+
+
+def _channels_first(write: Writer, x: str, op: str, *inputs: Any, **attributes: Any) -> str:
+    # Runtimes cancel these transposes between neighbouring layers.
+    x = write(op, write("Transpose", x, perm=_TO_CHANNELS_FIRST), *inputs, **attributes)
+    return write("Transpose", x, perm=_TO_CHANNELS_LAST)
+
+
+def _pads(padding: Sequence[Sequence[int]]) -> list[int]:
+    return np.transpose(padding).ravel().tolist()
+
+
+def _linear(write: Writer, node: Node, x: str, residual: str | None = None) -> str:
+    kernel, bias = node.params["kernel"], node.params["bias"]
+    if len(node.shape) == 2:
+        x = write("Gemm", x, kernel[0, 0], bias)
+    else:
+        options = {"strides": node.params["strides"], "pads": _pads(node.params["padding"])}
+        x = _channels_first(write, x, "Conv", kernel.transpose(3, 2, 0, 1), bias, **options)
+    if residual is not None:
+        x = write("Add", x, residual)
+    return write("Relu", x) if node.params["relu"] else x
+
+
+def _convolution(write: Writer, node: Node, x: str, kernel: Any) -> str:
+    params, numbers = node.params, node.params["dimension_numbers"]
+    if set(params["lhs_dilation"]) != {1}:
+        raise Unsupported("a transposed convolution")
+    x = write(
+        "Conv",
+        write("Transpose", x, perm=numbers.lhs_spec),
+        write("Transpose", kernel, perm=numbers.rhs_spec),
+        strides=params["window_strides"],
+        pads=_pads(params["padding"]),
+        dilations=params["rhs_dilation"],
+        group=params["feature_group_count"],
+    )
+    return write("Transpose", x, perm=np.argsort(numbers.out_spec).tolist())
+
+
+def _pool(write: Writer, node: Node, x: str) -> str:
+    if (window := pool_window(node)) is None:
+        raise Unsupported("pooling over other axes than rows and columns")
+    sizes, strides, padding = window
+    options = {"kernel_shape": sizes, "strides": strides, "pads": _pads(padding)}
+    if node.op == "reduce_window_max":
+        return _channels_first(write, x, "MaxPool", **options)
+    mean = _channels_first(write, x, "AveragePool", count_include_pad=1, **options)
+    return write("Mul", mean, np.array(math.prod(sizes), node.dtype))
+
+
+def _product(write: Writer, node: Node, left: Any, right: Any) -> str:
+    summed, batched = node.params["dimension_numbers"]
+    letters = iter(string.ascii_lowercase)
+    first, second = ([next(letters) for _ in value.shape] for value in node.inputs)
+    for own, other in (*zip(*summed, strict=True), *zip(*batched, strict=True)):
+        second[other] = first[own]
+    free = [letter for letter in first + second if (letter in first) != (letter in second)]
+    result = [first[axis] for axis in batched[0]] + free
+    return write(
+        "Einsum", left, right, equation="{},{}->{}".format(*map("".join, (first, second, result)))
+    )
+
+
+def _reshaped(write: Writer, x: Any, shape: Sequence[int]) -> str:
+    return write("Reshape", x, [-1 if length % BATCH == 0 else length for length in shape])
+
+
+def _reshape(write: Writer, node: Node, x: str) -> str:
+    if node.op == "reshape" and node.params["dimensions"]:
+        x = write("Transpose", x, perm=node.params["dimensions"])
+    return _reshaped(write, x, node.shape)
+
+
+def _broadcast(write: Writer, node: Node, x: Any) -> str:
+    lengths = dict(zip(node.params["broadcast_dimensions"], node.inputs[0].shape, strict=True))
+    shape = tuple(lengths.get(axis, 1) for axis in range(len(node.shape)))
+    x = _reshaped(write, x, shape)
+    if shape == node.shape:
+        return x
+    per_image, rest = np.divmod(node.shape, BATCH)
+    batch = write("Shape", INPUT, end=1)
+    fixed = np.where(rest, node.shape, 0)
+    return write(
+        "Expand", x, write("Add", write("Mul", batch, np.where(rest, 0, per_image)), fixed)
+    )
+
+
+def _slice(write: Writer, node: Node, x: str) -> str:
+    ends = [2**62 if end % BATCH == 0 else end for end in node.params["limit_indices"]]
+    strides = node.params["strides"] or [1] * len(ends)
+    return write("Slice", x, node.params["start_indices"], ends, list(range(len(ends))), strides)
+
+
+def _pad(write: Writer, node: Node, x: str, value: Any) -> str:
+    if any(between for _, _, between in node.params["padding_config"]):
+        raise Unsupported("padding between elements")
+    return write("Pad", x, _pads([ends[:2] for ends in node.params["padding_config"]]), value)
+
+
+_SAME = {
+    **{name: name.title() for name in ("add", "sub", "mul", "div", "max", "min", "neg", "abs")},
+    **{name: name.title() for name in ("exp", "log", "tanh", "sqrt", "erf", "pow", "sign")},
+    **{"logistic": "Sigmoid", "stop_gradient": "Identity", "copy": "Identity", "eq": "Equal"},
+    **{"lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"},
+}
+_REDUCTIONS = {
+    "reduce_sum": "ReduceSum",
+    "reduce_max": "ReduceMax",
+    "reduce_min": "ReduceMin",
+    "mean": "ReduceMean",
+}
+_RULES: Mapping[str, Callable[..., str]] = {
+    "linear": _linear,
+    "conv_general_dilated": _convolution,
+    "reduce_window_max": _pool,
+    "reduce_window_sum": _pool,
+    "dot_general": _product,
+    "reshape": _reshape,
+    "squeeze": _reshape,
+    "broadcast_in_dim": _broadcast,
+    "slice": _slice,
+    "pad": _pad,
+    "transpose": lambda write, node, x: write("Transpose", x, perm=node.params["permutation"]),
+    "concatenate": lambda write, node, *xs: write("Concat", *xs, axis=node.params["dimension"]),
+    "convert_element_type": lambda write, node, x: write(
+        "Cast", x, to=helper.np_dtype_to_tensor_dtype(node.dtype)
+    ),
+    "select_n": lambda write, node, which, no, yes: write("Where", which, yes, no),
+    "rsqrt": lambda write, node, x: write("Reciprocal", write("Sqrt", x)),
+    "square": lambda write, node, x: write("Mul", x, x),
+    "integer_pow": lambda write, node, x: write("Pow", x, np.array(node.params["y"], node.dtype)),
+    "erfc": lambda write, node, x: write("Sub", np.ones((), node.dtype), write("Erf", x)),
+    "expm1": lambda write, node, x: write("Sub", write("Exp", x), np.ones((), node.dtype)),
+}

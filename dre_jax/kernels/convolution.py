@@ -1,0 +1,126 @@
+"""The compiled convolution as a differentiable JAX function.
+
+Only the weight gradient is dense: the forward pass and the input gradient skip zero weights.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from dre_jax.kernels import training_loops
+from dre_jax.kernels.ffi import custom_call
+from dre_jax.kernels.threads import in_parallel
+from dre_jax.kernels.vectors import LANES
+
+_MOST_KEPT_SHARE = 0.3  # Above it, multiplying by the zeros is faster than skipping them.
+
+Pairs = tuple[tuple[int, int], ...]
+
+
+def general_dilated(x: Array, kernel: Array, strides: Any, padding: Any, **_: Any) -> Array:
+    """`convolve`, called as Flax calls `jax.lax.conv_general_dilated`."""
+    if isinstance(padding, str):
+        padding = jax.lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], strides, padding)
+    return convolve(x, kernel, tuple(strides), tuple(map(tuple, padding)))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def convolve(x: Array, kernel: Array, strides: tuple[int, int], padding: Pairs) -> Array:
+    """Convolve (N, H, W, in) with (height, width, in, out). Channels are multiples of `LANES`."""
+    sides = [
+        (side + sum(padding[axis]) - kernel.shape[axis]) // strides[axis] + 1
+        for axis, side in enumerate(x.shape[1:3])
+    ]
+    like = jax.ShapeDtypeStruct((len(x), *sides, kernel.shape[3]), x.dtype)
+    return _forward(like, _geometry(strides, padding), x, kernel)
+
+
+def _with_residuals(x: Array, kernel: Array, strides: Any, padding: Pairs) -> tuple[Array, Any]:
+    return convolve(x, kernel, strides, padding), (x, kernel)
+
+
+def _gradients(strides: Any, padding: Pairs, residuals: Any, gradient: Array) -> Any:
+    likes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in residuals]
+    return tuple(_backward(likes, _geometry(strides, padding), *residuals, gradient))
+
+
+convolve.defvjp(_with_residuals, _gradients)
+
+
+def _geometry(strides: Sequence[int], padding: Pairs) -> np.ndarray:
+    return np.array([*strides, padding[0][0], padding[1][0]], np.int32)
+
+
+@custom_call
+def _forward(geometry: np.ndarray, x: np.ndarray, kernel: np.ndarray, out: np.ndarray) -> None:
+    sources, _ = _sources(x.shape, out.shape, kernel.shape[:2], *geometry.tolist())
+    _apply(x, sources, kernel, out, backward=False)
+
+
+@custom_call
+def _backward(
+    geometry: np.ndarray,
+    x: np.ndarray,
+    kernel: np.ndarray,
+    gradient: np.ndarray,
+    of_x: np.ndarray,
+    of_kernel: np.ndarray,
+) -> None:
+    sources, readers = _sources(x.shape, gradient.shape, kernel.shape[:2], *geometry.tolist())
+    _apply(gradient, readers, kernel, of_x, backward=True)
+    of_kernel[...] = 0
+    inputs, outputs = kernel.shape[2:]
+    width = math.gcd(outputs, training_loops.WIDEST)
+    arrays = (_by_pixel(x), sources, _by_pixel(gradient), of_kernel.reshape(-1, inputs, outputs))
+    in_parallel(
+        training_loops.weight_gradient, inputs // LANES * (outputs // width), *arrays, width
+    )
+
+
+def _apply(
+    x: np.ndarray, sources: np.ndarray, kernel: np.ndarray, out: np.ndarray, backward: bool
+) -> None:
+    kernel = kernel.reshape(-1, *kernel.shape[2:])
+    weights = training_loops.kept_entries(kernel, backward, int(_MOST_KEPT_SHARE * kernel.size))
+    if weights is None:
+        matrix = kernel.swapaxes(1, 2) if backward else kernel
+        grouped = matrix.reshape(
+            -1, out.shape[-1] // training_loops.ROWS, training_loops.ROWS
+        ).swapaxes(0, 1)
+        offsets = np.arange(grouped.shape[1], dtype=np.int32) * training_loops.PIXELS
+        weights = np.empty(0, np.int64), grouped.ravel(), offsets
+    tiles = sources.shape[1] // training_loops.PIXELS
+    arrays = (_by_pixel(x), sources, weights, _by_pixel(out))
+    in_parallel(training_loops.convolve, tiles, *arrays, training_loops.WIDEST)
+
+
+@functools.lru_cache(maxsize=128)
+def _sources(
+    inputs: tuple[int, ...], outputs: tuple[int, ...], size: tuple[int, ...], *geometry: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each tap: what each output pixel reads, and which output reads each input pixel."""
+    stride_y, stride_x, top, left = geometry
+    tap_y, tap_x, image, y, x = np.indices((*size, *outputs[:3]), sparse=True)
+    y, x = y * stride_y + tap_y - top, x * stride_x + tap_x - left
+    inside = (y >= 0) & (y < inputs[1]) & (x >= 0) & (x < inputs[2])
+    read = np.where(inside, (image * inputs[1] + y) * inputs[2] + x, -1).reshape(
+        math.prod(size), -1
+    )
+    tap, pixel = np.nonzero(read >= 0)
+
+    def table(shape: tuple[int, ...], pixels: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        tiles = math.ceil(math.prod(shape[:3]) / training_loops.PIXELS)
+        filled = np.full((len(read), tiles * training_loops.PIXELS), -1, np.int32)
+        filled[tap, pixels] = starts
+        return filled
+
+    return table(outputs, pixel, read[tap, pixel]), table(inputs, read[tap, pixel], pixel)
+
+
+def _by_pixel(images: np.ndarray) -> np.ndarray:
+    return images.reshape(-1, images.shape[-1])

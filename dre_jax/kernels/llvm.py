@@ -1,0 +1,28 @@
+"""What all hand-vectorised loops need of LLVM."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+INDEX, LANE = ir.IntType(64), ir.IntType(32)
+inlined: Any = intrinsic(prefer_literal=True)
+
+
+def pointers(context: Any, builder: Any, kinds: Any, arrays: Any) -> list[Any]:
+    """To the data of each of a tuple of arrays."""
+    pairs = zip(kinds, cgutils.unpack_tuple(builder, arrays), strict=True)
+    return [context.make_array(kind)(context, builder, array).data for kind, array in pairs]
+
+
+def spread(builder: Any, scalar: Any, vector: Any) -> Any:
+    one = builder.insert_element(vector(None), scalar, LANE(0))
+    return builder.shuffle_vector(one, one, ir.VectorType(LANE, vector.count)(None))
+
+
+def add_to(builder: Any, total: Any, term: Any, factor: Any = None) -> None:
+    """``*total += term * factor``, fused where the CPU can."""
+    if factor is not None:
+        term = builder.fmul(term, factor, flags=["contract"])
+    builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)

@@ -1,0 +1,152 @@
+"""The sparse engine's loops. Numba caches them on disk; they release the interpreter's lock."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from dre_jax.kernels.llvm import INDEX, add_to, inlined, pointers, spread
+from dre_jax.kernels.planes import GATHER, LANES, LINEAR, MAX_POOL
+
+_compiled = numba.njit(cache=True, nogil=True, fastmath={"contract", "reassoc"})
+
+
+@inlined
+def _tile(_: Any, vectors: Any, arrays: Any, places: Any, bias: Any, floor: Any) -> Any:
+    """One tile of one output channel: bias, kept weights, residual and ReLU, all in registers.
+
+    It is written in LLVM's vector instructions, since the vectoriser would keep the sums in memory.
+    """
+    if not isinstance(vectors, types.IntegerLiteral):
+        return None
+    vector = ir.VectorType(ir.FloatType(), LANES)
+    steps = [INDEX(LANES * step) for step in range(vectors.literal_value)]
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        work, offsets, weights, masks = pointers(context, builder, arrays, arguments[1])
+        first, last, source, target, residual, mask = cgutils.unpack_tuple(builder, arguments[2])
+
+        def addresses(array: Any, start: Any) -> list[Any]:
+            base = builder.gep(array, [start])
+            return [builder.bitcast(builder.gep(base, [at]), vector.as_pointer()) for at in steps]
+
+        def add(start: Any, factor: Any = None) -> None:
+            for total, address in zip(totals, addresses(work, start), strict=True):
+                add_to(builder, total, builder.load(address, align=4), factor)
+
+        totals = [
+            cgutils.alloca_once_value(builder, spread(builder, arguments[3], vector)) for _ in steps
+        ]
+        with cgutils.for_range(builder, last, start=first) as loop:
+            offset = builder.sext(builder.load(builder.gep(offsets, [loop.index])), INDEX)
+            add(
+                builder.add(source, offset),
+                spread(builder, builder.load(builder.gep(weights, [loop.index])), vector),
+            )
+        with builder.if_then(builder.icmp_signed(">=", residual, INDEX(0))):
+            add(residual)
+        lowest = spread(builder, arguments[4], vector)
+        for total, kept, out in zip(
+            totals, addresses(masks, mask), addresses(work, target), strict=True
+        ):
+            value = builder.load(total)
+            value = builder.select(builder.fcmp_ordered("<", value, lowest), lowest, value)
+            builder.store(builder.fmul(value, builder.load(kept, align=4)), out, align=4)
+
+    return types.void(vectors, arrays, places, bias, floor), generate
+
+
+@_compiled
+def _linear(row: Any, ends: Any, biases: Any, arrays: Any) -> None:
+    source, target, channels, size = row[1], row[6], row[7], row[10]
+    first_row, vectors, tiles, mask, relu, residual = row[11:17]
+    floor = np.float32(0 if relu else -np.inf)
+    # All channels of one tile come first, so that the inputs under it stay in the cache.
+    for at in range(0, tiles * vectors * LANES, vectors * LANES):
+        for channel in range(channels):
+            own, index = channel * size + at, first_row + channel
+            added = residual + own if residual >= 0 else -1
+            places = (ends[index], ends[index + 1], source + at, target + own, added, mask + at)
+            if vectors == 12:
+                _tile(12, arrays, places, biases[index], floor)
+            elif vectors == 9:
+                _tile(9, arrays, places, biases[index], floor)
+            elif vectors == 6:
+                _tile(6, arrays, places, biases[index], floor)
+            elif vectors == 3:
+                _tile(3, arrays, places, biases[index], floor)
+            else:
+                _tile(1, arrays, places, biases[index], floor)
+
+
+@_compiled
+def _gather(row: Any, work: Any) -> None:
+    source, channels, height, width, size = row[1:6]
+    target, _, out_height, out_width, out_size = row[6:11]
+    stride_y, stride_x, phase_y, phase_x = row[11:15]
+    for channel in range(channels):
+        for y in range(out_height):
+            from_y = stride_y * y + phase_y
+            read = source + channel * size + from_y * (width + 1)
+            write = target + channel * out_size + y * (out_width + 1)
+            for x in range(out_width):
+                from_x = stride_x * x + phase_x
+                inside = 0 <= from_y < height and 0 <= from_x < width
+                work[np.uint64(write + x)] = work[np.uint64(read + from_x)] if inside else 0
+
+
+@_compiled
+def _max_pool(row: Any, work: Any) -> None:
+    source, channels, height, width, size = row[1:6]
+    target, _, out_height, out_width, out_size = row[6:11]
+    stride_y, stride_x, first_y, first_x, window_y, window_x = row[11:17]
+    for channel in range(channels):
+        for y in range(out_height):
+            for x in range(out_width):
+                top, left, best = (
+                    stride_y * y + first_y,
+                    stride_x * x + first_x,
+                    np.float32(-np.inf),
+                )
+                for from_y in range(max(top, 0), min(top + window_y, height)):
+                    read = source + channel * size + from_y * (width + 1)
+                    for from_x in range(max(left, 0), min(left + window_x, width)):
+                        best = max(best, work[np.uint64(read + from_x)])
+                work[target + channel * out_size + y * (out_width + 1) + x] = best
+
+
+@_compiled
+def _mean(row: Any, work: Any) -> None:
+    source, channels, height, width, size = row[1:6]
+    for channel in range(channels):
+        total = np.float32(0)
+        for at in range(source + channel * size, source + channel * size + height * (width + 1)):
+            total += work[np.uint64(at)]
+        work[row[6] + channel * row[10]] = total / (height * width)
+
+
+@_compiled
+def run(program: Any, work: Any, inputs: Any, logits: Any) -> None:
+    """Fill ``logits`` (N, classes) from preprocessed ``inputs`` (N, H, W, C), image by image."""
+    start, channels, height, width, size = program.source
+    arrays = (work, program.offsets, program.weights, program.masks)
+    for image in range(len(inputs)):
+        for channel in range(channels):
+            for y in range(height):
+                for x in range(width):
+                    work[start + channel * size + y * (width + 1) + x] = inputs[
+                        image, y, x, channel
+                    ]
+        for row in program.instructions:
+            if row[0] == LINEAR:
+                _linear(row, program.ends, program.biases, arrays)
+            elif row[0] == GATHER:
+                _gather(row, work)
+            elif row[0] == MAX_POOL:
+                _max_pool(row, work)
+            else:
+                _mean(row, work)
+        for label in range(logits.shape[1]):
+            logits[image, label] = work[program.result.start + label * program.result.size]

@@ -1,0 +1,1 @@
+"""A run's folder and its stages, and one file for each job on it."""

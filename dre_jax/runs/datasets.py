@@ -1,0 +1,77 @@
+"""From what the user named or passed to the splits of a run or of an evaluation."""
+
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dre_jax.config.fields import updated
+from dre_jax.config.schema import Config
+from dre_jax.data.dataset import Dataset, Split, TrainingData
+from dre_jax.data.labels import check_classes
+from dre_jax.data.named.catalogue import SOURCES, is_named
+from dre_jax.data.reading import read_dataset
+from dre_jax.data.request import Request
+from dre_jax.data.shifts import BENCHMARKS, SYNTHETIC
+from dre_jax.data.splitting import make_splits
+from dre_jax.errors import UserError, abbreviated, unknown_name
+
+ARRAYS = "(arrays)"  # What data.name records for data that came from memory.
+
+
+def resolve(source: Any, names: Collection[str] = SOURCES) -> Any:
+    """A known name as it is, a path made absolute, and arrays untouched."""
+    if not isinstance(source, str | os.PathLike):
+        return source
+    if isinstance(source, str) and (source in names or (names is SOURCES and is_named(source))):
+        return source
+    path = Path(source).expanduser()
+    if os.fspath(source) and path.exists():
+        return os.path.abspath(path)  # noqa: PTH100 (a link keeps its own name)
+    if source in BENCHMARKS:
+        raise UserError(f"{source} is for testing only: dre-jax evaluate RUN --shift {source}.")
+    if isinstance(source, str) and source.replace("-", "_").isidentifier():
+        raise UserError(f"{unknown_name('data set', source, names)} No such path exists either.")
+    raise UserError(f"There is no file or folder {source}.")
+
+
+def resolve_shift(source: Any) -> str:
+    return resolve(source, (SYNTHETIC, *BENCHMARKS))
+
+
+def name_of(source: Any) -> str:
+    return source if isinstance(source, str) else ARRAYS
+
+
+def load_training_data(config: Config, data: Any = None) -> tuple[Config, TrainingData]:
+    """The run's splits, and the config with ``data.name`` saying where they came from."""
+    if data is None and config.data.name == ARRAYS:
+        raise UserError(
+            "This run was trained on arrays in memory, so the data must be given again."
+        )
+    source = resolve(config.data.name if data is None else data)
+    config = updated(config, {"data.name": name_of(source)})
+    dataset = read_dataset(source, Request(config.data, config.seed))
+    if dataset.train is not None:
+        check_classes(dataset.class_names, {n: s.labels for n, s in dataset.splits().items()})
+    return config, make_splits(dataset, config.data, config.seed)
+
+
+def only_split(dataset: Dataset) -> Split:
+    (split,) = dataset.splits().values()
+    return split
+
+
+def matched_by_name(dataset: Dataset, class_names: Sequence[str], source: str) -> Split:
+    """The data set's one split, with its labels renumbered to the model's classes."""
+    split, number = only_split(dataset), {name: i for i, name in enumerate(class_names)}
+    used = [dataset.class_names[label] for label in np.unique(split.labels)]
+    if unknown := [repr(name) for name in used if name not in number]:
+        raise UserError(
+            f"{source} has classes that the model does not know: {abbreviated(unknown)}. It knows "
+            f"{abbreviated(map(repr, class_names))}. Rename them, or use --open-set."
+        )
+    renumbered = np.array([number.get(name, -1) for name in dataset.class_names], np.int32)
+    return Split(split.store, split.rows, renumbered[split.labels])

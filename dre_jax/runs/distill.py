@@ -1,0 +1,69 @@
+"""`distill`: one sparse network trained on a calibrated ensemble's predictions."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+
+from dre_jax import terminal
+from dre_jax.config.fields import flatten, updated
+from dre_jax.errors import UserError
+from dre_jax.files import PathLike
+from dre_jax.inference.ensemble import Ensemble
+from dre_jax.runs.folder import RunFolder
+from dre_jax.runs.outputs import score
+from dre_jax.runs.plan import Teacher, make_plan
+from dre_jax.runs.train import carry_out
+
+# The student keeps as many weights as all its teachers together.
+_STUDENT = {
+    "method.name": "edge_popup",
+    "method.members": 1,
+    "train.label_smoothing": 0,
+    "eval.after_training": False,
+}
+
+
+def distill(
+    run: PathLike,
+    workdir: PathLike | None = None,
+    *,
+    config: Mapping[str, Any] | None = None,
+    data: Any = None,
+    module: nn.Module | None = None,
+) -> Ensemble:
+    """Train one sparse network to give a finished run's probabilities on its training images.
+
+    Args:
+        run: The teacher's run folder.
+        workdir: The student's run folder, as in `fit`.
+        config: Fields to change. The rest is the teacher's, with one edge-popup member.
+        data: The teacher's data, if it came from memory or has moved.
+        module: The Flax module, if the teacher was trained on your own.
+    """
+    folder = RunFolder.finished(run)
+    if workdir is not None and Path(workdir).expanduser().resolve() == folder.path.resolve():
+        raise UserError("The student needs a folder of its own, not its teacher's.")
+    teacher, results = folder.read_model(module), folder.read_results()
+    plan = make_plan(updated(folder.read_config(), _STUDENT | flatten(config or {})), data, module)
+    if plan.fingerprints["data"] != folder.read_fingerprints()["data"]:
+        raise UserError(
+            "The student needs its teacher's data and splits, or it would be tested on images that "
+            "the teacher learnt. Leave the seed and the data as they are."
+        )
+
+    def targets() -> Any:
+        logits = score(teacher, plan.trainer.data.train, "Teacher").logits
+        return teacher.calibrator.predict_proba(logits).astype("float32")
+
+    terminal.say(f"Teacher: {teacher!r}")
+    figures = {"run": str(run), "ensemble": results["test"]["ensemble"], "cost": results["cost"]}
+    plan = dataclasses.replace(
+        plan,
+        trainer=dataclasses.replace(plan.trainer, soft_targets=targets),
+        teacher=Teacher(hashlib.sha256(folder.model.read_bytes()).hexdigest(), figures),
+    )
+    return carry_out(plan, workdir, data, module)

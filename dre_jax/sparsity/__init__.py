@@ -1,1 +1,0 @@
-"""Sparsity as a function on a parameter tree: masks, density per layer, counts."""

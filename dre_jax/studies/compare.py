@@ -1,0 +1,92 @@
+"""Running a study and writing its table and page."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+
+import jax
+
+from dre_jax import terminal
+from dre_jax.config.schema import Config
+from dre_jax.config.study import Row, Study
+from dre_jax.errors import TrainingError, UserError, abbreviated
+from dre_jax.files import make_writable
+from dre_jax.report.study_page import RowPlots, row_plots, write_study
+from dre_jax.report.study_table import Summary, summarise
+from dre_jax.studies import multi_view
+from dre_jax.studies.rows import check_row, draws
+from dre_jax.studies.runs import (
+    Run,
+    complete,
+    distinct_runs,
+    dry_plan,
+    is_complete,
+    show_plan,
+)
+
+
+def compare(study: Study, workdir: Path, index: int | None = None, plan_only: bool = False) -> None:
+    if study.multi_view:
+        multi_view.run_study(study, workdir, plan_only)
+        return
+    runs = distinct_runs(study, workdir)
+    listed = list(runs.values())
+    if index is not None and not 0 <= index < len(listed):
+        raise UserError(f"--index is {index}, but the study has the runs 0 to {len(listed) - 1}.")
+    check(study, runs)
+    if plan_only:
+        show_plan(study, listed)
+        return
+    make_writable(workdir)
+    if index is not None:
+        complete(study, listed[index])
+        return
+
+    failed = []
+    for number, run in enumerate(listed):
+        if is_complete(study, run):
+            continue
+        terminal.say(f"\nRun {number} ({number + 1} of {len(listed)}): {run.title}")
+        try:
+            complete(study, run)
+        except Exception as error:  # Whatever ends one run, the others may still work.
+            terminal.say(f"Run {number} failed: {error}")
+            failed.append(f"{number} ({run.title})")
+        jax.clear_caches()
+    _tabulate(study, runs, workdir)
+    if failed:
+        raise TrainingError(
+            f"These runs failed and are left out of the table: {abbreviated(failed)}."
+        )
+
+
+def check(study: Study, runs: Mapping[Config, Run]) -> None:
+    """Build every config and trace every model, so that no mistake waits for its turn."""
+    plans = {config: dry_plan(run) for config, run in runs.items() if config.seed == study.seeds[0]}
+    for row in study.rows:
+        check_row(row, [plans[config] for config in _seeded(row, study.seeds[0])])
+
+
+def _seeded(row: Row, seed: int) -> list[Config]:
+    return [dataclasses.replace(config, seed=seed) for config in row.configs]
+
+
+def _tabulate(study: Study, runs: Mapping[Config, Run], workdir: Path) -> None:
+    summaries: list[Summary] = []
+    plots: list[RowPlots] = []
+    warned: dict[str, dict[str, None]] = {}  # Each warning's rows, in order.
+    for row in study.rows:
+        by_seed = ([runs[config] for config in _seeded(row, seed)] for seed in study.seeds)
+        ready = [own for own in by_seed if all(is_complete(study, run) for run in own)]
+        samples: list[dict[str, float]] = []
+        for own in ready:
+            for draw in draws(study, row, own):
+                if not (samples or row.cell or row.point):
+                    shown = (draw.probs, draw.labels, draw.bins, draw.unknown_probs)
+                    plots.append(row_plots(row.name, *shown))
+                samples.append(draw.figures)
+                for warning in draw.warnings:
+                    warned.setdefault(warning, {})[row.name] = None
+        summaries.append(summarise(row, len(ready), samples))
+    notes = [f"In {abbreviated(list(rows))}: {warning}" for warning, rows in warned.items()]
+    write_study(study, workdir, summaries, plots, notes)

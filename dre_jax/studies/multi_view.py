@@ -1,0 +1,103 @@
+"""The multi-view model behind the DRE paper's theory, measured.
+
+Lemma 1 says that the robust loss aligns the filters better with a rare true feature, and Theorem 2
+that it then gives a spurious class less probability on single-view examples.
+"""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dre_jax import terminal
+from dre_jax.config.study import Row, Study
+from dre_jax.core.robust_loss import dro_cross_entropy
+from dre_jax.errors import unknown_name
+from dre_jax.files import make_writable
+from dre_jax.report.study_page import write_study
+from dre_jax.report.study_table import summarise
+
+_FEATURES = 3  # Of a class. Multi-view examples show the first two, single-view ones the last.
+
+
+class Model(NamedTuple):
+    lams: tuple[float, ...] = (float("inf"), 1.0)
+    classes: int = 4
+    patches: int = 4
+    dimensions: int = 32  # At least 3 for each class. The features are the first unit vectors.
+    filters: int = 4
+    single_view: float = 0.05
+    spurious: float = 0.3  # The strength of the next class's first feature in a patch.
+    noise: float = 0.1
+    examples: int = 1024
+    steps: int = 200
+    learning_rate: float = 0.02
+    stop_gradient: bool = False
+
+
+def sample(key: Array, model: Model, single_view: float) -> tuple[Array, Array]:
+    """Inputs (examples, patches, dimensions) and their labels."""
+    label_key, view_key, strength_key, spurious_key, noise_key = jax.random.split(key, 5)
+    shape = (model.examples, model.patches, 1)
+    labels = jax.random.randint(label_key, (model.examples, 1), 0, model.classes)
+    is_single = jax.random.bernoulli(view_key, single_view, (model.examples, 1))
+    shown = _FEATURES * labels + jnp.where(is_single, 2, jnp.arange(model.patches)[None] % 2)
+    borrowed = _FEATURES * ((labels + 1) % model.classes)
+    unit = functools.partial(jax.nn.one_hot, num_classes=model.dimensions)
+    inputs = (
+        jax.random.uniform(strength_key, shape, minval=0.5, maxval=1.5) * unit(shown)
+        + jax.random.uniform(spurious_key, shape, maxval=2 * model.spurious) * unit(borrowed)
+        + model.noise * jax.random.normal(noise_key, (*shape[:2], model.dimensions))
+    )
+    return inputs, labels[:, 0]
+
+
+def logits(filters: Array, inputs: Array) -> Array:
+    """F_c(x), the sum over class c's filters and the patches of ReLU(filter · patch)."""
+    return jax.nn.relu(jnp.einsum("cfd,npd->ncfp", filters, inputs)).sum(axis=(2, 3))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def measure(model: Model, lam: float, seed: int) -> dict[str, Array]:
+    """Train by gradient descent, and measure on new examples."""
+    start_key, train_key, test_key = jax.random.split(jax.random.key(seed), 3)
+    inputs, labels = sample(train_key, model, model.single_view)
+
+    def loss(filters: Array) -> Array:
+        found = logits(filters, inputs)
+        return dro_cross_entropy(found, labels, lam, stop_gradient=model.stop_gradient)
+
+    filters = 0.05 * jax.random.normal(start_key, (model.classes, model.filters, model.dimensions))
+    filters = jax.lax.fori_loop(
+        0, model.steps, lambda _, own: own - model.learning_rate * jax.grad(loss)(own), filters
+    )
+    classes, rows = jnp.arange(model.classes), jnp.arange(model.examples)
+    inputs, labels = sample(test_key, model, 1.0)
+    probs = jax.nn.softmax(logits(filters, inputs))
+    return {
+        "rare_alignment": filters[classes, :, _FEATURES * classes + 2].max(axis=1).mean(),
+        "spurious_probability": probs[rows, (labels + 1) % model.classes].mean(),
+        "single_view_accuracy": (probs.argmax(axis=1) == labels).mean(),
+    }
+
+
+def run_study(study: Study, workdir: Path, plan_only: bool) -> None:
+    for key in study.multi_view:
+        if key not in Model._fields:
+            raise unknown_name("setting of the multi-view model", key, Model._fields)
+    model = Model(**study.multi_view)
+    model = model._replace(lams=tuple(model.lams))
+    terminal.say(f"{len(model.lams)} values of lam, {len(study.seeds)} seeds: {model}")
+    if plan_only:
+        return
+    make_writable(workdir)
+    summaries = []
+    for lam in model.lams:
+        samples = [jax.tree.map(float, measure(model, lam, seed)) for seed in study.seeds]
+        row = Row(f"lam {lam:g}", (), point=("robust loss", float(np.divide(1, lam))))
+        summaries.append(summarise(row, len(samples), samples))
+    write_study(study, workdir, summaries, [])

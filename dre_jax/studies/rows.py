@@ -1,0 +1,111 @@
+"""A row's figures, from the logits that its runs saved."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dre_jax import metrics
+from dre_jax.calibration.calibrator import Recipe
+from dre_jax.config.study import Row, Study
+from dre_jax.errors import UserError
+from dre_jax.evaluation.figures import Figures, collected_warnings, fit_recipe, headline_figures
+from dre_jax.evaluation.predictions import Scored, read_predictions
+from dre_jax.pooling import softmax
+from dre_jax.runs.datasets import resolve_shift
+from dre_jax.runs.plan import Plan
+from dre_jax.studies.runs import Run, corrupted_logits, unknown_logits
+
+
+class Draw(NamedTuple):
+    figures: Figures
+    warnings: list[str]  # Of fitting the calibrator.
+    probs: np.ndarray
+    labels: np.ndarray
+    bins: int
+    unknown_probs: np.ndarray | None
+
+
+def check_row(row: Row, plans: Sequence[Plan]) -> None:
+    """Refuse, before anything is trained, a row that its runs cannot give."""
+    members, val = sum(plan.trainer.method.members for plan in plans), plans[0].trainer.data.val
+    recipe = _recipe(row, plans[0].recipe)
+    recipe.check()
+    last, available = max(row.members or [row.member or 0]), len(row.members) or members
+    if last >= members or (row.size or 0) > available:
+        raise UserError(f"Row {row.name!r} asks for more members than the {members} of its runs.")
+    if recipe.order != "pool" and (row.val_size or 1) > len(val or ()):
+        raise UserError(f"Row {row.name!r} needs a larger validation split: set data.val_size.")
+    if len({plan.trainer.config.data for plan in plans}) > 1:
+        raise UserError(f"Row {row.name!r} joins runs whose data fields differ.")
+
+
+def draws(study: Study, row: Row, runs: Sequence[Run]) -> Iterator[Draw]:
+    """The row's draws for one seed."""
+    config, results = runs[0].folder.read_config(), [run.folder.read_results() for run in runs]
+    if len({run.folder.read_fingerprints()["data"] for run in runs}) > 1:
+        raise UserError(f"Row {row.name!r} joins runs that were trained on different data.")
+    own = Recipe(str(config.eval.pooling), str(config.eval.order), config.eval.calibrator)
+    stored, bins = [read_predictions(run.folder.predictions) for run in runs], config.eval.bins
+    test = _joined([each.test for each in stored])
+    val = _joined([each.val for each in stored if each.val]) if stored[0].val else test
+    unknown = np.concatenate([unknown_logits(study, r) for r in runs]) if study.open_set else None
+    corrupted = _joined([corrupted_logits(study, run) for run in runs]) if study.corrupted else None
+    costs, random = (
+        np.concatenate(list(map(_member_costs, results))),
+        np.random.default_rng(config.seed),
+    )
+    is_whole_run = (
+        len(runs) == 1 and row.member is None and not (row.members or row.size or row.val_size)
+    )
+
+    for _ in range(row.draws):
+        members = np.sort(random.permutation(row.members or len(test.logits))[: row.size])
+        members = members if row.member is None else np.array([row.member])
+        held = random.permutation(len(val.labels))[: row.val_size]
+        with collected_warnings() as warned:
+            calibrator = fit_recipe(
+                _recipe(row, own), Scored(val.logits[members][:, held], val.labels[held])
+            )
+        log_probs = calibrator.log_probs(test.logits[members])
+        probs, unknown_probs = np.exp(log_probs), None
+        figures = headline_figures(log_probs, test.labels, bins) | {
+            "ece_if_calibrated": metrics.ece_if_calibrated(probs, bins=bins),
+            "confidence_gap": metrics.confidence_gap(probs, test.labels),
+            "disagreement": metrics.disagreement(softmax(test.logits[members])),
+        }
+        keys = ("parameters", "multiply_adds", "training_seconds")
+        figures |= dict(zip(keys, costs[members].sum(axis=0), strict=True))
+        if stored[0].val:
+            val_probs = calibrator.predict_proba(val.logits[members])
+            figures["val_nll"] = metrics.nll(val_probs, val.labels)
+        if corrupted:
+            damaged = calibrator.predict_proba(corrupted.logits[members])
+            figures["corrupted_accuracy"] = metrics.accuracy(damaged, corrupted.labels)
+            figures["corrupted_ece"] = metrics.ece(damaged, corrupted.labels, bins=bins)
+        if unknown is not None:
+            unknown_probs = calibrator.predict_proba(unknown[members])
+            figures["auroc"] = metrics.auroc(-probs.max(axis=-1), -unknown_probs.max(axis=-1))
+            figures["entropy_gap"] = metrics.median_entropy_gap(probs, unknown_probs)
+        if study.shift and is_whole_run and calibrator.recipe == own:
+            mean = results[0]["shift"][resolve_shift(study.shift)]["mean"]
+            figures |= {"shift_accuracy": mean["accuracy"], "shift_ece": mean["ece"]}
+        yield Draw(figures, warned, probs, test.labels, bins, unknown_probs)
+
+
+def _recipe(row: Row, own: Recipe) -> Recipe:
+    return Recipe._make(getattr(row, name) or getattr(own, name) for name in Recipe._fields)
+
+
+def _joined(parts: Sequence[Scored]) -> Scored:
+    return Scored(np.concatenate([part.logits for part in parts]), parts[0].labels)
+
+
+def _member_costs(results: Figures) -> np.ndarray:
+    """For each member: kept parameters, kept multiply-adds, and its share of the training time."""
+    layers = results["sparsity"]["layers"]
+    kept = np.array([layer["kept"] for layer in layers])
+    unmasked = results["cost"]["parameters"]["dense"] - sum(layer["weights"] for layer in layers)
+    uses = np.array([layer["multiply_adds"] // layer["weights"] for layer in layers])
+    seconds = np.full(kept.shape[1], results["training"]["seconds"] / kept.shape[1])
+    return np.column_stack([kept.sum(axis=0) + unmasked, uses @ kept, seconds])

@@ -1,0 +1,148 @@
+"""The distinct runs of a study: where they live, what they cost, and carrying one out."""
+
+import dataclasses
+import hashlib
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dre_jax import terminal
+from dre_jax.config.fields import differences
+from dre_jax.config.schema import Config
+from dre_jax.config.study import Study
+from dre_jax.data.named.catalogue import SOURCES, stand_in
+from dre_jax.data.shifts import mixed_corruptions
+from dre_jax.errors import UserError
+from dre_jax.evaluation.predictions import Scored
+from dre_jax.files import open_npz, write_npz
+from dre_jax.runs.datasets import resolve_shift
+from dre_jax.runs.evaluate import Evaluation, Options, record
+from dre_jax.runs.folder import RunFolder
+from dre_jax.runs.narration import training_multiply_adds
+from dre_jax.runs.outputs import score
+from dre_jax.runs.plan import Plan, make_plan
+from dre_jax.runs.train import carry_out
+
+
+class Run(NamedTuple):
+    title: str
+    config: Config
+    folder: RunFolder
+
+
+def distinct_runs(study: Study, workdir: Path) -> dict[Config, Run]:
+    """By config with its seed set, and seed by seed, so that a first table comes early."""
+    runs: dict[Config, Run] = {}
+    for seed in study.seeds:
+        for row in study.rows:
+            for number, config in enumerate(row.configs, 1):
+                part = f" (part {number})" if len(row.configs) > 1 else ""
+                seeded = dataclasses.replace(config, seed=seed)
+                folder = RunFolder(workdir / "runs" / _folder_name(config) / f"seed_{seed}")
+                runs.setdefault(seeded, Run(f"{row.name}{part}, seed {seed}", seeded, folder))
+    return runs
+
+
+def dry_plan(run: Run) -> Plan:
+    """The run's plan, with blank images in place of a named set so that nothing is downloaded."""
+    data = run.config.data
+    try:
+        return make_plan(run.config, stand_in(data) if data.name in SOURCES else None)
+    except UserError as error:
+        raise UserError(f"{run.title}: {error}") from None
+
+
+def show_plan(study: Study, runs: list[Run]) -> None:
+    rows, total = [], 0
+    for index, run in enumerate(runs):
+        trainer = (plan := dry_plan(run)).trainer
+        work, is_done = training_multiply_adds(plan), is_complete(study, run)
+        total += 0 if is_done else work
+        model = f"{trainer.method.members} x {trainer.config.model.name}"
+        cells = [model, str(trainer.epochs), f"{2 * work:.1e}", "done" if is_done else "to do"]
+        rows.append([f"{index}. {run.title}", *cells])
+    terminal.show_table(("Run", "Model", "Epochs", "FLOP", ""), rows)
+    terminal.say(
+        f"{len(runs)} runs (--index 0 to {len(runs) - 1}) for {len(study.rows)} rows; "
+        f"{2 * total:.1e} floating-point operations of training remain."
+    )
+
+
+def is_complete(study: Study, run: Run) -> bool:
+    lacks = (_lacks_shift, _lacks_unknown, _lacks_corrupted)
+    return run.folder.is_finished() and not any(each(study, run) for each in lacks)
+
+
+def complete(study: Study, run: Run) -> None:
+    if not run.folder.is_finished():
+        carry_out(make_plan(run.config), run.folder.path)
+    if _lacks_shift(study, run):
+        record(_evaluation(run, Options(shift=study.shift)))
+    if _lacks_unknown(study, run):
+        evaluation = _evaluation(run, Options(open_set_classes=study.open_set_classes))
+        unknown = evaluation.unknown(study.open_set)
+        logits = score(evaluation.ensemble, unknown, "Unknown classes").logits
+        write_npz(_unknown_path(study, run), {"format_version": 1, "logits": logits})
+    if _lacks_corrupted(study, run):
+        evaluation = _evaluation(run, Options(test_size=study.corrupted))
+        corrupted = mixed_corruptions(evaluation.test_split, run.config.seed)
+        scored = score(evaluation.ensemble, corrupted, "Corrupted images")
+        write_npz(_corrupted_path(study, run), {"format_version": 1, **scored._asdict()})
+
+
+def unknown_logits(study: Study, run: Run) -> np.ndarray:
+    with open_npz(_unknown_path(study, run)) as arrays:
+        return arrays["logits"]
+
+
+def corrupted_logits(study: Study, run: Run) -> Scored:
+    with open_npz(_corrupted_path(study, run)) as arrays:
+        return Scored(arrays["logits"], arrays["labels"])
+
+
+def _evaluation(run: Run, options: Options) -> Evaluation:
+    # Where the data lives may have changed since the run was trained.
+    stored = run.folder.read_config()
+    config = dataclasses.replace(
+        stored, data=dataclasses.replace(stored.data, dir=run.config.data.dir)
+    )
+    return Evaluation(run.folder, run.folder.read_model(), config, options)
+
+
+def _lacks_shift(study: Study, run: Run) -> bool:
+    return bool(study.shift) and resolve_shift(study.shift) not in run.folder.read_results().get(
+        "shift", {}
+    )
+
+
+def _lacks_unknown(study: Study, run: Run) -> bool:
+    return bool(study.open_set) and not _unknown_path(study, run).exists()
+
+
+def _lacks_corrupted(study: Study, run: Run) -> bool:
+    return bool(study.corrupted) and not _corrupted_path(study, run).exists()
+
+
+def _corrupted_path(study: Study, run: Run) -> Path:
+    return run.folder.path / f"corrupted_{study.corrupted}.npz"
+
+
+def _unknown_path(study: Study, run: Run) -> Path:
+    return (
+        run.folder.path / f"unknown_{_digest((study.open_set, tuple(study.open_set_classes)))}.npz"
+    )
+
+
+def _folder_name(config: Config) -> str:
+    # Only fields off their default count, so a field added later renames nothing.
+    changed = sorted((name, new) for name, (_, new) in differences(Config(), config).items())
+    readable = re.sub(
+        r"\W+", "_", f"{Path(config.data.name).stem}_{config.method.name}", flags=re.ASCII
+    )
+    return f"{readable}_{_digest((config.data.name, changed))}"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:8]
