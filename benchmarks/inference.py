@@ -18,13 +18,14 @@ import onnxruntime
 from benchmarks.measure import seconds
 from dre_jax import xla
 from dre_jax.calibration import Calibrator
+from dre_jax.config.fields import values_of
 from dre_jax.config.loading import read_config
 from dre_jax.data.dataset import Dataset, Split
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.model_file import serialise
 from dre_jax.inference.onnx.ensemble_graph import to_onnx
 from dre_jax.runs.plan import make_plan
-from dre_jax.training.state import initial_state
+from dre_jax.runs.resolve import requested_config
 
 IMAGES = np.random.default_rng(0).integers(256, size=(32, 32, 32, 3), dtype=np.uint8)
 
@@ -35,10 +36,11 @@ def untrained(model, members, density):
     config = read_config(
         "cifar10", settings | {"method.members": members, "method.density": density}
     )
-    plan = make_plan(config, Dataset(tuple("0123456789"), split, None, split))
+    plan = make_plan(
+        requested_config(values_of(config)), Dataset(tuple("0123456789"), split, None, split)
+    )
     trainer = plan.trainer
-    state = initial_state(trainer.config, trainer.network, trainer.method)
-    variables = jax.device_get(trainer.final_variables(state))
+    variables = trainer.final_variables(trainer.initial_state())
     calibrator = Calibrator(plan.recipe, members, 10)
     return Ensemble(trainer.network, plan.backbone, variables, trainer.data.class_names, calibrator)
 

@@ -3,11 +3,12 @@
 import jax
 import numpy as np
 
+from dre_jax.config.fields import values_of
 from dre_jax.config.loading import read_config
 from dre_jax.data.dataset import Dataset, Split
-from dre_jax.methods.interface import Clock
 from dre_jax.runs.plan import make_plan
-from dre_jax.training.state import chunk_slots, initial_state, take
+from dre_jax.runs.resolve import requested_config
+from dre_jax.training.chunks import Chunks
 
 DENSITY = 0.05
 
@@ -20,32 +21,30 @@ def setup(model, batch_size, settings=()):
     config = read_config(
         "cifar10", fields | {"augment.pad": 0, "augment.flip": False, **dict(settings)}
     )
-    trainer = make_plan(config, Dataset(tuple("0123456789"), split, None, split)).trainer
-    return trainer, initial_state(trainer.config, trainer.network, trainer.method)
+    data = Dataset(tuple("0123456789"), split, None, split)
+    trainer = make_plan(requested_config(values_of(config)), data).trainer
+    return trainer, trainer.initial_state()
 
 
 class Ours:
     def __init__(self, trainer, state):
-        self.trainer, layout = trainer, trainer.layout
-        size = trainer.member_chunk(state) * layout.member_devices
-        self.slots = chunk_slots(range(trainer.method.members), size)
-        self.shared = layout.replicate(state.shared)
-        self.chunks = [layout.spread_members(take(state.members, own)) for own in self.slots]
+        self.trainer = trainer
+        size = trainer.member_chunk(state) * trainer.mesh.member_devices
+        self.chunks = Chunks(state, trainer.mesh, size)
 
     def arguments(self, index, steps=1):
-        clock = Clock(
-            *np.int32([0, 0]), *np.float32([0, 0, self.trainer.config.train.learning_rate])
-        )
-        rows = np.arange(self.trainer.batch_size, dtype=np.int32)
+        clock = self.trainer.timetable.clock(0)
+        rows = np.arange(self.trainer.timetable.batch_size, dtype=np.int32)
         if steps > 1:
             clock, rows = jax.tree.map(lambda each: np.stack([each] * steps), (clock, rows))
-        batch = next(self.trainer.feeder([np.stack([rows] * len(self.slots[index]))]))
-        return self.shared, self.chunks[index], batch, clock
+        batch = next(self.trainer.feeder([np.stack([rows] * len(self.chunks.slots[index]))]))
+        return self.chunks.frozen, self.chunks.members[index], batch, clock
 
     def train(self, steps=1):
         """Take ``steps`` steps in one dispatch, and return the members' last losses."""
-        outputs = [self.trainer.step(*self.arguments(at, steps)) for at in range(len(self.slots))]
-        self.chunks = [chunk for chunk, _ in jax.block_until_ready(outputs)]
+        places = range(len(self.chunks.slots))
+        outputs = [self.trainer.step(*self.arguments(at, steps)) for at in places]
+        self.chunks.members = [chunk for chunk, _ in jax.block_until_ready(outputs)]
         return np.concatenate([logged["loss"] for _, logged in outputs])
 
     def compiled(self):

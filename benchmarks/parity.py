@@ -30,7 +30,7 @@ def first_step_errors(trainer, start, **tuning):
     ours = Ours(trainer, start)
     theirs = Baseline(config, start, "cpu" if xla.on_cpu() else "cuda", **tuning)
     loss_error = np.abs(ours.train() / theirs.train(split.images(), split.labels) - 1).max()
-    velocity = jax.tree.map(lambda *x: np.concatenate(x), *(own.velocity for own in ours.chunks))
+    velocity = jax.device_get(ours.chunks.snapshot(1).members.optimizer_state["momentum"].trace)
     errors = []
     for slot, member in enumerate(theirs.members):
         difference = size = 0.0

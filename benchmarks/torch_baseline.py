@@ -116,7 +116,7 @@ class Baseline:
             for values in (config.data.mean, config.data.std)
         )
         weights = {
-            path: self._placed(to_torch_layout(array)) for path, array in state.shared.items()
+            path: self._placed(to_torch_layout(array)) for path, array in state.frozen.items()
         }
         self.members = [
             Member(

@@ -13,11 +13,15 @@ from dre_jax.errors import DreWarning, TrainingError, UserError
 if TYPE_CHECKING:
     from dre_jax import calibration, metrics, pooling
     from dre_jax.config.loading import get_config
+    from dre_jax.core.algorithm import Losses
+    from dre_jax.core.masking import masked_ensemble
     from dre_jax.inference.ensemble import Ensemble
     from dre_jax.inference.onnx.export import export_onnx
+    from dre_jax.models.adapters import SharedTrunk, as_module
     from dre_jax.report import plots
     from dre_jax.runs.distill import distill
     from dre_jax.runs.evaluate import evaluate
+    from dre_jax.runs.finish import finish
     from dre_jax.runs.load import load
     from dre_jax.runs.train import fit
 
@@ -25,8 +29,11 @@ __version__ = "0.1.0"
 __all__ = [
     "DreWarning",
     "Ensemble",
+    "Losses",
+    "SharedTrunk",
     "TrainingError",
     "UserError",
+    "as_module",
     "calibration",
     "distill",
     "dro_cross_entropy",
@@ -34,9 +41,11 @@ __all__ = [
     "dro_weights",
     "evaluate",
     "export_onnx",
+    "finish",
     "fit",
     "get_config",
     "load",
+    "masked_ensemble",
     "metrics",
     "plots",
     "pooling",
@@ -51,6 +60,11 @@ _LAZY_MODULES = {
 }
 _LAZY_NAMES = {
     "Ensemble": "inference.ensemble",
+    "SharedTrunk": "models.adapters",
+    "as_module": "models.adapters",
+    "finish": "runs.finish",
+    "Losses": "core.algorithm",
+    "masked_ensemble": "core.masking",
     "distill": "runs.distill",
     "export_onnx": "inference.onnx.export",
     "evaluate": "runs.evaluate",

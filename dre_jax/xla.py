@@ -18,6 +18,10 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def device_name() -> str:
+    return jax.local_devices()[0].device_kind
+
+
 def cores() -> int:
     """How many CPU cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -27,15 +31,13 @@ def is_out_of_memory(error: Exception) -> bool:
     return any(words in str(error) for words in ("RESOURCE_EXHAUSTED", "Out of memory"))
 
 
-def tuned_jit(function: Callable[..., Any], **jit_arguments: Any) -> Any:
+def tuned_jit(function: Callable[..., Any], for_cpu: bool, **jit_arguments: Any) -> Any:
     """`jax.jit` with our settings, which affect this function alone."""
-    return jax.jit(function, compiler_options=_compiler_options(), **jit_arguments)
+    return jax.jit(function, compiler_options=_cpu_options() if for_cpu else None, **jit_arguments)
 
 
 @functools.cache
-def _compiler_options() -> dict[str, Any] | None:
-    if not on_cpu():
-        return None
+def _cpu_options() -> dict[str, Any] | None:
     try:
         jax.jit(lambda: 0, compiler_options=_CPU_OPTIONS).lower().compile()
     except jax.errors.JaxRuntimeError:  # The option is experimental, so a JAX may lack it.

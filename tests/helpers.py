@@ -1,3 +1,4 @@
+import dataclasses
 import subprocess
 import sys
 from pathlib import Path
@@ -7,11 +8,14 @@ import jax
 import numpy as np
 from PIL import Image
 
+from dre_jax.config.fields import values_of
 from dre_jax.config.loading import read_config
 from dre_jax.data.dataset import Dataset, Split
 from dre_jax.main import main
+from dre_jax.runs.own_code import OwnCode
 from dre_jax.runs.plan import make_plan
-from dre_jax.training.state import initial_state
+from dre_jax.runs.resolve import requested_config
+from dre_jax.training.loop import Hooks, train
 
 STORED = Path(__file__).parent / "stored"
 TINY = {
@@ -22,7 +26,6 @@ TINY = {
     "augment.pad": 1,
     "model.width": 4,
     "method.density": 1.0,
-    "method.lam_schedule": "cosine",
     "train.epochs": 4,
     "train.batch_size": 32,
 }
@@ -67,13 +70,33 @@ def noise(examples, classes=3, side=4):
     return Dataset(tuple(map(str, range(classes))), split, None, split)
 
 
-def trainer(settings=(), *, data=None, module=Perceptron()):  # noqa: B008
+def plan(config=None, data=None, **own_code):
+    """Without the default recipe."""
+    return make_plan(requested_config(values_of(read_config(config))), data, OwnCode(**own_code))
+
+
+def trainer(settings=(), *, data=None, module=Perceptron(), **own_code):  # noqa: B008
     defaults = {"data.val_size": 0, "train.epochs": 2, "train.batch_size": 8}
-    return make_plan(read_config(defaults | dict(settings)), data or noise(16), module).trainer
+    return plan(defaults | dict(settings), data or noise(16), module=module, **own_code).trainer
 
 
-def start(own):
-    return initial_state(own.config, own.network, own.method)
+def trained(own, **hooks):
+    return train(own, own.initial_state(), Hooks(**hooks))
+
+
+def by_step(saved):
+    """A hook that keeps each checkpoint in the dictionary."""
+    return lambda state: saved.__setitem__(int(state.step), jax.device_get(state))
+
+
+def with_rule(own, **changes):
+    changed = dataclasses.replace(own)
+    changed.__dict__["method"] = own.method._replace(rule=own.method.rule._replace(**changes))
+    return changed
+
+
+def velocity(members):
+    return members.optimizer_state["momentum"].trace
 
 
 def assert_trees_equal(first, second):

@@ -65,25 +65,3 @@ def test_broken_config_files(tmp_path, source, cause):
 @pytest.mark.parametrize("name", presets())
 def test_presets_survive_a_round_trip(name):
     assert read_config(dre_jax.get_config(name)) == read_config(name)
-
-
-@pytest.mark.parametrize(
-    ("name", "model", "lam", "weights"),
-    [
-        ("cifar10", "resnet50", 10, "signed_constant"),
-        ("cifar100", "resnet101", 50, "kaiming_normal"),
-    ],
-)
-def test_paper_presets_are_the_papers_recipe(name, model, lam, weights):
-    config = read_config(name)
-    method, train = config.method, config.train
-    assert (config.model.name, method.lams, method.weights) == (
-        model,
-        (math.inf, lam, 500),
-        weights,
-    )
-    assert (method.density, method.allocation, method.lam_schedule) == (0.09, "uniform", "cosine")
-    assert (method.same_scores, method.stop_gradient, method.score_scale) == (True, False, 1)
-    assert (train.epochs, train.batch_size, train.learning_rate) == (200, 128, 0.1)
-    assert (train.schedule, train.momentum, train.weight_decay) == ("cosine_by_epoch", 0.9, 1e-4)
-    assert (config.data.val_size, config.eval.bins, config.method.name) == (0, 10, "dre")

@@ -20,6 +20,16 @@ assert not xla_bridge.backends_are_initialized()
 """)
 
 
+def test_the_functional_ensemble_loads_only_jax_and_optax():
+    python("""
+import sys, jax, optax
+before = {name.partition(".")[0] for name in sys.modules}
+from dre_jax import masked_ensemble
+added = {name.partition(".")[0] for name in sys.modules} - before - sys.stdlib_module_names
+assert added == {"dre_jax"}, added
+""")
+
+
 def test_no_module_shares_a_name_with_a_public_function():
     for package in (dre_jax, dre_jax.metrics, dre_jax.calibration):
         modules = {module.name for module in pkgutil.iter_modules(package.__path__)}

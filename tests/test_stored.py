@@ -29,7 +29,7 @@ def test_a_version_1_run_is_evaluated_and_resumed(tmp_path):
     assert_allclose(again["ensemble"]["nll"], stored["ensemble"]["nll"], rtol=1e-6)
     for name in ("results.json", "model.safetensors", "predictions.npz"):
         (run / name).unlink()
-    assert checkpoints.restore(run / "checkpoints")[0] == 16
+    assert checkpoints.read(run / "checkpoints")["step"] == 16
     resumed = dre_jax.fit(run / "config.json", run).results["test"]
     assert_allclose(resumed["ensemble"]["nll"], stored["ensemble"]["nll"], rtol=1e-3)
 
@@ -40,3 +40,24 @@ def test_a_version_1_calibrator():
     stored = np.load(RUN / "predictions.npz")
     probs = calibrator.predict_proba(stored["logits"])
     assert_allclose(dre_jax.metrics.brier(probs, stored["labels"]), expected["brier"], rtol=1e-5)
+
+
+def test_a_version_1_run_that_stopped_in_mid_epoch_ends_as_it_would_have(tmp_path, capsys):
+    run = shutil.copytree(STORED / "half_run_v1", tmp_path / "run")
+    sizes = {"data.train_size": 128, "data.val_size": 40, "data.test_size": 40, "model.width": 2}
+    rest = {"train.epochs": 3, "train.batch_size": 32, "method.members": 2, "method.density": 1.0}
+    dre_jax.fit(sizes | rest, run)
+    assert "Resuming after step 6 of 12" in capsys.readouterr().out
+    expected = np.load(STORED / "half_run_v1_outcome.npz")["logits"]
+    assert_allclose(np.load(run / "predictions.npz")["logits"], expected, atol=1e-3)
+    assert len((run / "metrics.jsonl").read_text().splitlines()) == 3
+
+
+def test_a_version_1_run_is_calibrated_anew_and_started_from(tmp_path):
+    run = shutil.copytree(RUN, tmp_path / "run")
+    config = dre_jax.get_config(run / "config.json")
+    config.eval.calibrator = "ets"
+    assert dre_jax.fit(config, run).calibrator.recipe.calibrator == "ets"
+    config.train.start_from, config.train.epochs = str(run), 1
+    dre_jax.fit(config, tmp_path / "next")
+    assert len(np.load(tmp_path / "next/learnt.npz")["inherited"]) == 256

@@ -4,11 +4,12 @@ import argparse
 from typing import NoReturn
 
 import dre_jax
-from dre_jax.cli import calibrate, compare, distill, evaluate, export, predict, train
+from dre_jax.cli import calibrate, compare, distill, evaluate, export, finish, predict, train
 from dre_jax.errors import UserError, unknown_name
 
 _COMMANDS = {
     "train": train,
+    "finish": finish,
     "evaluate": evaluate,
     "calibrate": calibrate,
     "predict": predict,

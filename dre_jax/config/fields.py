@@ -5,13 +5,15 @@ import numbers
 import os
 import re
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
 
 from dre_jax.config.schema import Config
 from dre_jax.errors import UserError, unknown_name
+
+AnyConfig = typing.TypeVar("AnyConfig", bound=Config)
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
@@ -26,6 +28,7 @@ def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Fie
 
 
 FIELDS = dict(_walk(Config))
+STAGES = ("training", "calibration", "evaluation")
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -39,7 +42,7 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def updated(config: Config, values: Mapping[str, Any]) -> Config:
+def updated(config: AnyConfig, values: Mapping[str, Any]) -> AnyConfig:
     """``config`` with the named fields set. Values may be text, as on the command line."""
     for name, value in values.items():
         if name not in FIELDS:
@@ -52,19 +55,19 @@ def updated(config: Config, values: Mapping[str, Any]) -> Config:
     return config
 
 
-def with_defaults(config: Config, values: Mapping[str, Any]) -> Config:
-    """``config`` with those of the named fields set that are still None."""
-    current = flatten(dataclasses.asdict(config))
-    return updated(config, {name: value for name, value in values.items() if current[name] is None})
+def values_of(config: Config) -> dict[str, Any]:
+    return flatten(dataclasses.asdict(config))
 
 
-def differences(first: Config, second: Config) -> dict[str, tuple[Any, Any]]:
-    """The fields that define a run's result and differ."""
-    old, new = flatten(dataclasses.asdict(first)), flatten(dataclasses.asdict(second))
+def differences(
+    first: Config, second: Config, stages: Collection[str] = STAGES
+) -> dict[str, tuple[Any, Any]]:
+    """The fields of those stages that differ."""
+    old, new = values_of(first), values_of(second)
     return {
         name: (old[name], new[name])
         for name, field in FIELDS.items()
-        if field.metadata["defines_result"] and old[name] != new[name]
+        if field.metadata["stage"] in stages and old[name] != new[name]
     }
 
 
@@ -86,6 +89,8 @@ def checked(name: str, value: Any) -> Any:
 
 
 def _convert(name: str, value: Any, kinds: list[Any]) -> Any:
+    if typing.get_origin(kinds[-1]) is Literal and isinstance(value, str) and value.isalpha():
+        kinds = kinds[-1:]
     if typing.get_origin(kinds[0]) is Literal:
         if not isinstance(value, str) or value not in typing.get_args(kinds[0]):
             raise unknown_name(name, value, typing.get_args(kinds[0]))

@@ -16,7 +16,7 @@ from dre_jax.config.schema import Config
 from dre_jax.errors import UserError, unknown_name
 from dre_jax.files import PathLike, read_json
 
-CONFIG_FILE_VERSION = 1
+CONFIG_FILE_VERSION = 2
 
 ConfigLike: TypeAlias = ConfigDict | Mapping[str, Any] | PathLike | None
 

@@ -1,6 +1,6 @@
 """Every config field, with its default and range. docs/config.md says what each means.
 
-``None`` leaves the choice to the run, which makes it from the data. A field added later must
+The fields that `resolved` lists may be left open, as None. A field added later must
 default to the behaviour from before it, because stored runs lack it.
 """
 
@@ -32,17 +32,16 @@ SIZE = Range(
 SIZE_OR_ZERO = Range(lambda value: value == 0 or SIZE.holds(value), SIZE.description)
 
 
-def setting(default: Any, within: Range | None = None, *, defines_result: bool = True) -> Any:
-    """A field. One that does not define the result may change when a run is resumed."""
-    metadata = {"within": within, "defines_result": defines_result}
-    return dataclasses.field(default=default, metadata=metadata)
+def setting(default: Any, within: Range | None = None, *, stage: str | None = "training") -> Any:
+    """A field, and the first stage of a run whose result depends on it, if any does."""
+    return dataclasses.field(default=default, metadata={"within": within, "stage": stage})
 
 
 @dataclass(frozen=True)
 class DataConfig:
     # The data's fingerprint stands in for its name and place.
-    name: str = setting("digits", defines_result=False)
-    dir: str | None = setting(None, defines_result=False)
+    name: str = setting("digits", stage=None)
+    dir: str | None = setting(None, stage=None)
     train_size: int | float | None = setting(None, SIZE)
     val_size: int | float | None = setting(None, SIZE_OR_ZERO)
     test_size: int | float | None = setting(None, SIZE)
@@ -53,7 +52,8 @@ class DataConfig:
     classes: int | None = setting(None, Range(lambda value: value >= 2, "2 or more"))
     imbalance: float = setting(1.0, Range(lambda value: 1 <= value < math.inf, "1 or more"))
     label_noise: float = setting(0.0, BELOW_ONE)
-    skip_unreadable: bool = setting(False, defines_result=False)
+    example_weights: str | None = setting(None)
+    skip_unreadable: bool = setting(False, stage=None)
 
 
 @dataclass(frozen=True)
@@ -98,35 +98,45 @@ class MethodConfig:
 class TrainConfig:
     epochs: int | None = setting(None, POSITIVE)
     batch_size: int | None = setting(None, POSITIVE)
+    epoch_steps: int | None = setting(None, POSITIVE)
+    minutes: float | None = setting(None, POSITIVE)
+    start_from: str | None = setting(None)
+    optimizer: Literal["sgd", "adamw"] = setting("sgd")
     learning_rate: float = setting(0.1, POSITIVE)
     schedule: Literal["cosine", "cosine_by_epoch", "one_cycle", "constant"] = setting("cosine")
     momentum: float = setting(0.9, BELOW_ONE)
     nesterov: bool = setting(False)
     weight_decay: float = setting(5e-4, NOT_NEGATIVE)
     label_smoothing: float = setting(0.0, BELOW_ONE)
+    class_weights: tuple[float, ...] | Literal["balanced"] | None = setting(None)
     recompute_batch_norm: bool = setting(False)
     precision: Literal["auto", "float32", "bfloat16"] = setting("auto")
-    member_chunk: int | None = setting(None, POSITIVE, defines_result=False)
-    steps_per_dispatch: int | None = setting(None, POSITIVE, defines_result=False)
-    cpu_kernels: bool = setting(True, defines_result=False)
-    checkpoint_every: int = setting(1, POSITIVE, defines_result=False)
-    validate_every: int = setting(1, NOT_NEGATIVE, defines_result=False)
-    tensorboard: bool = setting(False, defines_result=False)
+    member_chunk: int | None = setting(None, POSITIVE, stage=None)
+    steps_per_dispatch: int | None = setting(None, POSITIVE, stage=None)
+    cpu_kernels: bool = setting(True, stage=None)
+    checkpoint_minutes: float = setting(1.0, POSITIVE, stage=None)
+    checkpoint_every: int = setting(0, NOT_NEGATIVE, stage=None)
+    validate_every: int = setting(1, NOT_NEGATIVE, stage=None)
+    tensorboard: bool = setting(False, stage=None)
 
 
 @dataclass(frozen=True)
 class EvalConfig:
-    bins: int = setting(15, BINS)
-    pooling: Literal["logit_mean", "prob_mean", "median", "trimmed_mean"] | None = setting(None)
-    order: Literal["pool", "calibrate_then_pool", "joint", "pool_then_calibrate"] | None = setting(
-        None
+    bins: int = setting(15, BINS, stage="evaluation")
+    pooling: Literal["logit_mean", "prob_mean", "median", "trimmed_mean"] | None = setting(
+        None, stage="calibration"
     )
-    calibrator: Literal["ts", "shrunk_ts", "ets", "irova", "irova_ts"] = setting("ts")
-    coverage: float = setting(0.9, SHARE)
-    shift: str | None = setting(None, defines_result=False)
-    open_set: str | None = setting(None, defines_result=False)
-    open_set_share: float | None = setting(None, POSITIVE, defines_result=False)
-    after_training: bool = setting(False, defines_result=False)
+    order: Literal["pool", "calibrate_then_pool", "joint", "pool_then_calibrate"] | None = setting(
+        None, stage="calibration"
+    )
+    calibrator: Literal["ts", "shrunk_ts", "ets", "irova", "irova_ts"] = setting(
+        "ts", stage="calibration"
+    )
+    coverage: float = setting(0.9, SHARE, stage="calibration")
+    shift: str | None = setting(None, stage=None)
+    open_set: str | None = setting(None, stage=None)
+    open_set_share: float | None = setting(None, POSITIVE, stage=None)
+    after_training: bool = setting(False, stage=None)
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ def dro_loss(
     lam: ArrayLike,
     *,
     where: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
     stop_gradient: bool = False,
 ) -> Array:
     """The robust loss ``L = sum(q * losses)`` with ``q = softmax(losses / lam)``.
@@ -47,6 +48,8 @@ def dro_loss(
         lam: As in `dro_weights`. ``inf`` gives the mean and ``0`` the maximum.
         where: Booleans that broadcast to ``losses``. Examples marked false affect neither the
             value nor the gradient, even when they are NaN. With none left the loss is 0.
+        weights: How much each example counts, 0 or more: ``q`` is then proportional to
+            ``weights * exp(losses / lam)``, so a weight of 2 is the example given twice.
         stop_gradient: Hold ``q`` fixed, so that example n's gradient is ``q[n]``. Otherwise it is
             ``q[n] * (1 + (losses[n] - L) / lam)``, as in the DRE authors' code.
 
@@ -56,12 +59,19 @@ def dro_loss(
     >>> round(float(dro_loss(jnp.array([0.0, 1.0, 2.0]), 1.0)), 4)
     1.5752
     """
+    if weights is not None:
+        if jnp.shape(weights)[-1:] != jnp.shape(losses)[-1:]:
+            raise ValueError(
+                f"weights has shape {jnp.shape(weights)}, but the losses have {jnp.shape(losses)}"
+            )
+        weights = jnp.broadcast_to(weights, jnp.shape(losses))
+        where = _counted(where, weights.shape) & (weights > 0)
     maximum, gaps, counted = _gaps_to_maximum(losses, where)
-    weights = _weights(gaps, counted, lam)
+    q = _weights(gaps, counted, lam, 1.0 if weights is None else weights)
     if stop_gradient:
-        weights = jax.lax.stop_gradient(weights)
+        q = jax.lax.stop_gradient(q)
     # Summing gaps, not losses, keeps the gradient exact on tied losses at small λ.
-    above = jnp.sum(weights * jnp.broadcast_to(gaps, weights.shape), axis=-1)
+    above = jnp.sum(q * jnp.broadcast_to(gaps, q.shape), axis=-1)
     return jnp.broadcast_to(maximum, above.shape) + above
 
 
@@ -140,7 +150,7 @@ def _gaps_to_maximum(losses: ArrayLike, where: ArrayLike | None) -> tuple[Array,
     return maximum, jnp.where(counted, losses - maximum[..., None], 0.0), counted
 
 
-def _weights(gaps: Array, counted: Array, lam: ArrayLike) -> Array:
+def _weights(gaps: Array, counted: Array, lam: ArrayLike, prior: ArrayLike = 1.0) -> Array:
     if isinstance(lam, numbers.Real | np.ndarray) and not np.all(np.asarray(lam) >= 0):
         raise ValueError(f"lam must be 0 or more (inf gives the mean), got {lam}")
     lam = jnp.maximum(jnp.asarray(lam, dtype=gaps.dtype), _SMALLEST_LAM)
@@ -150,6 +160,8 @@ def _weights(gaps: Array, counted: Array, lam: ArrayLike) -> Array:
         raise ValueError(
             f"lam has shape {jnp.shape(lam)}; it must be a scalar or have shape {gaps.shape[:-1]}"
         ) from None
-    unnormalised = jnp.where(counted, jnp.exp(gaps / lam), 0.0)
+    unnormalised = jnp.where(
+        counted, jnp.broadcast_to(prior, gaps.shape) * jnp.exp(gaps / lam), 0.0
+    )
     total = unnormalised.sum(axis=-1, keepdims=True)
     return unnormalised / jnp.where(total > 0, total, 1.0)

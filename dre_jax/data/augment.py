@@ -1,6 +1,7 @@
 """Random changes to a training batch, made on the device."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -84,8 +85,8 @@ def cutout(key: Array, inputs: Array, size: int) -> Array:
     return jnp.where(rows[:, :, None, None] & columns[:, None, :, None], 0.0, inputs)
 
 
-def mixup(key: Array, inputs: Array, targets: Array, alpha: float) -> tuple[Array, Array]:
-    """Blend each example and its target with a partner's, by one Beta(α, α) draw a batch."""
+def mixup(key: Array, inputs: Array, targets: Any, alpha: float) -> tuple[Array, Any]:
+    """Blend each example and its targets with a partner's, by one Beta(α, α) draw a batch."""
     share_key, partner_key = jax.random.split(key)
     share = jax.random.beta(share_key, alpha, alpha)
     # Batches arrive shuffled, so a rotation is a random permutation that needs no sort.
@@ -94,4 +95,4 @@ def mixup(key: Array, inputs: Array, targets: Array, alpha: float) -> tuple[Arra
     def blend(array: Array) -> Array:
         return share * array + (1 - share) * jnp.roll(array, shift, axis=0)
 
-    return blend(inputs), blend(targets)
+    return blend(inputs), jax.tree.map(blend, targets)

@@ -1,8 +1,9 @@
 """Labelled images in memory or in a mapped file."""
 
+import functools
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,9 +14,10 @@ _BLOCK_BYTES = 1 << 24
 class Split:
     """Examples as rows of a pixel store, so that taking a subset copies no image."""
 
-    store: np.ndarray  # uint8 (any, H, W, C)
+    store: np.ndarray  # uint8 (any, H, W, C), or what a shared trunk made of the images.
     rows: np.ndarray
     labels: np.ndarray
+    weights: np.ndarray | None = None  # How much each example counts in the loss.
 
     @classmethod
     def of(cls, images: np.ndarray, labels: np.ndarray) -> "Split":
@@ -30,13 +32,23 @@ class Split:
 
     @property
     def image_bytes(self) -> int:
-        return int(np.prod(self.image_shape))
+        return int(np.prod(self.image_shape)) * self.store.itemsize
 
     def images(self, index: np.ndarray | slice = slice(None)) -> np.ndarray:
         return np.asarray(self.store[self.rows[index]])
 
     def take(self, index: np.ndarray | slice) -> "Split":
-        return Split(self.store, self.rows[index], self.labels[index])
+        weights = None if self.weights is None else self.weights[index]
+        return Split(self.store, self.rows[index], self.labels[index], weights)
+
+    def with_store(self, store: np.ndarray) -> "Split":
+        """The same examples, from a store that has a row for each, in their order."""
+        return replace(self, store=store, rows=np.arange(len(self)))
+
+    def digests(self) -> np.ndarray:
+        """A 64-bit number for each image's pixels."""
+        images = (image.tobytes() for block in self.blocks() for image in block)
+        return np.frombuffer(b"".join(hashlib.sha256(i).digest()[:8] for i in images), "<u8")
 
     def blocks(self, size: int | None = None) -> Iterator[np.ndarray]:
         """All images in order, ``size`` or a few megabytes at a time."""
@@ -68,8 +80,9 @@ class TrainingData:
     val: Split | None
     test: Split
 
+    @functools.cached_property
     def fingerprint(self) -> str:
-        """A digest of every pixel, label and class name."""
+        """A digest of every pixel, label, weight and class name."""
         digest = hashlib.sha256(ascii(self.class_names).encode())
         for split in (self.train, self.val, self.test):
             digest.update(ascii(split and (len(split), *split.image_shape)).encode())
@@ -77,4 +90,6 @@ class TrainingData:
                 digest.update(split.labels.astype("<i4").tobytes())
                 for block in split.blocks():
                     digest.update(block.tobytes())
+        if self.train.weights is not None:
+            digest.update(self.train.weights.astype("<f4").tobytes())
         return digest.hexdigest()

@@ -37,7 +37,7 @@ def read_dataset(source: Any, request: Request) -> Dataset:
 
 def _read_own(source: Any, request: Request) -> Dataset:
     if isinstance(source, Mapping):
-        return read_arrays(source)
+        return read_arrays(source, request.config.example_weights)
     if isinstance(source, tuple | list) and len(source) == 2:
         return read_arrays({"x_train": source[0], "y_train": source[1]})
     if not isinstance(source, str):
@@ -49,14 +49,14 @@ def _read_own(source: Any, request: Request) -> Dataset:
     if path.is_dir():
         return decode_files(path, list_folder(path), request)
     if path.suffix.lower() in _CSV_SUFFIXES:
-        return decode_files(path, list_csv(path), request)
+        return decode_files(path, list_csv(path, weights=request.config.example_weights), request)
     if path.suffix.lower() != ".npz":
         raise UserError(
             f"{path} is not a folder, a CSV or an .npz file. Unpack an archive first, and save a "
             "spreadsheet as CSV."
         )
     with open_npz(path) as arrays:
-        return read_arrays(arrays)
+        return read_arrays(arrays, request.config.example_weights)
 
 
 def _conformed(dataset: Dataset, request: Request) -> Dataset:
@@ -73,8 +73,7 @@ def _conformed(dataset: Dataset, request: Request) -> Dataset:
         split = split.take(split.labels < classes)
         if split.image_shape == shape or len(split) == 0:
             return split
-        images = np.concatenate([conform_batch(block, shape) for block in split.blocks()])
-        return Split.of(images, split.labels)
+        return split.with_store(np.concatenate([conform_batch(b, shape) for b in split.blocks()]))
 
     conformed = _each_split(Dataset(dataset.class_names[:classes], **splits), conform)
     if not conformed.splits():

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from dre_jax import terminal
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.dataset import Dataset, Split, TrainingData
 from dre_jax.data.flaws import imbalanced, mislabelled
@@ -12,11 +13,18 @@ _VAL_SHARE, _MOST_VAL = 0.1, 5_000
 _STREAMS = {"train": 0, "val": 1, "test": 2, "flaws": 3}
 
 
-def stratified_order(labels: np.ndarray, seed: int, stream: int = 0) -> np.ndarray:
-    """A shuffle in which every prefix has about the whole's class shares."""
+def stratified_order(
+    labels: np.ndarray, seed: int, stream: int = 0, is_late: np.ndarray | None = None
+) -> np.ndarray:
+    """A shuffle in which every prefix has about the whole's class shares.
+
+    The examples that ``is_late`` marks come last in their class.
+    """
     # RandomState, unlike Generator, gives the same numbers in every NumPy release.
     random = np.random.RandomState([seed, stream])
     shuffled = random.permutation(len(labels))
+    if is_late is not None:
+        shuffled = shuffled[np.argsort(is_late[shuffled], kind="stable")]
     grouped = shuffled[np.argsort(labels[shuffled], kind="stable")]
     _, starts, counts = np.unique(labels[grouped], return_index=True, return_counts=True)
     rank = np.arange(len(labels)) - np.repeat(starts, counts)
@@ -24,8 +32,13 @@ def stratified_order(labels: np.ndarray, seed: int, stream: int = 0) -> np.ndarr
     return grouped[np.lexsort((random.random_sample(len(labels)), position))]
 
 
-def make_splits(dataset: Dataset, config: DataConfig, seed: int) -> TrainingData:
-    """The run's splits. Missing ones come out of the training split, never the test split."""
+def make_splits(
+    dataset: Dataset, config: DataConfig, seed: int, learnt: np.ndarray | None = None
+) -> TrainingData:
+    """The run's splits. Missing ones come out of the training split, never the test split.
+
+    ``learnt`` has the digests of images that the members know already, and so cannot test them.
+    """
     classes, random = len(dataset.class_names), np.random.RandomState([seed, _STREAMS["flaws"]])
     train, val, test = (
         split and imbalanced(split, classes, config.imbalance, random)
@@ -33,9 +46,10 @@ def make_splits(dataset: Dataset, config: DataConfig, seed: int) -> TrainingData
     )
     if train is None:
         raise UserError(f"{config.name} has no training split.")
+    val, test = val and _unlearnt(val, "val", learnt), test and _unlearnt(test, "test", learnt)
     if test is None:
         size = config.test_size or _default_size(len(train), _TEST_SHARE, _MOST_TEST)
-        train, test = _hold_out(train, size, "test", seed)
+        train, test = _hold_out(train, size, "test", seed, learnt)
     else:
         test = subset(test, config.test_size, "test", seed)
 
@@ -44,13 +58,13 @@ def make_splits(dataset: Dataset, config: DataConfig, seed: int) -> TrainingData
     elif val is not None:
         val = subset(val, config.val_size, "val", seed)
     elif config.val_size is not None:
-        train, val = _hold_out(train, config.val_size, "val", seed)
+        train, val = _hold_out(train, config.val_size, "val", seed, learnt)
     elif len(train) > len(np.unique(train.labels)):
         size = min(
             _default_size(len(train), _VAL_SHARE, _MOST_VAL),
             len(train) - len(np.unique(train.labels)),
         )
-        train, val = _hold_out(train, size, "val", seed)
+        train, val = _hold_out(train, size, "val", seed, learnt)
     train = subset(train, config.train_size, "train", seed)
     if config.label_noise:
         train = mislabelled(train, classes, config.label_noise, random)
@@ -70,12 +84,32 @@ def subset(split: Split, size: float | None, name: str, seed: int) -> Split:
     return split.take(np.sort(stratified_order(split.labels, seed, _STREAMS[name])[:count]))
 
 
-def _hold_out(train: Split, size: float, name: str, seed: int) -> tuple[Split, Split]:
+def _unlearnt(split: Split, name: str, learnt: np.ndarray | None) -> Split:
+    if learnt is None or not (is_learnt := np.isin(split.digests(), learnt)).any():
+        return split
+    if is_learnt.all():
+        raise UserError(f"The run of train.start_from learnt every image of the {name} split.")
+    terminal.say(f"Note: leaving out {is_learnt.sum():,} {name} image(s) that the old run learnt.")
+    return split.take(~is_learnt)
+
+
+def _hold_out(
+    train: Split, size: float, name: str, seed: int, learnt: np.ndarray | None
+) -> tuple[Split, Split]:
     count = _count(size, len(train))
-    order = stratified_order(train.labels, seed, _STREAMS[name])
+    is_learnt = None if learnt is None else np.isin(train.digests(), learnt)
+    order = stratified_order(train.labels, seed, _STREAMS[name], is_learnt)
     # Each class keeps one example to train on.
     _, last_of_class = np.unique(train.labels[order[::-1]], return_index=True)
     candidates = np.delete(order, len(order) - 1 - last_of_class)
+    if is_learnt is not None:
+        candidates = candidates[~is_learnt[candidates]]
+        if not len(candidates):
+            raise UserError(
+                f"No image is left for the {name} split that the run of train.start_from has not "
+                f"learnt. Add images, or lower data.test_size."
+            )
+        count = min(count, len(candidates))
     if count > len(candidates):
         raise UserError(
             f"Cannot hold out {count:,} of {len(train):,} training examples as the {name} split "

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from dre_jax import metrics
+from dre_jax import metrics, xla
 from dre_jax.inference.engines import kept_multiply_adds
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.model_file import serialise
-from dre_jax.training import hardware
 
 _BATCH_SIZES = (1, 32)
 _TIMING_SECONDS = 0.2
@@ -43,14 +42,19 @@ def cost(ensemble: Ensemble) -> dict[str, Any]:
     dropped = sum(np.sum(m.params[path] == 0) for m in members for path in network.multiply_adds)
     by_engine = {ensemble.engine_name: ensemble}
     by_engine.setdefault("xla", dataclasses.replace(ensemble, engine="xla"))
+
+    def counts(dense: int, kept: int, trunk: int) -> dict[str, int]:
+        return {"dense": trunk + dense, "kept": trunk + kept, "trunk": trunk}
+
     return {
-        "parameters": {"dense": dense, "kept": len(members) * dense - dropped},
-        "multiply_adds": {
-            "dense": sum(network.multiply_adds.values()),
-            "kept": sum(kept_multiply_adds(network, member) for member in members),
-        },
+        "parameters": counts(dense, len(members) * dense - dropped, network.trunk_parameters),
+        "multiply_adds": counts(
+            sum(network.multiply_adds.values()),
+            sum(kept_multiply_adds(network, member) for member in members),
+            network.trunk_multiply_adds,
+        ),
         "file_bytes": len(serialise(ensemble)),
-        "device": hardware.device_name(),
+        "device": xla.device_name(),
         "latency_seconds": {
             name: {size: _latency(each, size) for size in _BATCH_SIZES}
             for name, each in by_engine.items()

@@ -11,8 +11,8 @@ from dre_jax import xla
 from dre_jax.errors import UserError, unknown_name
 from dre_jax.inference.graph import Unsupported
 from dre_jax.inference.sparse_engine import SparseEngine
+from dre_jax.kernels import has_numba
 from dre_jax.models.network import Network, Variables
-from dre_jax.training.hardware import has_numba
 
 ENGINES = ("auto", "xla", "sparse")
 # The sparse engine wins below this share of kept multiply-adds. See docs/performance.md.

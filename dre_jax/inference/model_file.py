@@ -4,11 +4,10 @@ import collections
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import flax.linen as nn
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -18,48 +17,67 @@ from dre_jax.calibration.abstention import Abstention
 from dre_jax.data.preprocess import Preprocessing
 from dre_jax.errors import UserError, abbreviated
 from dre_jax.files import atomic_write, check_version, to_json
-from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.packing import pack, unpack
+from dre_jax.models.adapters import OwnModule
 from dre_jax.models.backbones import BACKBONES, Backbone
 from dre_jax.models.network import LOGIT_SCALE, Network, Variables
 
-FORMAT_VERSION = 1
+# Version 2 adds the shared trunk. A model without one is still written as version 1.
+FORMAT_VERSION = 2
+RUN_MODEL_NAME = "model.safetensors"
+_TRUNK = "trunk"
 
 
-def save_model(ensemble: Ensemble, path: Path) -> None:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """What the file holds."""
+
+    network: Network
+    backbone: Backbone | None  # None for a user's own module.
+    members: Sequence[Variables]
+    class_names: tuple[str, ...]
+    calibrator: Calibrator
+    conformal: ConformalSets | None = None
+    abstention: Abstention | None = None
+
+
+def save_model(model: Model, path: Path) -> None:
     with atomic_write(path) as file:
-        file.write(serialise(ensemble))
+        file.write(serialise(model))
 
 
-def serialise(ensemble: Ensemble) -> bytes:
+def serialise(model: Model) -> bytes:
+    trunk = model.network.trunk
+    owners = dict(enumerate(model.members)) | ({_TRUNK: trunk.variables} if trunk else {})
     tensors = {
-        f"{index}/{name}/{part}": np.ascontiguousarray(array)
-        for index, member in enumerate(ensemble.members)
-        for name, whole in _named(member).items()
+        f"{owner}/{name}/{part}": np.ascontiguousarray(array)
+        for owner, variables in owners.items()
+        for name, whole in _named(variables).items()
         for part, array in pack(whole).items()
     }
     header = to_json(
         {
-            "backbone": ensemble.backbone and ensemble.backbone._asdict(),
-            "module": type(ensemble.network.module).__name__,
-            "members": len(ensemble.members),
-            "shapes": {name: array.shape for name, array in _named(ensemble.members[0]).items()},
-            "preprocessing": dataclasses.asdict(ensemble.network.preprocess),
-            "class_names": ensemble.class_names,
-            "calibrator": ensemble.calibrator.to_dict(),
-            "conformal": ensemble.conformal and ensemble.conformal.to_dict(),
-            "abstention": ensemble.abstention and ensemble.abstention._asdict(),
+            "backbone": model.backbone and model.backbone._asdict(),
+            "module": type(model.network.module).__name__,
+            "members": len(model.members),
+            "shapes": _shapes(model.members[0]),
+            "trunk_shapes": trunk and _shapes(trunk.variables),
+            "preprocessing": dataclasses.asdict(model.network.preprocess),
+            "class_names": model.class_names,
+            "calibrator": model.calibrator.to_dict(),
+            "conformal": model.conformal and model.conformal.to_dict(),
+            "abstention": model.abstention and model.abstention._asdict(),
         }
     )
     metadata = {
-        "format_version": str(FORMAT_VERSION),
+        "format_version": str(FORMAT_VERSION if trunk else 1),
         "dre_jax": header,
         "sha256": _checksum(header, tensors),
     }
     return safetensors.numpy.save(tensors, metadata)
 
 
-def load_model(path: Path, module: nn.Module | None = None) -> Ensemble:
+def read_model(path: Path, module: OwnModule | None = None) -> Model:
     header, tensors = _read(path)
     backbone = header["backbone"] and Backbone(**header["backbone"])
     if module is None and backbone is None:
@@ -72,20 +90,51 @@ def load_model(path: Path, module: nn.Module | None = None) -> Ensemble:
     stored = header["preprocessing"]
     shape, mean, std = (tuple(stored[key]) for key in ("image_shape", "mean", "std"))
     preprocess = Preprocessing(shape, mean, std, stored["crop_size"])
-    class_names = tuple(header["class_names"])
-    network = Network(backbone.build() if module is None else module, preprocess, len(class_names))
-    shapes = {name: tuple(shape) for name, shape in header["shapes"].items()}
-    if module is not None:
-        _check_module(network, shapes, path)
-    return Ensemble(
+    class_names, parts = tuple(header["class_names"]), _parts(tensors)
+    members = [_variables(i, header["shapes"], parts) for i in range(header["members"])]
+    trunk = _variables(_TRUNK, header.get("trunk_shapes") or {}, parts)
+    if module is None:
+        network = Network(backbone.build(), preprocess, len(class_names))
+    else:
+        network = Network.of_own(module, preprocess, len(class_names))
+        mistake = f"The module is not the one that {path} was trained on."
+        check_shapes(network.shapes, members[0], mistake)
+        check_shapes(
+            network.trunk.variables if network.trunk else Variables({}, {}), trunk, mistake
+        )
+    if network.trunk:
+        network = dataclasses.replace(network, trunk=network.trunk._replace(variables=trunk))
+    return Model(
         network,
         backbone,
-        _members(header["members"], shapes, tensors),
+        members,
         class_names,
         Calibrator.from_dict(header["calibrator"]),
         header["conformal"] and ConformalSets.from_dict(header["conformal"]),
         header["abstention"] and Abstention(**header["abstention"]),
     )
+
+
+def read_image_shape(path: Path) -> tuple[int, ...]:
+    return tuple(_read(path)[0]["preprocessing"]["image_shape"])
+
+
+def is_model_file(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return "dre_jax" in (file.metadata() or {})
+    except (safetensors.SafetensorError, OSError):
+        return False
+
+
+def check_shapes(expected: Variables, given: Variables, mistake: str) -> None:
+    ours, theirs = _shapes(expected), _shapes(given)
+    names = {*ours, *theirs} - {f"params/{LOGIT_SCALE}"}
+    if differing := sorted(name for name in names if ours.get(name) != theirs.get(name)):
+        raise UserError(
+            f"{mistake} These arrays are missing or have another shape: "
+            f"{abbreviated(differing, 5)}."
+        )
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -106,30 +155,24 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     return json.loads(metadata["dre_jax"]), tensors
 
 
-def _members(
-    count: int, shapes: Mapping[str, tuple[int, ...]], tensors: Mapping[str, np.ndarray]
-) -> list[Variables]:
+def _parts(tensors: Mapping[str, np.ndarray]) -> dict[str, dict[str, np.ndarray]]:
     parts: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
     for key, array in tensors.items():
         owner, _, part = key.rpartition("/")
         parts[owner][part] = array
-    members = [Variables({}, {}) for _ in range(count)]
-    for index, member in enumerate(members):
-        for name, shape in shapes.items():
-            collection, _, path = name.partition("/")
-            getattr(member, collection)[path] = unpack(parts[f"{index}/{name}"], shape)
-    return members
+    return parts
 
 
-def _check_module(network: Network, stored: Mapping[str, tuple[int, ...]], path: Path) -> None:
-    network.check()
-    own = {name: array.shape for name, array in _named(network.shapes).items()}
-    names = {*own, *stored} - {f"params/{LOGIT_SCALE}"}
-    if differing := sorted(name for name in names if own.get(name) != stored.get(name)):
-        raise UserError(
-            f"The module is not the one that {path} was trained on. These arrays are missing or "
-            f"have another shape: {abbreviated(differing, 5)}."
-        )
+def _variables(owner: object, shapes: Mapping[str, Any], parts: Mapping[str, Any]) -> Variables:
+    variables = Variables({}, {})
+    for name, shape in shapes.items():
+        collection, _, path = name.partition("/")
+        getattr(variables, collection)[path] = unpack(parts[f"{owner}/{name}"], tuple(shape))
+    return variables
+
+
+def _shapes(variables: Variables) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in _named(variables).items()}
 
 
 def _named(member: Variables) -> dict[str, Any]:

@@ -11,10 +11,10 @@ import numpy as np
 
 from dre_jax import xla
 from dre_jax.inference.fusion import fuse
-from dre_jax.inference.graph import trace
+from dre_jax.inference.graph import Unsupported, trace
 from dre_jax.inference.sparse_program import Program, make_program
 from dre_jax.kernels.threads import pool
-from dre_jax.models.network import Network, Variables, padded
+from dre_jax.models.network import Network, Variables
 
 _JOBS_PER_CORE = 4
 _ALIGNMENT = 64
@@ -24,9 +24,10 @@ class SparseEngine:
     """Maps uint8 images (N, H, W, C) to logits (members, N, classes)."""
 
     def __init__(self, network: Network, members: Sequence[Variables]) -> None:
+        if network.trunk:
+            raise Unsupported("a shared trunk")
         self._network = network
         self._programs = [_plan(network, member) for member in members]
-        self._preprocess = jax.jit(network.preprocess.__call__)
         self._local = threading.local()
 
         from dre_jax.kernels import sparse_loops
@@ -35,7 +36,7 @@ class SparseEngine:
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         count = len(images)
-        inputs = np.array(self._preprocess(padded(images)))[:count]
+        inputs = np.array(self._network.encode(images))[:count]
         logits = np.empty((len(self._programs), count, self._network.classes), np.float32)
         # A job is one member on a few images; several a core even out their ends.
         size = math.ceil(count / math.ceil(_JOBS_PER_CORE * xla.cores() / len(self._programs)))
@@ -56,6 +57,5 @@ class SparseEngine:
 
 
 def _plan(network: Network, member: Variables) -> Program:
-    shape = jax.eval_shape(network.preprocess.__call__, network.example_images(1)).shape[1:]
     logits = functools.partial(network.logits, jax.device_get(member))
-    return make_program(fuse(trace(logits, shape, np.float32), all_linear=True))
+    return make_program(fuse(trace(logits, network.input_shape, np.float32), all_linear=True))

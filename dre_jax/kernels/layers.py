@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from dre_jax.kernels import convolution, normalisation
+from dre_jax.kernels.pointwise import convolved_by, is_plain_convolution
 from dre_jax.kernels.vectors import LANES
 
 # For smaller layers, leaving XLA costs more than it saves.
@@ -21,27 +22,18 @@ def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) ->
     """For `flax.linen.intercept_methods`, while training. Unusual layers are left as they are."""
     layer = context.module
     if context.method_name == "__call__" and len(args) == 1 and not kwargs:
-        if type(layer) is nn.Conv and _is_plain_convolution(layer, args[0]):
-            function = convolution.general_dilated
-            twin = layer.clone(parent=None, name=None, conv_general_dilated=function)
-            return twin.apply(layer.variables, args[0])
+        if is_plain_convolution(layer, args[0]) and _suits_the_loops(layer, args[0]):
+            return convolved_by(convolution.general_dilated, layer, args[0])
         if type(layer) is nn.BatchNorm and _is_plain_batch_norm(layer, args[0]):
             return _batch_norm(layer, args[0])
     return call(*args, **kwargs)
 
 
-def _is_plain_convolution(layer: Any, x: Array) -> bool:
-    kernel, own = layer.get_variable("params", "kernel"), layer.conv_general_dilated
-    if not isinstance(kernel, Array) or kernel.ndim != 4 or x.ndim != 4:
-        return False
-    dilations = (layer.input_dilation or 1, layer.kernel_dilation or 1)
+def _suits_the_loops(layer: Any, x: Array) -> bool:
+    kernel = layer.get_variable("params", "kernel")
     positions = math.prod(x.shape[:3]) / np.prod(np.broadcast_to(layer.strides or 1, 2))
     return bool(
-        (own is None or getattr(own, "is_plain_convolution", False))
-        and layer.conv_general_dilated_cls is None
-        and layer.feature_group_count == 1
-        and all(np.all(np.equal(dilation, 1)) for dilation in dilations)
-        and x.dtype == kernel.dtype == (layer.dtype or x.dtype) == jnp.float32
+        x.dtype == kernel.dtype == (layer.dtype or x.dtype) == jnp.float32
         and kernel.shape[2] % LANES == kernel.shape[3] % LANES == 0
         and positions * kernel.size >= LEAST_MULTIPLY_ADDS
     )

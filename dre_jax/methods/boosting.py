@@ -8,10 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dre_jax.core.draws import Arrays
-from dre_jax.errors import UserError
+from dre_jax.core.algorithm import Context, Losses, Member, State
+from dre_jax.core.leaves import Arrays
+from dre_jax.core.robust_loss import dro_loss
+from dre_jax.methods.dense import (
+    with_extras,
+)
 from dre_jax.methods.edge_popup import edge_popup
-from dre_jax.methods.interface import Member, Method, Moment, PredictTrainingSet, Setup, State
+from dre_jax.methods.interface import (
+    Method,
+    PredictTrainingSet,
+    Setup,
+)
 from dre_jax.models.network import LOGIT_SCALE
 
 _LEAST_ERROR = 1e-4
@@ -20,27 +28,25 @@ _LEAST_ALPHA = 1e-3  # A member that is no better than chance gets almost no say
 
 def adaboost(setup: Setup) -> Method:
     """Members train in turn, each on examples weighted by the mistakes of those before it."""
-    if setup.config.augment.mixup:
-        raise UserError("adaboost weighs single examples, and augment.mixup blends them. Drop one.")
-    base = edge_popup(setup)
+    # The example weights are kept with a mean of 1.
+    shapes = {"example_weights": (setup.examples,), "alpha": (), LOGIT_SCALE: ()}
+    base = with_extras(
+        edge_popup(setup).rule, lambda *_: {name: jnp.ones(shapes[name]) for name in shapes}
+    )
 
-    def init_member(member_id: Array, slot: Array) -> tuple[Arrays, Arrays]:
-        # The example weights are kept with a mean of 1.
-        extras = {"example_weights": jnp.ones(setup.examples), "alpha": jnp.ones(())}
-        return base.init_member(member_id, slot)[0], extras | {LOGIT_SCALE: jnp.ones(())}
+    def weights(frozen: Arrays, member: Member, context: Context | None) -> Arrays:
+        scale = {LOGIT_SCALE: member.extras[LOGIT_SCALE]} if context is None else {}
+        return base.weights(frozen, member, context) | scale
 
-    def weights(shared: Arrays, member: Member, moment: Moment | None) -> Arrays:
-        scale = {LOGIT_SCALE: member.extras[LOGIT_SCALE]} if moment is None else {}
-        return base.weights(shared, member, moment) | scale
-
-    def loss(losses: Array, member: Member, moment: Moment) -> tuple[Array, Arrays]:
-        return jnp.mean(member.extras["example_weights"][moment.rows] * losses), {}
+    def objective(found: Losses, member: Member, context: Context) -> tuple[Array, Arrays]:
+        boosted = member.extras["example_weights"][context.batch.rows] * found.losses
+        return dro_loss(boosted, math.inf, weights=found.weights), {}
 
     phases = tuple(
         setup.phase._replace(slots=(slot,), finish=functools.partial(_boost, slot))
-        for slot in range(setup.members)
+        for slot in range(setup.settings.members)
     )
-    return base._replace(phases=phases, init_member=init_member, weights=weights, loss=loss)
+    return Method(base._replace(weights=weights, objective=objective), phases)
 
 
 def _boost(slot: int, state: State, predict: PredictTrainingSet) -> State:

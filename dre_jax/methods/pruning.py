@@ -7,20 +7,27 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dre_jax.core.algorithm import Context, Losses, Member
 from dre_jax.core.allocation import kept_counts
-from dre_jax.core.draws import Arrays, largest_overall, random_masks
+from dre_jax.core.leaves import Arrays
 from dre_jax.core.masks import kept_count
 from dre_jax.errors import UserError
 from dre_jax.methods.dense import (
     MASK,
     apply_masks,
-    group,
+    largest_overall,
     masked,
     under_masks,
     with_copy,
-    with_group,
 )
-from dre_jax.methods.interface import Member, Method, Moment, Phase, Setup, each_member
+from dre_jax.methods.extras import group, with_group
+from dre_jax.methods.interface import (
+    Method,
+    Phase,
+    Setup,
+    clock_of,
+    each_member,
+)
 
 _GENTLE_RATE = 1e-3
 _FINE_TUNING_SHARE = 1 / 4
@@ -35,12 +42,12 @@ REWIND = "rewind"
 def l1(setup: Setup) -> Method:
     """Train, keep the largest weights of the whole network, and fine-tune."""
     first = setup.phase._replace(finish=each_member(pruning(setup, setup.density)))
-    return masked(setup)._replace(phases=(first, _gentle(setup, _FINE_TUNING_SHARE)))
+    return Method(masked(setup), (first, _gentle(setup, _FINE_TUNING_SHARE)))
 
 
 def lth(setup: Setup) -> Method:
     """Train, prune, rewind the surviving weights, and repeat (Frankle and Carbin 2019)."""
-    settings = setup.config.method
+    settings = setup.settings
     rounds = settings.rounds or max(1, math.ceil(math.log(setup.density, _KEPT_A_ROUND) - 1e-9))
 
     def pruning_round(number: int) -> Phase:
@@ -52,37 +59,38 @@ def lth(setup: Setup) -> Method:
 
         return setup.phase._replace(finish=each_member(finish))
 
-    def update(member: Member, gradients: Arrays, moment: Moment) -> Member:
-        is_early = moment.clock.step < round(settings.rewind * setup.steps)
+    def update(member: Member, gradients: Arrays, context: Context) -> Member:
+        is_early = context.step < round(settings.rewind * setup.steps)
         kept = jax.lax.cond(is_early, lambda: member.trained, lambda: group(member, REWIND))
         return with_group(member, REWIND, kept)
 
     phases = (*map(pruning_round, range(1, rounds + 1)), setup.phase)
-    return with_copy(masked(setup), REWIND)._replace(phases=phases, update=update)
+    return Method(with_copy(masked(setup), REWIND)._replace(update=update), phases)
 
 
 def dlth(setup: Setup) -> Method:
     """Squeeze the network into a random mask by a penalty, then train (Bai et al. 2022)."""
-    counts = _counts_between_dense_ends(setup)
-    base = masked(setup, lambda key: random_masks(key, setup.shapes, counts))
+    base = masked(setup, _counts_between_dense_ends(setup))
 
-    def weights(shared: Arrays, member: Member, moment: Moment | None) -> Arrays:
-        if moment is None:
+    def weights(frozen: Arrays, member: Member, context: Context | None) -> Arrays:
+        if context is None:
             return under_masks(member)
         masks = {
-            path: mask | (moment.clock.phase == 0) for path, mask in group(member, MASK).items()
+            path: mask | (clock_of(context).phase == 0)
+            for path, mask in group(member, MASK).items()
         }
         return apply_masks(member.trained, masks)
 
-    def loss(losses: Array, member: Member, moment: Moment) -> tuple[Array, Arrays]:
-        value, logged = base.loss(losses, member, moment)
-        strength = (moment.clock.phase == 0) * jnp.minimum(moment.clock.progress / _RISING_SHARE, 1)
+    def objective(found: Losses, member: Member, context: Context) -> tuple[Array, Arrays]:
+        value, logged = base.objective(found, member, context)
+        clock = clock_of(context)
+        strength = (clock.phase == 0) * jnp.minimum(clock.progress / _RISING_SHARE, 1)
         outside = (member.trained[path] * ~mask for path, mask in group(member, MASK).items())
         penalty = sum(jnp.sum(array**2) for array in outside) / 2
         return value + strength * penalty, logged | {"penalty": strength}
 
-    first = _gentle(setup, _EXTRUSION_SHARE)._replace(finish=each_member(_restarted))
-    return base._replace(phases=(first, setup.phase), weights=weights, loss=loss)
+    first = _gentle(setup, _EXTRUSION_SHARE)._replace(finish=each_member(_masks_applied))
+    return Method(base._replace(weights=weights, objective=objective), (first, setup.phase))
 
 
 def pruning(setup: Setup, density: float) -> Callable[[Member], Member]:
@@ -91,14 +99,13 @@ def pruning(setup: Setup, density: float) -> Callable[[Member], Member]:
 
     def prune(member: Member) -> Member:
         masks = largest_overall(member.trained, group(member, MASK), count)
-        return _restarted(with_group(member, MASK, masks))
+        return _masks_applied(with_group(member, MASK, masks))
 
     return prune
 
 
-def _restarted(member: Member) -> Member:
-    velocity = jax.tree.map(jnp.zeros_like, member.velocity)
-    return member._replace(trained=under_masks(member), velocity=velocity)
+def _masks_applied(member: Member) -> Member:
+    return member._replace(trained=under_masks(member))
 
 
 def _gentle(setup: Setup, share: float) -> Phase:

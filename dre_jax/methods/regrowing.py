@@ -1,23 +1,30 @@
 """Methods that stay sparse and move their masks: RigL, and those that build on it."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dre_jax.core.algorithm import Context, Member
 from dre_jax.core.allocation import kept_counts
-from dre_jax.core.draws import Arrays, largest_among, random_masks
+from dre_jax.core.leaves import Arrays
 from dre_jax.methods.dense import (
     MASK,
     apply_masks,
-    group,
+    largest_among,
     masked,
     under_masks,
     with_copy,
-    with_group,
 )
-from dre_jax.methods.interface import Member, Method, Moment, Phase, Setup, each_member
+from dre_jax.methods.extras import group, with_group
+from dre_jax.methods.interface import (
+    Method,
+    Phase,
+    Setup,
+    each_member,
+)
 from dre_jax.methods.pruning import pruning
 
 # The papers' intervals of 100 and 1,000 steps, as shares of 200 CIFAR epochs at batch 128.
@@ -36,19 +43,17 @@ def rigl(
     """Now and then, swap the smallest weights for those with most gradient (Evci et al. 2020)."""
     steps = steps or setup.steps
     counts, last = kept_counts(setup.shapes, setup.density, "erk"), _MOVING_SHARE * steps
-    every = round((setup.config.method.update_every or interval) * steps)
-    if setup.config.method.update_every is None:
+    every = round((setup.settings.update_every or interval) * steps)
+    if setup.settings.update_every is None:
         every = max(every, min(_LEAST_INTERVAL, int(last / _LEAST_UPDATES)))
     every = max(every, 1)
 
-    def update(member: Member, gradients: Arrays, moment: Moment) -> Member:
-        done = moment.clock.step + 1
+    def update(member: Member, gradients: Arrays, context: Context) -> Member:
+        done = context.step + 1
         share = drop * (1 + jnp.cos(jnp.pi * done / last)) / 2
         return _regrown_if((done % every == 0) & (done < last), member, gradients, share)
 
-    return masked(setup, lambda key: random_masks(key, setup.shapes, counts))._replace(
-        update=update
-    )
+    return Method(masked(setup, counts)._replace(update=update), (setup.phase,))
 
 
 def dst_ensemble(setup: Setup) -> Method:
@@ -58,36 +63,37 @@ def dst_ensemble(setup: Setup) -> Method:
 
 def cigl(setup: Setup) -> Method:
     """RigL with a second, random mask at each step, and averaged weights (Lei et al. 2023)."""
-    base = with_copy(rigl(setup), AVERAGE)
+    base = with_copy(rigl(setup).rule, AVERAGE)
     first_averaged = setup.steps - max(1, round(_AVERAGED_SHARE * setup.steps))
 
-    def weights(shared: Arrays, member: Member, moment: Moment | None) -> Arrays:
-        if moment is None:
+    def weights(frozen: Arrays, member: Member, context: Context | None) -> Arrays:
+        if context is None:
             return under_masks(member)
-        keys, kept = (
-            jax.random.split(moment.key, len(setup.shapes)),
-            1 - setup.config.method.random_drop,
-        )
+        # The loss has used the first three of these keys.
+        keys = jax.random.split(jax.random.split(context.key, 4)[3], len(setup.shapes))
+        kept = 1 - setup.settings.random_drop
         layers = zip(keys, setup.shapes.items(), strict=True)
         masks = {path: jax.random.bernoulli(key, kept, shape) for key, (path, shape) in layers}
         return apply_masks(under_masks(member), masks)
 
-    def update(member: Member, gradients: Arrays, moment: Moment) -> Member:
-        member = base.update(member, gradients, moment)
-        count = jnp.asarray(moment.clock.step) + 1 - first_averaged
+    def update(member: Member, gradients: Arrays, context: Context) -> Member:
+        member = base.update(member, gradients, context)
+        count = jnp.asarray(context.step) + 1 - first_averaged
         return jax.lax.cond(
-            count > 0, lambda: _averaged(member, weights({}, member, moment), count), lambda: member
+            count > 0,
+            lambda: _averaged(member, weights({}, member, context), count),
+            lambda: member,
         )
 
     phase = setup.phase._replace(finish=each_member(_to_average))
-    return base._replace(phases=(phase,), weights=weights, update=update, averages_weights=True)
+    return Method(base._replace(weights=weights, update=update), (phase,), averages_weights=True)
 
 
 def sup_tickets(setup: Setup) -> Method:
     """RigL, then short cycles whose sub-networks are averaged and pruned (Yin et al. 2022)."""
     length = max(1, round(_CYCLES_SHARE * setup.steps / _CYCLES))
     start = max(1, setup.steps - _CYCLES * length)
-    base, prune = with_copy(rigl(setup, steps=start), AVERAGE), pruning(setup, setup.density)
+    base, prune = with_copy(rigl(setup, steps=start).rule, AVERAGE), pruning(setup, setup.density)
 
     def learning_rate(by_step: float, by_epoch: float) -> float:
         step, (low, high) = round(by_step * setup.steps), _CYCLE_RATES
@@ -95,9 +101,9 @@ def sup_tickets(setup: Setup) -> Method:
             return setup.phase.learning_rate(step / start, by_epoch * setup.steps / start)
         return high - (high - low) * abs(2 * ((step - start) % length + 0.5) / length - 1)
 
-    def update(member: Member, gradients: Arrays, moment: Moment) -> Member:
-        member = base.update(member, gradients, moment)
-        cycles, rest = jnp.divmod(moment.clock.step + 1 - start, length)
+    def update(member: Member, gradients: Arrays, context: Context) -> Member:
+        member = base.update(member, gradients, context)
+        cycles, rest = jnp.divmod(context.step + 1 - start, length)
         member = jax.lax.cond(
             (rest == 0) & (cycles > 0),
             lambda: _averaged(member, under_masks(member), cycles),
@@ -111,7 +117,7 @@ def sup_tickets(setup: Setup) -> Method:
         return prune(with_group(_to_average(member), MASK, everywhere))
 
     phase = Phase(setup.phase.epochs, learning_rate, finish=each_member(finish))
-    return base._replace(phases=(phase,), update=update, averages_weights=True)
+    return Method(base._replace(update=update), (phase,), averages_weights=True)
 
 
 def regrown(member: Member, gradients: Arrays, share: Array) -> Member:
@@ -126,8 +132,18 @@ def regrown(member: Member, gradients: Arrays, share: Array) -> Member:
         masks[path] = survivors[path] | largest_among(gradients[path], ~mask, moved)
     return with_group(member, MASK, masks)._replace(
         trained=apply_masks(member.trained, survivors),
-        velocity=apply_masks(member.velocity, survivors),
+        optimizer_state=_forgetting(member.optimizer_state, survivors),
     )
+
+
+def _forgetting(optimizer_state: Any, masks: Arrays) -> Any:
+    """The state with 0 outside the masks, in whatever it holds for each weight."""
+
+    def forget(path: Any, leaf: Array) -> Array:
+        mask = masks.get(getattr(path[-1], "key", "")) if path else None
+        return leaf * mask if mask is not None and mask.shape == leaf.shape else leaf
+
+    return jax.tree.map_with_path(forget, optimizer_state)
 
 
 def _regrown_if(is_due: Array, member: Member, gradients: Arrays, share: Array) -> Member:

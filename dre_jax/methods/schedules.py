@@ -7,8 +7,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from dre_jax.config.schema import TrainConfig
-
 # A function of the share of the phase that is done, counted in steps and in whole epochs.
 Schedule = Callable[[float, float], float]
 
@@ -34,9 +32,9 @@ _SHAPES: Mapping[str, Schedule] = {
 }
 
 
-def learning_rate_schedule(config: TrainConfig) -> Schedule:
-    shape = _SHAPES[config.schedule]
-    return lambda by_step, by_epoch: config.learning_rate * shape(by_step, by_epoch)
+def learning_rate_schedule(name: str, highest: float) -> Schedule:
+    shape = _SHAPES[name]
+    return lambda by_step, by_epoch: highest * shape(by_step, by_epoch)
 
 
 def scheduled_lam(lam: Array, schedule: str, epoch_progress: ArrayLike) -> Array:

@@ -1,46 +1,57 @@
-"""The table of methods."""
+"""The table of methods. All that the rest of the package knows of a method is in its entry."""
 
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import NamedTuple
 
-from dre_jax.config.schema import MethodConfig
+from dre_jax.config import resolved
 from dre_jax.methods import pruning, regrowing
 from dre_jax.methods.boosting import adaboost
 from dre_jax.methods.dense import dense
 from dre_jax.methods.edge_popup import edge_popup
 from dre_jax.methods.interface import Method, Setup
 
+ROBUST = ("lams", "lam_schedule", "stop_gradient")
+_SCORES = ("density", "allocation", "weights", "score_scale", "same_scores", "learned_affine")
+_PRUNED = ("density", "robust")
+_REGROWN = (*_PRUNED, "update_every")
+
 
 class Entry(NamedTuple):
     build: Callable[[Setup], Method]
-    trains_weights: bool  # Such methods get a backbone with affine BatchNorm and biases.
+    reads: tuple[str, ...]  # Which of the config's method fields have an effect.
     members: int | None = 1  # By default. None is one for each λ.
     pooling: str = "logit_mean"
+    sets_rates: bool = False  # Some of its steps have learning rates of their own.
+    allows_mixup: bool = True
+    lists_mean_loss: bool = False  # Its results give each member a λ of infinity.
+
+    @property
+    def trains_weights(self) -> bool:
+        """Such methods get a backbone with affine BatchNorm and biases."""
+        return "score_scale" not in self.reads
 
 
 METHODS: Mapping[str, Entry] = {
-    "dre": Entry(partial(edge_popup, is_robust=True), trains_weights=False, members=None),
-    "sne": Entry(edge_popup, trains_weights=False, members=3),
-    "edge_popup": Entry(edge_popup, trains_weights=False),
-    "adaboost": Entry(adaboost, trains_weights=False, members=3),
-    "dense": Entry(dense, trains_weights=True),
-    "l1": Entry(pruning.l1, trains_weights=True),
-    "lth": Entry(pruning.lth, trains_weights=True),
-    "dlth": Entry(pruning.dlth, trains_weights=True),
-    "rigl": Entry(regrowing.rigl, trains_weights=True),
-    "dst_ensemble": Entry(
-        regrowing.dst_ensemble, trains_weights=True, members=3, pooling="prob_mean"
-    ),
-    "cigl": Entry(regrowing.cigl, trains_weights=True),
-    "sup_tickets": Entry(regrowing.sup_tickets, trains_weights=True),
+    "dre": Entry(edge_popup, (*_SCORES, *ROBUST), members=None),
+    "sne": Entry(edge_popup, _SCORES, members=3, lists_mean_loss=True),
+    "edge_popup": Entry(edge_popup, _SCORES),
+    "adaboost": Entry(adaboost, _SCORES, members=3, allows_mixup=False),
+    "dense": Entry(dense, ("robust",)),
+    "l1": Entry(pruning.l1, _PRUNED, sets_rates=True),
+    "lth": Entry(pruning.lth, (*_PRUNED, "rounds", "rewind")),
+    "dlth": Entry(pruning.dlth, _PRUNED, sets_rates=True),
+    "rigl": Entry(regrowing.rigl, _REGROWN),
+    "dst_ensemble": Entry(regrowing.dst_ensemble, _REGROWN, members=3, pooling="prob_mean"),
+    "cigl": Entry(regrowing.cigl, (*_REGROWN, "random_drop")),
+    "sup_tickets": Entry(regrowing.sup_tickets, _REGROWN, sets_rates=True),
 }
 
 
-def used_lams(settings: MethodConfig) -> tuple[float, ...]:
-    """Each member's λ, or nothing if the method has no robust form in use."""
-    entry = METHODS[settings.name]
-    if entry.members is None or (entry.trains_weights and settings.robust):
-        return settings.lams
-    return (math.inf,) * (settings.members or 0) if settings.name == "sne" else ()
+def is_robust(settings: resolved.Method) -> bool:
+    reads = METHODS[settings.name].reads
+    return "lams" in reads or ("robust" in reads and settings.robust)
+
+
+def member_lams(settings: resolved.Method) -> tuple[float, ...]:
+    return settings.lams if is_robust(settings) else (math.inf,) * settings.members

@@ -32,8 +32,11 @@ def has_stem(name: str) -> bool:
     return BACKBONES[name].func is ResNet
 
 
-def keeps_norms(name: str) -> bool:
-    """Whether the affine form still has the normalisation that frozen weights need."""
+def learns_affine(name: str) -> bool:
+    """Whether frozen kernels can have learned scales and biases beside them.
+
+    With biases, ``mnist_net`` is the paper's network, which lacks the BatchNorm that masks need.
+    """
     return BACKBONES[name].func is not MnistNet
 
 

@@ -1,4 +1,4 @@
-"""How many multiply-adds each kernel takes part in, read from the traced computation."""
+"""A network's kernels, and how many multiply-adds each takes part in."""
 
 import collections
 import math
@@ -8,7 +8,13 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from dre_jax.core.draws import is_kernel
+
+def is_kernel(path: str) -> bool:
+    return path.rpartition("/")[2] == "kernel"
+
+
+def kernel_shapes(params: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {path: tuple(leaf.shape) for path, leaf in params.items() if is_kernel(path)}
 
 
 def multiply_adds(

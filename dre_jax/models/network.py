@@ -1,8 +1,9 @@
-"""A Flax module with its preprocessing, as functions of flat dictionaries."""
+"""A Flax module with its preprocessing and any shared trunk, as functions of flat dictionaries."""
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -13,11 +14,13 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 
 from dre_jax import xla
-from dre_jax.core.draws import Arrays, kernel_shapes
+from dre_jax.core.leaves import Arrays
 from dre_jax.data.dataset import Split
 from dre_jax.data.preprocess import Preprocessing
 from dre_jax.errors import UserError
-from dre_jax.models.counts import multiply_adds
+from dre_jax.kernels import pointwise
+from dre_jax.models.adapters import OwnModule, SharedTrunk
+from dre_jax.models.counts import kernel_shapes, multiply_adds
 
 # An optional parameter outside the module, by which boosting weighs its members.
 LOGIT_SCALE = "dre_jax_logit_scale"
@@ -26,76 +29,190 @@ _ACCELERATOR_BATCH_PIXELS = 1024 * 32 * 32
 
 
 class Variables(NamedTuple):
-    """One member as it predicts."""
+    """One member as it predicts, or a trunk."""
 
     params: Arrays
     batch_stats: Arrays
 
+    @classmethod
+    def of(cls, collections: Mapping[str, Any]) -> "Variables":
+        return cls(*(flatten_dict(collections.get(name, {}), sep="/") for name in cls._fields))
+
+    def nested(self) -> dict[str, Any]:
+        return {name: unflatten_dict(flat, sep="/") for name, flat in self._asdict().items()}
+
+
+class Trunk(NamedTuple):
+    module: nn.Module
+    variables: Variables
+
 
 @dataclass(frozen=True, eq=False)
 class Network:
+    """uint8 images become *inputs* by preprocessing and the trunk; ``module`` is the rest."""
+
     module: nn.Module
     preprocess: Preprocessing
     classes: int
+    trunk: Trunk | None = None
+    on_cpu: bool = field(default_factory=xla.on_cpu)
+
+    @classmethod
+    def of_own(
+        cls, module: OwnModule, preprocess: Preprocessing, classes: int, **options: Any
+    ) -> "Network":
+        """Refuses a module that breaks the backbone contract, before anything is compiled."""
+        if isinstance(module, SharedTrunk):
+            bare = cls(module.trunk, preprocess, classes)
+            bare._check_call()
+            options["trunk"] = Trunk(module.trunk, jax.jit(bare.init)(jax.random.key(0)))
+        top = module.top if isinstance(module, SharedTrunk) else module
+        network = cls(top, preprocess, classes, **options)
+        network._check_call()
+        network._check_logits()
+        return network
 
     def init(self, key: Array) -> Variables:
-        variables = self._init_collections(key)
-        return Variables(
-            *(flatten_dict(variables.get(name, {}), sep="/") for name in Variables._fields)
-        )
+        return Variables.of(self._init_collections(key))
 
     @functools.cached_property
     def shapes(self) -> Variables:
         return jax.eval_shape(lambda: self.init(jax.random.key(0)))
 
-    def train_pass(self, variables: Variables, inputs: Array, key: Array) -> tuple[Array, Arrays]:
-        """Logits of preprocessed inputs in training mode, and the new BatchNorm statistics."""
-        logits, changed = self.module.apply(
-            _nested(variables), inputs, train=True, mutable=["batch_stats"], rngs={"dropout": key}
-        )
-        return logits.astype(jnp.float32), flatten_dict(changed.get("batch_stats", {}), sep="/")
+    @functools.cached_property
+    def input_shape(self) -> tuple[int, ...]:
+        return jax.eval_shape(self.inputs, self.example_images(1)).shape[1:]
 
-    def forward(self, variables: Variables, images: Array) -> Array:
-        """Logits of uint8 images."""
-        return self.logits(variables, self.preprocess(images))
+    def inputs(self, batch: Array, trunk: Variables | None = None) -> Array:
+        """Of uint8 images. Any other batch holds inputs already, as training keeps them."""
+        if batch.dtype != jnp.uint8:
+            return batch.astype(jnp.float32)
+        pixels = self.preprocess(batch)
+        if self.trunk is None:
+            return pixels
+        variables = (trunk or self.trunk.variables).nested()
+        return self.trunk.module.apply(variables, pixels, train=False)  # type: ignore[return-value]
+
+    def train_pass(self, variables: Variables, inputs: Array, key: Array) -> tuple[Array, Arrays]:
+        """Logits in training mode, and the new BatchNorm statistics."""
+        options: Any = {"train": True, "mutable": ["batch_stats"], "rngs": {"dropout": key}}
+        with self._tuned_layers():
+            logits, changed = self.module.apply(variables.nested(), inputs, **options)
+        return logits.astype(jnp.float32), Variables.of(changed).batch_stats
 
     def logits(self, variables: Variables, inputs: Array) -> Array:
         params = dict(variables.params)
         scale = params.pop(LOGIT_SCALE, 1.0)
-        logits: Any = self.module.apply(
-            _nested(variables._replace(params=params)), inputs, train=False
-        )
+        nested = variables._replace(params=params).nested()
+        logits: Any = self.module.apply(nested, inputs, train=False)
         return logits.astype(jnp.float32) * scale
 
+    def features(self, variables: Variables, inputs: Array) -> Array:
+        """What the module's last `nn.Dense` reads."""
+        read = []
+
+        def note(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            if isinstance(context.module, nn.Dense) and context.method_name == "__call__":
+                read.append(args[0] if args else kwargs["inputs"])
+            return call(*args, **kwargs)
+
+        with nn.intercept_methods(note):
+            self.logits(variables, inputs)
+        if not read:
+            raise UserError("Features are what a module's last nn.Dense reads, and this has none.")
+        return read[-1].reshape(len(inputs), -1).astype(jnp.float32)
+
+    def encode(self, batch: np.ndarray) -> Array:
+        """`inputs` of up to `batch_size` images, filled up as by `padded`."""
+        return self.compiled_inputs(padded(batch), self.trunk and self._placed_trunk)
+
     def member_logits(self, members: Sequence[Variables], batch: np.ndarray) -> np.ndarray:
-        """Logits (members, examples, classes) of up to `batch_size` images."""
-        images = jnp.asarray(padded(batch))
-        logits = [self._compiled_forward(member, images) for member in members]
-        return np.stack(jax.device_get(logits))[:, : len(batch)]
+        """Shape (members, examples, classes), for up to `batch_size` images."""
+        return self._each(self.compiled_logits, members, batch)
+
+    def member_features(self, members: Sequence[Variables], batch: np.ndarray) -> np.ndarray:
+        return self._each(self.compiled_features, members, batch)
 
     def split_logits(self, members: Sequence[Variables], split: Split) -> np.ndarray:
         members, batches = jax.device_put(list(members)), split.blocks(self.batch_size)
         return np.concatenate([self.member_logits(members, batch) for batch in batches], axis=1)
+
+    @functools.cached_property
+    def compiled_inputs(self) -> Any:
+        return self._compiled(self.inputs)
+
+    @functools.cached_property
+    def compiled_logits(self) -> Any:
+        return self._compiled(self.logits)
+
+    @functools.cached_property
+    def compiled_features(self) -> Any:
+        return self._compiled(self.features)
 
     @property
     def batch_size(self) -> int:
         """For prediction: a power of two that suits the device and the image size."""
         height, width, _ = self.preprocess.image_shape
         pixels = self.preprocess.crop_size**2 or height * width
-        budget = _CPU_BATCH_PIXELS if xla.on_cpu() else _ACCELERATOR_BATCH_PIXELS
+        budget = _CPU_BATCH_PIXELS if self.on_cpu else _ACCELERATOR_BATCH_PIXELS
         return 1 << (int(np.clip(budget // pixels, 8, 1024)).bit_length() - 1)
 
     @functools.cached_property
     def multiply_adds(self) -> dict[str, int]:
-        """Each dense kernel's multiply-adds for one image."""
+        """For one image: those of each of a member's kernels, if it were dense."""
         return multiply_adds(
-            lambda params, stats, images: self.forward(Variables(params, stats), images),
+            lambda params, stats, inputs: self.logits(Variables(params, stats), inputs),
             *self.shapes,
-            self.example_images(1),
+            self.example_inputs(1),
         )
 
-    def check(self) -> None:
-        """Refuse a module that breaks the backbone contract, before anything is compiled."""
+    @functools.cached_property
+    def trunk_multiply_adds(self) -> int:
+        if self.trunk is None:
+            return 0
+        by_kernel = multiply_adds(
+            lambda params, stats, images: self.inputs(images, Variables(params, stats)),
+            *self.trunk.variables,
+            self.example_images(1),
+        )
+        return sum(by_kernel.values())
+
+    @property
+    def trunk_parameters(self) -> int:
+        return sum(leaf.size for leaf in self.trunk.variables.params.values()) if self.trunk else 0
+
+    def example_images(self, count: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((count, *self.preprocess.image_shape), jnp.uint8)
+
+    def example_inputs(self, count: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((count, *self.input_shape), jnp.float32)
+
+    def _each(self, function: Any, members: Sequence[Variables], batch: np.ndarray) -> np.ndarray:
+        inputs = self.encode(batch)
+        return np.stack(jax.device_get([function(own, inputs) for own in members]))[:, : len(batch)]
+
+    def _compiled(self, function: Callable[..., Array]) -> Any:
+        @functools.wraps(function)
+        def tuned(*arguments: Any) -> Array:
+            with self._tuned_layers():
+                return function(*arguments)
+
+        return xla.tuned_jit(tuned, self.on_cpu)
+
+    def _tuned_layers(self) -> contextlib.AbstractContextManager[Any]:
+        return (
+            nn.intercept_methods(pointwise.intercept) if self.on_cpu else contextlib.nullcontext()
+        )
+
+    @functools.cached_property
+    def _placed_trunk(self) -> Variables:
+        return jax.device_put(self.trunk and self.trunk.variables)
+
+    def _init_collections(self, key: Array) -> Mapping[str, Any]:
+        inputs = jnp.zeros((1, *self.input_shape), jnp.float32)
+        return self.module.init({"params": key, "dropout": key}, inputs, train=True)
+
+    def _check_call(self) -> None:
         name = type(self.module).__name__
         if not isinstance(self.module, nn.Module):
             raise UserError(f"module must be an instance of flax.linen.Module; got {name}.")
@@ -103,37 +220,25 @@ class Network:
             collections = jax.eval_shape(lambda: self._init_collections(jax.random.key(0)))
         except Exception as error:  # It is the user's code, and may raise anything.
             raise UserError(
-                f"{name} cannot be called as module(images, train=...) on images of shape "
-                f"{self.preprocess.image_shape}: {error}"
+                f"{name} cannot be called as module(images, train=...) on inputs of shape "
+                f"{self.input_shape}: {error}"
             ) from error
         if others := set(collections) - set(Variables._fields):
             raise UserError(f"{name} may use only params and batch_stats, not {sorted(others)}.")
+
+    def _check_logits(self) -> None:
+        name = type(self.module).__name__
         if not kernel_shapes(self.shapes.params):
             raise UserError(f"{name} has no parameter named 'kernel', so nothing can be masked.")
-        shape = jax.eval_shape(self.forward, self.shapes, self.example_images(2)).shape
+        shape = jax.eval_shape(self.logits, self.shapes, self.example_inputs(2)).shape
         if shape != (2, self.classes):
             raise UserError(
                 f"{name} must return one logit for each of the {self.classes} classes, but for 2 "
                 f"images it returns shape {shape}."
             )
 
-    def example_images(self, count: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((count, *self.preprocess.image_shape), jnp.uint8)
-
-    def _init_collections(self, key: Array) -> Mapping[str, Any]:
-        inputs = self.preprocess(jnp.zeros((1, *self.preprocess.image_shape), jnp.uint8))
-        return self.module.init({"params": key, "dropout": key}, inputs, train=True)
-
-    @functools.cached_property
-    def _compiled_forward(self) -> Any:
-        return xla.tuned_jit(self.forward)
-
 
 def padded(batch: np.ndarray) -> np.ndarray:
     """The batch filled up to a power of two, which leaves few batch sizes to compile."""
     missing = (1 << (len(batch) - 1).bit_length()) - len(batch)
-    return np.pad(batch, ((0, missing), (0, 0), (0, 0), (0, 0))) if missing else batch
-
-
-def _nested(variables: Variables) -> dict[str, Any]:
-    return {name: unflatten_dict(flat, sep="/") for name, flat in variables._asdict().items()}
+    return np.pad(batch, [(0, missing)] + [(0, 0)] * (batch.ndim - 1)) if missing else batch

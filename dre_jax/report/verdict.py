@@ -11,7 +11,13 @@ def verdict(results: Results) -> list[str]:
     """How accurate, how calibrated, what calibration changed, and what to change if need be."""
     test = results["test"]
     is_guessing = test["ensemble"]["intervals"]["accuracy"][0] <= 1 / len(results["class_names"])
+    stop = results.get("training", {}).get("stopped_at")
     return [
+        *(
+            [f"Training was stopped after {stop['step']:,} of {stop['of']:,} steps."]
+            if stop
+            else []
+        ),
         accuracy_sentences(test) + (" This is no better than guessing." if is_guessing else ""),
         confidence_sentences(test["ensemble"]),
         _calibration_sentences(results),

@@ -45,7 +45,9 @@ def name_of(source: Any) -> str:
     return source if isinstance(source, str) else ARRAYS
 
 
-def load_training_data(config: Config, data: Any = None) -> tuple[Config, TrainingData]:
+def load_training_data(
+    config: Config, data: Any = None, learnt: np.ndarray | None = None
+) -> tuple[Config, TrainingData]:
     """The run's splits, and the config with ``data.name`` saying where they came from."""
     if data is None and config.data.name == ARRAYS:
         raise UserError(
@@ -55,8 +57,13 @@ def load_training_data(config: Config, data: Any = None) -> tuple[Config, Traini
     config = updated(config, {"data.name": name_of(source)})
     dataset = read_dataset(source, Request(config.data, config.seed))
     if dataset.train is not None:
+        if config.data.example_weights and dataset.train.weights is None:
+            raise UserError(
+                "data.example_weights names a column of a CSV, or an array of an .npz file or "
+                f"dictionary, and {config.data.name} is none of these."
+            )
         check_classes(dataset.class_names, {n: s.labels for n, s in dataset.splits().items()})
-    return config, make_splits(dataset, config.data, config.seed)
+    return config, make_splits(dataset, config.data, config.seed, learnt)
 
 
 def only_split(dataset: Dataset) -> Split:

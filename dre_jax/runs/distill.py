@@ -2,27 +2,30 @@
 
 import dataclasses
 import hashlib
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import flax.linen as nn
-
 from dre_jax import terminal
-from dre_jax.config.fields import flatten, updated
+from dre_jax.config.fields import flatten, values_of
 from dre_jax.errors import UserError
 from dre_jax.files import PathLike
 from dre_jax.inference.ensemble import Ensemble
-from dre_jax.runs.folder import RunFolder
+from dre_jax.models.adapters import OwnModule
+from dre_jax.runs.folder import OtherData, RunFolder
 from dre_jax.runs.outputs import score
-from dre_jax.runs.plan import Teacher, make_plan
-from dre_jax.runs.train import carry_out
+from dre_jax.runs.own_code import OwnCode
+from dre_jax.runs.plan import Teacher
+from dre_jax.runs.train import carry_out, plan_run
 
 # The student keeps as many weights as all its teachers together.
 _STUDENT = {
     "method.name": "edge_popup",
     "method.members": 1,
     "train.label_smoothing": 0,
+    "train.minutes": None,
+    "train.start_from": None,
     "eval.after_training": False,
 }
 
@@ -33,7 +36,7 @@ def distill(
     *,
     config: Mapping[str, Any] | None = None,
     data: Any = None,
-    module: nn.Module | None = None,
+    module: OwnModule | None = None,
 ) -> Ensemble:
     """Train one sparse network to give a finished run's probabilities on its training images.
 
@@ -44,16 +47,19 @@ def distill(
         data: The teacher's data, if it came from memory or has moved.
         module: The Flax module, if the teacher was trained on your own.
     """
-    folder = RunFolder.finished(run)
+    started, folder = time.monotonic(), RunFolder.finished(run)
     if workdir is not None and Path(workdir).expanduser().resolve() == folder.path.resolve():
         raise UserError("The student needs a folder of its own, not its teacher's.")
     teacher, results = folder.read_model(module), folder.read_results()
-    plan = make_plan(updated(folder.read_config(), _STUDENT | flatten(config or {})), data, module)
-    if plan.fingerprints["data"] != folder.read_fingerprints()["data"]:
+    given = values_of(folder.read_config()) | _STUDENT | flatten(config or {})
+    student = None if workdir is None else RunFolder(Path(workdir).expanduser())
+    try:
+        plan = plan_run(given, student, data, OwnCode(module), teacher=folder)
+    except OtherData:
         raise UserError(
             "The student needs its teacher's data and splits, or it would be tested on images that "
             "the teacher learnt. Leave the seed and the data as they are."
-        )
+        ) from None
 
     def targets() -> Any:
         logits = score(teacher, plan.trainer.data.train, "Teacher").logits
@@ -66,4 +72,4 @@ def distill(
         trainer=dataclasses.replace(plan.trainer, soft_targets=targets),
         teacher=Teacher(hashlib.sha256(folder.model.read_bytes()).hexdigest(), figures),
     )
-    return carry_out(plan, workdir, data, module)
+    return carry_out(plan, student, started, data)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import numpy as np
 
 from dre_jax import metrics, terminal
@@ -27,6 +26,7 @@ from dre_jax.evaluation.predictions import Scored, read_predictions
 from dre_jax.evaluation.shift import shift_figures
 from dre_jax.files import PathLike, to_plain, write_json
 from dre_jax.inference.ensemble import Ensemble
+from dre_jax.models.adapters import OwnModule
 from dre_jax.report.console import show_evaluations
 from dre_jax.runs.datasets import (
     load_training_data,
@@ -63,7 +63,7 @@ def evaluate(
     test_size: int | None = None,
     data_dir: PathLike | None = None,
     skip_unreadable: bool = False,
-    module: nn.Module | None = None,
+    module: OwnModule | None = None,
 ) -> dict[str, Any]:
     """Evaluate a finished run. The figures join its results.json and report, and are returned.
 
@@ -193,8 +193,8 @@ class Evaluation:
                 names = self.ensemble.class_names
                 return self._at_most(matched_by_name(dataset, names, name_of(source)))
             terminal.say(f"Note: the run was trained on {source}; using the images it held out.")
-        _, data = load_training_data(self.config, self.training_data)
-        if data.fingerprint() != self.folder.read_fingerprints()["data"]:
+        _, data = load_training_data(self.config, self.training_data, self.folder.read_inherited())
+        if data.fingerprint != self.folder.read_fingerprints()["data"]:
             raise UserError(
                 f"{self.config.data.name} has changed since training, so the run's test split is "
                 "not known. Give other test images with --data."

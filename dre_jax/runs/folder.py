@@ -6,27 +6,57 @@ import importlib.metadata
 import json
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
-import flax.linen as nn
+import jax
+import numpy as np
 
 import dre_jax
-from dre_jax.config.fields import differences
+from dre_jax import xla
+from dre_jax.config.fields import differences, values_of
 from dre_jax.config.loading import CONFIG_FILE_VERSION, read_config
+from dre_jax.config.resolved import Resolved
 from dre_jax.config.schema import Config
 from dre_jax.errors import UserError
 from dre_jax.evaluation.figures import RESULTS_VERSION
-from dre_jax.files import PathLike, read_json, to_json, write_json, write_text
+from dre_jax.files import (
+    PathLike,
+    check_version,
+    open_npz,
+    read_json,
+    to_json,
+    write_json,
+    write_npz,
+    write_text,
+)
 from dre_jax.inference.ensemble import Ensemble
-from dre_jax.inference.model_file import load_model
+from dre_jax.inference.model_file import RUN_MODEL_NAME, read_image_shape, read_model
+from dre_jax.models.adapters import OwnModule
 from dre_jax.training import hardware
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+_LEARNT_VERSION = 1
+_CODE = {"module": "Flax module", "optimizer": "optimizer", "loss": "loss", "teacher": "teacher"}
+# Resolving may change these even when they are given.
+_REWRITTEN = ("data.mean", "data.std", "model.stem")
 _ELSEWHERE = "Choose another folder with --workdir."
+
+
+class OtherData(UserError):
+    """The data, or its splits, are not those of the run."""
+
+
+class StoredConfig(NamedTuple):
+    config: Resolved
+    chosen: list[str]  # The fields that the run chose. Version 1 does not say, so they are derived.
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        return {name: values_of(self.config)[name] for name in self.chosen}
 
 
 class _File:
@@ -46,7 +76,8 @@ class RunFolder:
     checkpoints = _File("checkpoints")
     predictions = _File("predictions.npz")
     mistakes = _File("mistakes.npz")
-    model = _File("model.safetensors")
+    model = _File(RUN_MODEL_NAME)
+    learnt = _File("learnt.npz")
     report = _File("report.html")
     tensorboard = _File("tensorboard")
     results = _File("results.json")  # Written last: it marks the run as finished.
@@ -64,20 +95,46 @@ class RunFolder:
     def read_results(self) -> dict[str, Any]:
         return read_json(self.results, RESULTS_VERSION)
 
-    def read_model(self, module: nn.Module | None = None) -> Ensemble:
+    def is_trained_in_full(self) -> bool:
+        """A run that `finish` cut short has results too."""
+        return self.is_finished() and "stopped_at" not in self.read_results().get("training", {})
+
+    def read_model(self, module: OwnModule | None = None) -> Ensemble:
         if not self.model.exists():
-            advice = " Run its command again to finish it." if self.config.exists() else ""
+            advice = " Run its command again, or dre-jax finish." if self.config.exists() else ""
             raise UserError(
                 f"{self.path} holds no finished run: it has no {self.model.name}.{advice}"
             )
         results = self.read_results() if self.is_finished() else None
-        return dataclasses.replace(load_model(self.model, module), results=results)
+        return Ensemble(**vars(read_model(self.model, module)), results=results)
 
-    def read_config(self) -> Config:
-        return read_config(self.config)
+    def read_image_shape(self) -> tuple[int, ...]:
+        return read_image_shape(self.model)
 
-    def read_fingerprints(self) -> dict[str, str | None]:
-        return read_json(self.config, CONFIG_FILE_VERSION)["fingerprints"]
+    def read_config(self) -> Resolved:
+        return Resolved.of(read_config(self.config))
+
+    def read_stored_config(self) -> StoredConfig | None:
+        if not self.config.exists():
+            return None
+        return StoredConfig(self.read_config(), self._config_file().get("chosen", []))
+
+    def read_fingerprints(self) -> dict[str, Any]:
+        return self._config_file()["fingerprints"]
+
+    def read_learnt(self) -> np.ndarray:
+        """Digests of every image that the members have trained on, here or in an earlier run."""
+        return np.concatenate([self._digests("own"), self._digests("inherited")])
+
+    def read_inherited(self) -> np.ndarray | None:
+        digests = self._digests("inherited") if self.learnt.exists() else np.empty(0)
+        return digests if digests.size else None
+
+    def write_learnt(self, own: np.ndarray, inherited: np.ndarray | None) -> None:
+        inherited = own[:0] if inherited is None else np.unique(inherited)
+        write_npz(
+            self.learnt, {"format_version": _LEARNT_VERSION, "own": own, "inherited": inherited}
+        )
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -99,40 +156,51 @@ class RunFolder:
         finally:
             lock.release()
 
-    def check_same_run(self, config: Config, fingerprints: dict[str, str | None]) -> None:
-        """Refuse a folder that holds anything but this very run."""
-        if not self.config.exists():
-            ours = (self.metrics, self.checkpoints, self.predictions, self.model, self.report)
-            if taken := [path.name for path in (*ours, self.results) if path.exists()]:
-                raise UserError(f"{self.path} already holds {', '.join(taken)}. {_ELSEWHERE}")
-            return
-        stored, stored_config = self.read_fingerprints(), self.read_config()
-        causes = [
-            f"{name} was {old!r} and is now {new!r}"
-            for name, (old, new) in differences(stored_config, config).items()
-        ]
-        if stored["data"] != fingerprints["data"]:
-            # Other data changes the measured normalisation too, which would only distract.
-            causes = [cause for cause in causes if not cause.startswith(("data.mean", "data.std"))]
-            causes.append(f"its images, labels or splits (from {stored_config.data.name}) differ")
-        for key, title in (("module", "Flax module"), ("teacher", "teacher")):
-            if stored.get(key) != fingerprints[key]:
-                causes.append(f"its {title} differs")
-        if causes:
-            raise UserError(f"{self.path} holds a different run: {'; '.join(causes)}. {_ELSEWHERE}")
+    def check_empty(self) -> None:
+        ours = (self.metrics, self.checkpoints, self.predictions, self.model, self.report)
+        if taken := [path.name for path in (*ours, self.results) if path.exists()]:
+            raise UserError(f"{self.path} already holds {', '.join(taken)}. {_ELSEWHERE}")
 
-    def write_config(self, config: Config, fingerprints: dict[str, str | None]) -> None:
+    def check_same_training(self, config: Config) -> None:
+        """Fields that are still open are passed over."""
+        changed = differences(self.read_config(), config, ["training"])
+        is_open = not isinstance(config, Resolved)
+        self._refuse(
+            f"{name} was {old!r} and is now {new!r}"
+            for name, (old, new) in changed.items()
+            if not (is_open and (new is None or name in _REWRITTEN))
+        )
+
+    def check_same_data(self, fingerprint: str) -> None:
+        if self.read_fingerprints()["data"] != fingerprint:
+            source = self.read_config().data.name
+            self._refuse([f"its images, labels or splits (from {source}) differ"], OtherData)
+
+    def check_same_code(self, fingerprints: Mapping[str, Any]) -> None:
+        stored = self.read_fingerprints()
+        self._refuse(
+            f"its {_CODE[key]} differs"
+            for key in fingerprints.keys() & _CODE
+            if not _is_same(stored.get(key), fingerprints[key])
+        )
+
+    def write_config(
+        self, config: Resolved, chosen: Collection[str], fingerprints: Mapping[str, Any]
+    ) -> None:
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+        origin = {
+            "versions": {"dre_jax": dre_jax.__version__, "python": platform.python_version()}
+            | versions,
+            "device": xla.device_name(),
+            "precision": hardware.compute_dtype(config.train.precision, jax.devices()[0]).name,
+        }
         content = {
             "format_version": CONFIG_FILE_VERSION,
             "config": dataclasses.asdict(config),
+            "chosen": sorted(chosen),
             "fingerprints": fingerprints,
-            "versions": {"dre_jax": dre_jax.__version__, "python": platform.python_version()}
-            | versions,
-            "device": hardware.device_name(),
-            "precision": hardware.compute_dtype(config.train.precision).name,
         }
-        write_json(self.config, content)
+        write_json(self.config, (self._config_file() if self.config.exists() else origin) | content)
 
     def read_epochs(self) -> list[dict[str, Any]]:
         records = []
@@ -151,3 +219,21 @@ class RunFolder:
             file.write(to_json(record) + "\n")
             file.flush()
             os.fsync(file.fileno())
+
+    def _config_file(self) -> dict[str, Any]:
+        return read_json(self.config, CONFIG_FILE_VERSION)
+
+    def _digests(self, name: str) -> np.ndarray:
+        with open_npz(self.learnt) as arrays:
+            check_version(self.learnt, int(arrays["format_version"]), _LEARNT_VERSION)
+            return arrays[name]
+
+    def _refuse(self, causes: Iterable[str], kind: type[UserError] = UserError) -> None:
+        if listed := "; ".join(causes):
+            raise kind(f"{self.path} holds a different run: {listed}. {_ELSEWHERE}")
+
+
+def _is_same(stored: Any, found: Any) -> bool:
+    if not (isinstance(stored, list) and isinstance(found, list)):
+        return bool(stored == found)
+    return np.allclose(np.array(stored, float), found, rtol=1e-4, atol=0, equal_nan=True)

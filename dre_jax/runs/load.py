@@ -3,17 +3,16 @@
 import dataclasses
 from pathlib import Path
 
-import flax.linen as nn
-
 from dre_jax.errors import UserError
 from dre_jax.files import PathLike
 from dre_jax.inference.engines import check_engine
 from dre_jax.inference.ensemble import Ensemble
-from dre_jax.inference.model_file import load_model
+from dre_jax.inference.model_file import read_model
+from dre_jax.models.adapters import OwnModule
 from dre_jax.runs.folder import RunFolder
 
 
-def load(path: PathLike, *, module: nn.Module | None = None, engine: str = "auto") -> Ensemble:
+def load(path: PathLike, *, module: OwnModule | None = None, engine: str = "auto") -> Ensemble:
     """Open a finished run's folder, or a model file.
 
     Args:
@@ -26,5 +25,6 @@ def load(path: PathLike, *, module: nn.Module | None = None, engine: str = "auto
     place = Path(path).expanduser()
     if not place.exists():
         raise UserError(f"There is no run folder or model file {place}.")
-    ensemble = RunFolder(place).read_model(module) if place.is_dir() else load_model(place, module)
-    return dataclasses.replace(ensemble, engine=engine)
+    if place.is_dir():
+        return dataclasses.replace(RunFolder(place).read_model(module), engine=engine)
+    return Ensemble(**vars(read_model(place, module)), engine=engine)

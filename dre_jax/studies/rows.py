@@ -13,7 +13,7 @@ from dre_jax.evaluation.figures import Figures, collected_warnings, fit_recipe, 
 from dre_jax.evaluation.predictions import Scored, read_predictions
 from dre_jax.pooling import softmax
 from dre_jax.runs.datasets import resolve_shift
-from dre_jax.runs.plan import Plan
+from dre_jax.runs.plan import Plan, recipe_of
 from dre_jax.studies.runs import Run, corrupted_logits, unknown_logits
 
 
@@ -28,7 +28,7 @@ class Draw(NamedTuple):
 
 def check_row(row: Row, plans: Sequence[Plan]) -> None:
     """Refuse, before anything is trained, a row that its runs cannot give."""
-    members, val = sum(plan.trainer.method.members for plan in plans), plans[0].trainer.data.val
+    members, val = sum(plan.config.method.members for plan in plans), plans[0].trainer.data.val
     recipe = _recipe(row, plans[0].recipe)
     recipe.check()
     last, available = max(row.members or [row.member or 0]), len(row.members) or members
@@ -45,7 +45,7 @@ def draws(study: Study, row: Row, runs: Sequence[Run]) -> Iterator[Draw]:
     config, results = runs[0].folder.read_config(), [run.folder.read_results() for run in runs]
     if len({run.folder.read_fingerprints()["data"] for run in runs}) > 1:
         raise UserError(f"Row {row.name!r} joins runs that were trained on different data.")
-    own = Recipe(str(config.eval.pooling), str(config.eval.order), config.eval.calibrator)
+    own = recipe_of(config)
     stored, bins = [read_predictions(run.folder.predictions) for run in runs], config.eval.bins
     test = _joined([each.test for each in stored])
     val = _joined([each.val for each in stored if each.val]) if stored[0].val else test

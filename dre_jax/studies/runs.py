@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dre_jax import terminal
-from dre_jax.config.fields import differences
+from dre_jax.config.fields import differences, values_of
 from dre_jax.config.schema import Config
 from dre_jax.config.study import Study
 from dre_jax.data.named.catalogue import SOURCES, stand_in
@@ -23,7 +23,8 @@ from dre_jax.runs.folder import RunFolder
 from dre_jax.runs.narration import training_multiply_adds
 from dre_jax.runs.outputs import score
 from dre_jax.runs.plan import Plan, make_plan
-from dre_jax.runs.train import carry_out
+from dre_jax.runs.resolve import requested_config
+from dre_jax.runs.train import fit
 
 
 class Run(NamedTuple):
@@ -49,7 +50,10 @@ def dry_plan(run: Run) -> Plan:
     """The run's plan, with blank images in place of a named set so that nothing is downloaded."""
     data = run.config.data
     try:
-        return make_plan(run.config, stand_in(data) if data.name in SOURCES else None)
+        return make_plan(
+            requested_config(values_of(run.config)),
+            stand_in(data) if data.name in SOURCES else None,
+        )
     except UserError as error:
         raise UserError(f"{run.title}: {error}") from None
 
@@ -60,8 +64,13 @@ def show_plan(study: Study, runs: list[Run]) -> None:
         trainer = (plan := dry_plan(run)).trainer
         work, is_done = training_multiply_adds(plan), is_complete(study, run)
         total += 0 if is_done else work
-        model = f"{trainer.method.members} x {trainer.config.model.name}"
-        cells = [model, str(trainer.epochs), f"{2 * work:.1e}", "done" if is_done else "to do"]
+        model = f"{trainer.config.method.members} x {trainer.config.model.name}"
+        cells = [
+            model,
+            str(len(trainer.timetable.epochs)),
+            f"{2 * work:.1e}",
+            "done" if is_done else "to do",
+        ]
         rows.append([f"{index}. {run.title}", *cells])
     terminal.show_table(("Run", "Model", "Epochs", "FLOP", ""), rows)
     terminal.say(
@@ -72,12 +81,12 @@ def show_plan(study: Study, runs: list[Run]) -> None:
 
 def is_complete(study: Study, run: Run) -> bool:
     lacks = (_lacks_shift, _lacks_unknown, _lacks_corrupted)
-    return run.folder.is_finished() and not any(each(study, run) for each in lacks)
+    return run.folder.is_trained_in_full() and not any(each(study, run) for each in lacks)
 
 
 def complete(study: Study, run: Run) -> None:
-    if not run.folder.is_finished():
-        carry_out(make_plan(run.config), run.folder.path)
+    if not run.folder.is_trained_in_full():
+        fit(values_of(run.config), run.folder.path)
     if _lacks_shift(study, run):
         record(_evaluation(run, Options(shift=study.shift)))
     if _lacks_unknown(study, run):

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from dre_jax import xla
-from dre_jax.core.draws import Arrays
+from dre_jax.core.leaves import Arrays
 from dre_jax.data.dataset import Split
 from dre_jax.models.network import Network, Variables
 from dre_jax.training.batches import epoch_order
@@ -27,9 +27,7 @@ def recomputed(
     def batch_statistics(member: Variables, images: Array) -> Arrays:
         def running_update(stats: Arrays) -> Arrays:
             variables = Variables(member.params, stats)
-            return network.train_pass(variables, network.preprocess(images), jax.random.key(seed))[
-                1
-            ]
+            return network.train_pass(variables, network.inputs(images), jax.random.key(seed))[1]
 
         # The update is momentum * old + (1 - momentum) * batch. Its slope tells the momentum,
         # whatever the module chose.
@@ -41,7 +39,7 @@ def recomputed(
             for path, old in member.batch_stats.items()
         }
 
-    compiled, size = xla.tuned_jit(batch_statistics), min(batch_size, len(split))
+    compiled, size = xla.tuned_jit(batch_statistics, network.on_cpu), min(batch_size, len(split))
     count = min(len(split) // size, _MOST_BATCHES)
     batches = epoch_order(seed, 0, 0, len(split))[: count * size].reshape(count, size)
 

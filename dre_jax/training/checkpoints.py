@@ -1,56 +1,94 @@
 """Checkpoints: a versioned flat dictionary of arrays. The only module that knows Orbax."""
 
+import contextlib
 import shutil
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
 from dre_jax import hosts
-from dre_jax.errors import TrainingError, UserError
+from dre_jax.core.algorithm import State
+from dre_jax.core.leaves import named_leaves
+from dre_jax.errors import Interrupted, TrainingError, UserError, abbreviated
 from dre_jax.files import check_version
-from dre_jax.methods.interface import Member, State
 
-FORMAT_VERSION = 1
-_SEPARATOR = ":"  # Parameter paths have slashes, which Orbax would take for folders.
+FORMAT_VERSION = 2
+_SEPARATOR = ":"  # Paths have slashes, which Orbax would take for folders.
+# Where each group of version 1 is now.
+_MOVED = {
+    "shared": "frozen",
+    "id": "members/id",
+    "trained": "members/trained",
+    "velocity": "members/optimizer_state/momentum/trace",
+    "batch_stats": "members/model_state",
+    "extras": "members/extras",
+    "totals": "members/extras/totals",
+}
 
 
-def save(folder: Path, step: int, state: State) -> None:
-    """Save the state, and only then drop older checkpoints. All processes of a run call it."""
-    folder = folder.absolute()
-    partial = folder / "partial"
+@contextlib.contextmanager
+def background_saving(folder: Path) -> Iterator[Callable[[State], None]]:
+    """Yields a function that starts a `save`, once the one before is done. Leaving waits too.
 
-    def is_needed() -> bool:
-        _remove_partial(folder)
-        return step not in _steps(folder)
+    All processes of a run call it, and the first one writes.
+    """
+    pending: list[Future[None]] = []
 
-    def commit() -> None:
-        partial.rename(folder / str(step))
-        for older in _steps(folder)[:-1]:
-            shutil.rmtree(folder / str(older), ignore_errors=True)
+    def wait() -> None:
+        while pending:
+            pending.pop().result()
 
+    def start(state: State) -> None:
+        hosts.on_first(wait)
+        if hosts.is_first():
+            pending.append(writer.submit(save, folder, state))
+
+    with ThreadPoolExecutor(1) as writer:
+        try:
+            yield start
+        except Interrupted:  # Its message promises a checkpoint.
+            hosts.on_first(wait)
+            raise
+        hosts.on_first(wait)
+
+
+def save(folder: Path, state: State) -> None:
+    """Save the state, and only then drop older checkpoints."""
+    folder, step = folder.absolute(), int(state.step)
+    if step in _steps(folder):
+        return
+    arrays = jax.device_get(named_leaves(jax.tree.map(_without_key_type, state)))
+    flat = {path.replace("/", _SEPARATOR): np.asarray(array) for path, array in arrays.items()}
     try:
-        if hosts.on_first(is_needed):
-            with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
-                checkpointer.save(partial, _flatten(state, step))
-            hosts.on_first(commit)
+        _remove_partial(folder)
+        with _checkpointer() as checkpointer:
+            checkpointer.save(
+                folder / "partial", flat | {"format_version": np.array(FORMAT_VERSION)}
+            )
+        (folder / "partial").rename(folder / str(step))
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
         _remove_partial(folder)
         raise TrainingError(
             f"Could not save a checkpoint in {folder}: {str(error).splitlines()[0]}. Earlier "
             "checkpoints are intact; free some space and run the same command to resume."
         ) from error
+    for older in _steps(folder)[:-1]:
+        shutil.rmtree(folder / str(older), ignore_errors=True)
 
 
-def restore(folder: Path) -> tuple[int, State] | None:
-    """The newest checkpoint's step and state as NumPy arrays, whatever devices wrote it."""
+def read(folder: Path) -> dict[str, np.ndarray] | None:
+    """The newest checkpoint's arrays by their path in a `State`, whatever devices wrote it."""
     steps = _steps(folder)
     if not steps:
         return None
     path = folder.absolute() / str(steps[-1])
     try:
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+        with _checkpointer() as checkpointer:
             names = checkpointer.metadata(path).item_metadata.tree
             as_numpy = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
             flat = checkpointer.restore(path, restore_args=as_numpy)
@@ -59,8 +97,45 @@ def restore(folder: Path) -> tuple[int, State] | None:
             f"The checkpoint {path} is damaged ({type(error).__name__}). Restore it from a copy, "
             "or train into another --workdir."
         ) from error
-    check_version(path, int(flat["format_version"]), FORMAT_VERSION)
-    return int(flat["step"]), _unflatten(flat)
+    version = int(flat.pop("format_version"))
+    check_version(path, version, FORMAT_VERSION)
+    moved = _MOVED if version == 1 else {}
+    parts = {name: name.split(_SEPARATOR) for name in flat}
+    return {"/".join([moved.get(a, a), *b]): flat[name] for name, (a, *b) in parts.items()}
+
+
+def restore(folder: Path, like: State) -> State | None:
+    """The newest checkpoint, as a state of the shapes in ``like``."""
+    if (arrays := read(folder)) is None:
+        return None
+    # Orbax's separator may also stand in the name of a user's parameter.
+    wanted = {p.replace(_SEPARATOR, "/"): leaf for p, leaf in named_leaves(like).items()}
+    if missing := [path for path in wanted if path not in arrays]:
+        raise UserError(
+            f"The checkpoint in {folder} is of another model or optimiser: it lacks "
+            f"{abbreviated(missing, 3)}."
+        )
+    leaves = [
+        jax.random.wrap_key_data(jax.device_put(arrays[path])) if _is_key(leaf) else arrays[path]
+        for path, leaf in wanted.items()
+    ]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    # Each process works alone, and so may do it beside the collectives of training.
+    own = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _without_key_type(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
 
 
 def _steps(folder: Path) -> list[int]:
@@ -70,21 +145,3 @@ def _steps(folder: Path) -> list[int]:
 def _remove_partial(folder: Path) -> None:
     for path in folder.glob("partial*"):
         shutil.rmtree(path, ignore_errors=True)
-
-
-def _flatten(state: State, step: int) -> dict[str, np.ndarray | jax.Array]:
-    groups = {"shared": state.shared, **state.members._asdict()}
-    flat = {"format_version": np.array(FORMAT_VERSION), "step": np.array(step)}
-    flat["id"] = groups.pop("id")
-    for group, arrays in groups.items():
-        flat |= {f"{group}/{path}".replace("/", _SEPARATOR): arrays[path] for path in arrays}
-    return dict(flat)
-
-
-def _unflatten(flat: dict[str, np.ndarray]) -> State:
-    groups: dict[str, dict] = {group: {} for group in ("shared", *Member._fields[1:])}
-    for name, array in flat.items():
-        group, _, path = name.replace(_SEPARATOR, "/").partition("/")
-        if path:
-            groups[group][path] = array
-    return State(groups.pop("shared"), Member(flat["id"], *groups.values()))  # type: ignore[arg-type]

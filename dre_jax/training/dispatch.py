@@ -1,15 +1,16 @@
 """How much work goes to a device at once: members in a chunk, and steps in a dispatch."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from dre_jax import hosts, xla
 
 _USABLE_SHARE = 0.9
-_TIMED_STEPS = 3
+_TIMED_DISPATCHES = 3
 _DISPATCH_STEPS = range(16, 3, -1)
 _UNEVEN_DISPATCH_STEPS = 8
 
@@ -18,17 +19,14 @@ class Trial(NamedTuple):
     """The step, compiled for one chunk size."""
 
     working_bytes: int
-    seconds: Callable[[], float]
+    seconds: Callable[[], float]  # Of one step.
 
 
 def choose_chunk(
-    members: int, try_size: Callable[[int], Trial], free_bytes: float, is_long_run: bool
+    sizes: Sequence[int], try_size: Callable[[int], Trial], free_bytes: float, is_timed: bool
 ) -> int:
-    """The largest even share of a device's members that fits, or a smaller if that times faster.
-
-    Under vmap a convolution becomes a grouped one, which may be slower than a loop over members.
-    """
-    sizes = [size for size in range(members, 0, -1) if members % size == 0]
+    """The largest of the falling ``sizes`` that fits, or a smaller if that times faster."""
+    sizes = list(sizes)
     trials = {}
     while len(sizes) > 1:
         try:
@@ -41,7 +39,7 @@ def choose_chunk(
         if not hosts.largest(not fits):
             break
         sizes.pop(0)
-    if not is_long_run or len(sizes) == 1:
+    if not is_timed or len(sizes) == 1:
         return sizes[0]
     each_member = {
         size: (trials.get(size) or try_size(size)).seconds() / size
@@ -50,18 +48,18 @@ def choose_chunk(
     return hosts.on_first(lambda: min(each_member, key=each_member.__getitem__))
 
 
-def trial(step: Any, shared: Any, chunk: Any, batch: Any, clock: Any) -> Trial:
+def trial(step: Any, frozen: Any, chunk: Any, batch: Any, clock: Any) -> Trial:
     """Compile ``step`` for a chunk that it may use up."""
-    compiled = step.lower(shared, chunk, batch, clock).compile()
+    compiled = step.lower(frozen, chunk, batch, clock).compile()
     needs = compiled.memory_analysis()
 
     def seconds() -> float:
-        own, _ = jax.block_until_ready(compiled(shared, chunk, batch, clock))
+        own, _ = jax.block_until_ready(compiled(frozen, chunk, batch, clock))
         start = time.perf_counter()
-        for _ in range(_TIMED_STEPS):
-            own, _ = compiled(shared, own, batch, clock)
+        for _ in range(_TIMED_DISPATCHES):
+            own, _ = compiled(frozen, own, batch, clock)
         jax.block_until_ready(own)
-        return (time.perf_counter() - start) / _TIMED_STEPS
+        return (time.perf_counter() - start) / (_TIMED_DISPATCHES * np.size(clock.step))
 
     return Trial(needs.temp_size_in_bytes if needs else 0, seconds)
 
@@ -79,3 +77,9 @@ def dispatches(first: int, examples: int, batch_size: int, steps: int) -> list[r
     return [range(at, at + steps) for at in range(first, grouped, steps)] + [
         range(at, at + 1) for at in singles
     ]
+
+
+def rows(orders: np.ndarray, batches: range, batch_size: int) -> np.ndarray:
+    """Each member's examples in a dispatch: (members, batch), or (members, steps, batch)."""
+    own = orders[:, batches.start * batch_size : batches.stop * batch_size]
+    return own if len(batches) == 1 else own.reshape(len(orders), len(batches), batch_size)

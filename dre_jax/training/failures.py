@@ -40,7 +40,8 @@ def require_finite(failed: list[int], epoch: int) -> None:
 
 def interrupted(number: int, epoch: int, saved: bool) -> Interrupted:
     outcome = (
-        "A checkpoint is saved; run the same command to resume."
+        "A checkpoint is saved; run the same command to resume, or dre-jax finish RUN to get a "
+        "model from where it stands."
         if saved
         else "Nothing is saved, since the run has no workdir."
     )

@@ -1,6 +1,5 @@
 """What depends on the device: precision, memory, CPU kernels, and advice before a long run."""
 
-import importlib.util
 import shutil
 import subprocess
 from collections.abc import Callable
@@ -11,18 +10,15 @@ import jax
 import jax.numpy as jnp
 
 from dre_jax import xla
-from dre_jax.kernels import ffi
+from dre_jax.core.search import Search, joint_search
+from dre_jax.kernels import ffi, has_numba
+from dre_jax.kernels.selection import cpu_search
 
 
-def device_name() -> str:
-    return jax.local_devices()[0].device_kind
-
-
-def compute_dtype(precision: str) -> Any:
+def compute_dtype(precision: str, device: Any) -> Any:
     """For "auto", bfloat16 where it is native: TPUs, and NVIDIA GPUs from Ampere on."""
     if precision != "auto":
         return jnp.dtype(precision)
-    device = jax.local_devices()[0]
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     native = device.platform == "tpu" or (major.isdecimal() and int(major) >= 8)
     return jnp.dtype("bfloat16" if native else "float32")
@@ -36,13 +32,13 @@ def memory() -> tuple[float, float] | None:
     return stats["bytes_limit"], stats["bytes_limit"] - stats["bytes_in_use"]
 
 
-def has_numba() -> bool:
-    return importlib.util.find_spec("numba") is not None
+def threshold_search(wants_cpu_kernels: bool) -> Search:
+    return cpu_search if wants_cpu_kernels and ffi.is_available() else joint_search
 
 
-def layer_interceptor(is_wanted: bool) -> Callable[..., Any] | None:
+def layer_interceptor(wants_cpu_kernels: bool) -> Callable[..., Any] | None:
     """What swaps in the compiled CPU layers, if they can run here."""
-    if not (is_wanted and ffi.is_available() and has_numba()):
+    if not (wants_cpu_kernels and ffi.is_available() and has_numba()):
         return None
     from dre_jax.kernels.layers import intercept
 

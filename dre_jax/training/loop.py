@@ -1,33 +1,26 @@
 """The training loop: phases of epochs of steps, resumable at any step."""
 
-import functools
-import math
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from dre_jax import hosts, xla
-from dre_jax.config.schema import Config
-from dre_jax.core.draws import Arrays
-from dre_jax.data.dataset import TrainingData
-from dre_jax.methods.interface import Clock, Method, Phase, State
-from dre_jax.models.network import Network, Variables
-from dre_jax.training import batch_norm, dispatch, hardware
-from dre_jax.training.batches import Feeder, epoch_order, is_resident, make_feeder
+from dre_jax import hosts
+from dre_jax.core.algorithm import State, take
+from dre_jax.core.leaves import Arrays
+from dre_jax.training import dispatch
+from dre_jax.training.batches import epoch_order
+from dre_jax.training.chunks import Chunks, non_finite_members
 from dre_jax.training.failures import explained_failures, interrupted, require_finite
-from dre_jax.training.mesh import Layout
 from dre_jax.training.records import training_figures, validation_figures
 from dre_jax.training.signals import agreed_signal, deferred_signals
-from dre_jax.training.state import chunk_slots, non_finite_members, put, take
-from dre_jax.training.step import Step, make_step
+from dre_jax.training.timetable import Epoch
+from dre_jax.training.trainer import Trainer
 
 # The host waits for the device about this often, to show progress and to notice a NaN.
 _SYNC_SECONDS = 0.5
-_LONG_RUN_STEPS = 20_000  # From here on, compiling and timing several chunk sizes can pay.
 
 
 class Hooks(NamedTuple):
@@ -35,230 +28,117 @@ class Hooks(NamedTuple):
 
     progress: Callable[[int], None] = lambda step: None
     epoch_done: Callable[[dict[str, Any]], None] = lambda record: None
-    save: Callable[[int, State], None] | None = None
+    # Gets a copy of the state, which it may keep and fetch from the device at leisure.
+    save: Callable[[State], None] | None = None
 
 
-class _Epoch(NamedTuple):
-    number: int  # Over the whole run, from 0.
-    phase_number: int
-    phase: Phase
-    in_phase: int
-
-
-@dataclass(frozen=True, eq=False)
-class Trainer:
-    config: Config
-    data: TrainingData
-    network: Network
-    method: Method
-    # Gives probabilities (examples, classes) to learn in place of the training labels.
-    soft_targets: Callable[[], np.ndarray] | None = None
-
-    @property
-    def batch_size(self) -> int:
-        assert self.config.train.batch_size is not None
-        return self.config.train.batch_size
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return math.ceil(len(self.data.train) / self.batch_size)
-
-    @property
-    def epochs(self) -> int:
-        return sum(phase.epochs for phase in self.method.phases)
-
-    @functools.cached_property
-    def layout(self) -> Layout:
-        sizes = (len(phase.slots) for phase in self.method.phases if phase.slots)
-        return Layout.of([self.method.members, *sizes])
-
-    @functools.cached_property
-    def step(self) -> Step:
-        return make_step(self.config, self.network, self.method, self.layout)
-
-    @functools.cached_property
-    def feeder(self) -> Feeder:
-        train = self.data.train
-        if self.soft_targets:
-            train = replace(train, labels=self.soft_targets())
-        return make_feeder(train, self.layout)
-
-    @property
-    def steps_per_dispatch(self) -> int:
-        if self.config.train.steps_per_dispatch:
-            return self.config.train.steps_per_dispatch
-        # On a CPU, convolution gradients inside a compiled loop are very slow.
-        if xla.on_cpu() or not is_resident(self.data.train):
-            return 1
-        return dispatch.steps_per_dispatch(len(self.data.train) // self.batch_size)
-
-    def member_chunk(self, state: State) -> int:
-        """How many members each device trains at once."""
-        memory = hardware.memory()
-        if self.config.train.member_chunk or xla.on_cpu() or memory is None:
-            return self.config.train.member_chunk or 1
-        most = max(len(phase.slots or state.members.id) for phase in self.method.phases)
-        held = _bytes(state.shared) + _bytes(state.members) / self.layout.member_devices
-        held += len(self.data.train) * self.data.train.image_bytes * is_resident(self.data.train)
-        return dispatch.choose_chunk(
-            most // self.layout.member_devices,
-            functools.partial(self.trial, state),
-            memory[1] - held,
-            self.epochs * self.steps_per_epoch >= _LONG_RUN_STEPS,
-        )
-
-    def trial(self, state: State, size: int) -> dispatch.Trial:
-        """The step for ``size`` members a device, on a copy of the state."""
-        slots = np.arange(size * self.layout.member_devices)
-        rows = np.arange(min(self.batch_size, len(self.data.train)), dtype=np.int32)
-        return dispatch.trial(
-            self.step,
-            self.layout.replicate(state.shared),
-            self.layout.spread_members(take(state.members, slots)),
-            next(self.feeder([np.tile(rows, (len(slots), 1))])),
-            self._clock(next(self._epochs()), 0),
-        )
-
-    def variables(self, state: State) -> list[Variables]:
-        """Each member as it predicts."""
-        shared = jax.device_put(state.shared)
-        members = (take(state.members, slot) for slot in range(self.method.members))
-        return [Variables(self._weights(shared, m, None), m.batch_stats) for m in members]
-
-    def final_variables(self, state: State) -> list[Variables]:
-        members = self.variables(state)
-        if not (self.config.train.recompute_batch_norm or self.method.averages_weights):
-            return members
-        return batch_norm.recomputed(
-            self.network, members, self.data.train, self.batch_size, self.config.seed
-        )
-
-    def train(self, state: State, step: int = 0, hooks: Hooks = Hooks()) -> State:  # noqa: B008
-        """Train from ``step`` to the end."""
-        with deferred_signals() as signals, explained_failures():
-            size = self.member_chunk(state) * self.layout.member_devices
-            for epoch in list(self._epochs())[step // self.steps_per_epoch :]:
-                started = time.monotonic()
-                slots = chunk_slots(epoch.phase.slots or range(self.method.members), size)
-                state, step, logged = self._run_epoch(state, step, epoch, slots, hooks, signals)
-                require_finite(non_finite_members(state.members), epoch.number)
-                if step == (epoch.number + 1) * self.steps_per_epoch:
-                    state = self._close_epoch(state, epoch, logged, started, hooks)
-                due = (epoch.number + 1) % self.config.train.checkpoint_every == 0
-                stop = agreed_signal(signals)
-                if hooks.save and (stop or due or epoch.number + 1 == self.epochs):
-                    hooks.save(step, self._for_saving(state))
-                if stop:
-                    raise interrupted(stop, epoch.number, saved=hooks.save is not None)
+def train(trainer: Trainer, state: State, hooks: Hooks = Hooks()) -> State:  # noqa: B008
+    """Train from ``state.step`` to the end."""
+    table = trainer.timetable
+    epochs = table.epochs[int(state.step) // table.steps_per_epoch :]
+    if not epochs:
         return state
+    with deferred_signals() as signals, explained_failures():
+        loop = _Loop(trainer, state, hooks, signals)
+        for epoch in epochs:
+            loop.run(epoch)
+        return jax.device_get(loop.chunks.snapshot(loop.step))
 
-    def _for_saving(self, state: State) -> State:
-        if not hosts.are_several():
-            return state
-        # From arrays on the mesh, each process writes its own part.
-        return State(self.layout.replicate(state.shared), self.layout.spread_members(state.members))
 
-    def _epochs(self) -> Iterator[_Epoch]:
-        first = 0
-        for number, phase in enumerate(self.method.phases):
-            yield from (_Epoch(first + e, number, phase, e) for e in range(phase.epochs))
-            first += phase.epochs
-
-    def _clock(self, epoch: _Epoch, step: int) -> Clock:
-        by_epoch = epoch.in_phase / epoch.phase.epochs
-        by_step = by_epoch + (step / self.steps_per_epoch - epoch.number) / epoch.phase.epochs
-        rate = epoch.phase.learning_rate(by_step, by_epoch)
-        return Clock(
-            np.int32(step),
-            np.int32(epoch.phase_number),
-            *map(np.float32, (by_step, by_epoch, rate)),
+class _Loop:
+    def __init__(self, trainer: Trainer, state: State, hooks: Hooks, signals: list[int]) -> None:
+        self.trainer, self.table, self.hooks, self.signals = (
+            trainer,
+            trainer.timetable,
+            hooks,
+            signals,
         )
+        self.chunk_size = trainer.member_chunk(state) * trainer.mesh.member_devices
+        self.chunks, self.step = Chunks(state, trainer.mesh, self.chunk_size), int(state.step)
+        self.pace, self.last_save = _Pace(), time.monotonic()
 
-    def _run_epoch(
-        self,
-        state: State,
-        step: int,
-        epoch: _Epoch,
-        slots: list[np.ndarray],
-        hooks: Hooks,
-        signals: list[int],
-    ) -> tuple[State, int, dict[int, dict[str, float]]]:
-        """Train until the epoch ends or a signal comes. Also gives the last step's diagnostics."""
-        ids, examples, size = np.asarray(state.members.id), len(self.data.train), self.batch_size
-        orders = np.stack([epoch_order(self.config.seed, i, epoch.number, examples) for i in ids])
-        groups = dispatch.dispatches(
-            step % self.steps_per_epoch, examples, size, self.steps_per_dispatch
+    def run(self, epoch: Epoch) -> None:
+        started, table, chunks = time.monotonic(), self.table, self.chunks
+        seed, examples = self.trainer.config.seed, len(self.trainer.data.train)
+        orders = np.stack([epoch_order(seed, i, epoch.number, examples) for i in chunks.ids])
+        active = [at for at, own in enumerate(chunks.slots) if own[0] in table.slots(epoch.phase)]
+        first, most = self.step % table.steps_per_epoch, self.trainer.steps_per_dispatch
+        groups = dispatch.dispatches(first, table.examples, table.batch_size, most)
+        own_orders = [orders[chunks.slots[at], : table.examples] for at in active]
+        batches = self.trainer.feeder(
+            dispatch.rows(own, group, table.batch_size) for group in groups for own in own_orders
         )
-
-        def rows(where: np.ndarray, group: range) -> np.ndarray:
-            own = orders[where, group.start * size : group.stop * size]
-            return own if len(group) == 1 else own.reshape(len(where), len(group), size)
-
-        batches = self.feeder(rows(where, group) for group in groups for where in slots)
-        shared = self.layout.replicate(state.shared)
-        chunks = [self.layout.spread_members(take(state.members, where)) for where in slots]
-        logged: list[Arrays] = [{} for _ in slots]
-        pace = _Pace()
+        logged: dict[int, Arrays] = {}
         for group in groups:
-            clocks = [self._clock(epoch, step + ahead) for ahead in range(len(group))]
-            clock = clocks[0] if len(group) == 1 else jax.tree.map(lambda *x: np.stack(x), *clocks)
-            for index, chunk in enumerate(chunks):
-                chunks[index], logged[index] = self.step(shared, chunk, next(batches), clock)
-            step += len(group)
-            if is_due := pace.is_due():
-                losses = np.concatenate(self.layout.fetch([c.totals["loss"] for c in chunks]))
-                failed = ids[np.concatenate(slots)][~np.isfinite(losses)]
-                require_finite(failed.tolist(), epoch.number)
-                pace.synced()
-                hooks.progress(step)
+            clock = table.clock(self.step, len(group))
+            for at in active:
+                arguments = (chunks.frozen, chunks.members[at], next(batches), clock)
+                chunks.members[at], logged[at] = self.trainer.step(*arguments)
+            self.step += len(group)
+            if is_due := self.pace.is_due():
+                require_finite(chunks.non_finite_losses(), epoch.number)
+                self.pace.synced()
+                self.hooks.progress(self.step)
             # Processes must stop at the same step, so they only ask each other when they wait.
-            if (is_due or not hosts.are_several()) and agreed_signal(signals):
-                break
+            if group is not groups[-1] and (is_due or not hosts.are_several()):
+                self._save_or_stop(epoch, is_due=False)
+        self._close(epoch, logged, started)
+        every = self.trainer.config.train.checkpoint_every
+        self._save_or_stop(epoch, self._is_turn(epoch, every or len(table.epochs)))
+
+    def _close(self, epoch: Epoch, logged: dict[int, Arrays], started: float) -> None:
+        trainer, state = self.trainer, self._checked_snapshot(epoch)
         by_slot = {
             int(slot): take(figures, index)
-            for where, figures in zip(slots, self.layout.fetch(logged), strict=True)
-            for index, slot in enumerate(where)
+            for at, figures in trainer.mesh.fetch(logged).items()
+            for index, slot in enumerate(self.chunks.slots[at])
         }
-        members = put(state.members, slots, [self.layout.fetch(chunk) for chunk in chunks])
-        return State(state.shared, members), step, by_slot
-
-    def _close_epoch(
-        self,
-        state: State,
-        epoch: _Epoch,
-        logged: dict[int, dict[str, float]],
-        started: float,
-        hooks: Hooks,
-    ) -> State:
-        members = training_figures(state.members, logged)
-        zeroed = jax.tree.map(np.zeros_like, state.members.totals)
-        state = state._replace(members=state.members._replace(totals=zeroed))
-        if epoch.phase.finish and epoch.in_phase + 1 == epoch.phase.epochs:
-            state = jax.device_get(epoch.phase.finish(state, self._predict_training_set))
-        every = self.config.train.validate_every
-        is_due = every and ((epoch.number + 1) % every == 0 or epoch.number + 1 == self.epochs)
-        if self.data.val is not None and is_due:
-            logits = self.network.split_logits(self.variables(state), self.data.val)
-            figures = validation_figures(logits, self.data.val.labels, self.config.eval.bins)
+        members = training_figures(state.members, by_slot)
+        if epoch.phase.finish and epoch.ends_phase:
+            state = epoch.phase.finish(state, self._predict_training_set)
+            state = jax.device_get(trainer.with_new_optimizer(state))
+            self.chunks = Chunks(state, trainer.mesh, self.chunk_size)
+        self.chunks.reset_totals()
+        if self._is_turn(epoch, trainer.config.train.validate_every) and trainer.val_split:
+            logits = self._logits(state, trainer.val_split)
+            figures = validation_figures(logits, trainer.val_split.labels, trainer.config.eval.bins)
             members = [member | own for member, own in zip(members, figures, strict=True)]
-        last_step = (epoch.number + 1) * self.steps_per_epoch - 1
-        hooks.epoch_done(
+        rate = None if trainer.own_optimizer else self.table.clock(self.step - 1).learning_rate
+        seconds = round(time.monotonic() - started, 3)
+        self.hooks.epoch_done(
             {
                 "epoch": epoch.number + 1,
-                "learning_rate": self._clock(epoch, last_step).learning_rate,
-                "seconds": round(time.monotonic() - started, 3),
+                "learning_rate": rate,
+                "seconds": seconds,
                 "members": members,
             }
         )
+
+    def _save_or_stop(self, epoch: Epoch, is_due: bool) -> None:
+        stop, save = agreed_signal(self.signals), self.hooks.save
+        minutes = (time.monotonic() - self.last_save) / 60
+        is_late = hosts.largest(minutes >= self.trainer.config.train.checkpoint_minutes)
+        if save and (stop or is_due or is_late):
+            save(self._checked_snapshot(epoch))
+            self.last_save = time.monotonic()
+        if stop:
+            raise interrupted(stop, epoch.number, saved=save is not None)
+
+    def _checked_snapshot(self, epoch: Epoch) -> State:
+        state = self.chunks.snapshot(self.step)
+        require_finite(non_finite_members(state.members), epoch.number)
         return state
 
-    def _predict_training_set(self, state: State) -> tuple[np.ndarray, np.ndarray]:
-        train = self.data.train
-        return self.network.split_logits(self.variables(state), train), train.labels
+    def _is_turn(self, epoch: Epoch, every: int) -> bool:
+        done = epoch.number + 1
+        return bool(every) and (done % every == 0 or done == len(self.table.epochs))
 
-    @functools.cached_property
-    def _weights(self) -> Callable[..., Arrays]:
-        return jax.jit(self.method.weights)
+    def _logits(self, state: State, split: Any) -> np.ndarray:
+        members = self.trainer.variables(state._replace(frozen=self.chunks.local_frozen))
+        return self.trainer.network.split_logits(members, split)
+
+    def _predict_training_set(self, state: State) -> tuple[np.ndarray, np.ndarray]:
+        return self._logits(state, self.trainer.train_split), self.trainer.train_split.labels
 
 
 class _Pace:
@@ -276,7 +156,3 @@ class _Pace:
         fitting = self.interval * _SYNC_SECONDS / max(now - self.since, 1e-6)
         self.interval = self.left = hosts.largest(int(np.clip(fitting, 1, 4 * self.interval)))
         self.since = now
-
-
-def _bytes(tree: Any) -> int:
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))

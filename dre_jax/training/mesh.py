@@ -17,14 +17,17 @@ MEMBER, DATA = "member", "data"
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class DeviceMesh:
     devices: np.ndarray  # (member axis, data axis)
 
     @classmethod
-    def of(cls, member_counts: Iterable[int], devices: Sequence[Any] | None = None) -> "Layout":
+    def of(cls, member_counts: Iterable[int], devices: Sequence[Any]) -> "DeviceMesh":
         """Members exchange nothing, so they get the longest axis that divides every count."""
-        devices = jax.devices() if devices is None else devices
         return cls(np.array(devices).reshape(math.gcd(len(devices), *member_counts), -1))
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.devices.flat[0].platform == "cpu"
 
     @property
     def member_devices(self) -> int:
@@ -59,12 +62,16 @@ class Layout:
 
     def fetch(self, tree: Any) -> Any:
         """Whole NumPy arrays, in every process."""
-        if hosts.are_several():
-            tree = jax.tree.map(lambda array: array.addressable_data(0), self._gathered(tree))
-        return jax.device_get(tree)
+        return jax.device_get(self.localise(self._gathered(tree)) if hosts.are_several() else tree)
+
+    def localise(self, replicated: Any) -> Any:
+        """This process's first copy of arrays that every device has whole."""
+        if self.devices.size == 1:
+            return replicated
+        return jax.tree.map(lambda array: array.addressable_data(0), replicated)
 
     def over_members(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        """Give each part of the mesh its own members of ``step(shared, chunk, batch, clock)``.
+        """Give each part of the mesh its own members of ``step(frozen, chunk, batch, clock)``.
 
         The data axis is left to the compiler, so the step is written as if it held the whole
         batch, and BatchNorm's statistics and the robust weights are those of the whole batch.
@@ -91,6 +98,10 @@ class Layout:
     def member_sharding(self) -> NamedSharding | None:
         return NamedSharding(self.mesh, PartitionSpec(MEMBER)) if self.devices.size > 1 else None
 
+    @property
+    def whole_sharding(self) -> NamedSharding | None:
+        return NamedSharding(self.mesh, PartitionSpec()) if self.devices.size > 1 else None
+
     def _place(self, tree: Any, spec: PartitionSpec) -> Any:
         if self.devices.size == 1:
             return jax.device_put(tree)
@@ -101,4 +112,4 @@ class Layout:
 
     @functools.cached_property
     def _gathered(self) -> Callable[[Any], Any]:
-        return jax.jit(lambda tree: tree, out_shardings=NamedSharding(self.mesh, PartitionSpec()))
+        return jax.jit(lambda tree: tree, out_shardings=self.whole_sharding)

@@ -5,14 +5,17 @@ from typing import Any
 import numpy as np
 
 from dre_jax import metrics, pooling
-from dre_jax.methods.interface import Member
+from dre_jax.core.algorithm import Member
+from dre_jax.methods.extras import group
+from dre_jax.training.step import TOTALS
 
 
 def training_figures(members: Member, logged: dict[int, dict[str, float]]) -> list[dict[str, Any]]:
     """``logged`` has the last step's diagnostics of each slot that trained."""
-    figures: list[dict[str, Any]] = [{"member": int(i)} for i in members.id]
+    figures: list[dict[str, Any]] = [{"member": int(i)} for i in np.asarray(members.id)]
+    sums = {name: np.asarray(total) for name, total in group(members, TOTALS).items()}
     for slot, own in logged.items():
-        totals = {name: total[slot] for name, total in members.totals.items()}
+        totals = {name: total[slot] for name, total in sums.items()}
         figures[slot] |= own | {
             "loss": totals["loss"] / totals["examples"],
             "cross_entropy": totals["cross_entropy"] / totals["examples"],

@@ -18,7 +18,8 @@ def log_epoch(folder: Path, record: dict[str, Any]) -> None:
     epoch = record["epoch"]
     # A file an epoch survives any crash; TensorBoard reads them in the order of their names.
     with SummaryWriter(str(folder), filename_suffix=f".{epoch:06}", purge_step=epoch) as writer:
-        writer.add_scalar("learning_rate", record["learning_rate"], epoch)
+        if record["learning_rate"] is not None:
+            writer.add_scalar("learning_rate", record["learning_rate"], epoch)
         for member in record["members"]:
             for name, value in member.items():
                 if isinstance(value, float):

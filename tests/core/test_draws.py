@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from dre_jax.core.allocation import capped_erk, erk, kept_counts
-from dre_jax.core.draws import frozen_weights, initial_scores, masked_params
+from dre_jax.core.draws import frozen_weights, initial_scores
 
 SHAPES = {"conv/kernel": (3, 3, 8, 64), "dense/kernel": (50, 100)}
 KEY = jax.random.key(0)
@@ -43,9 +43,3 @@ def test_distributions(path, fan_in):
     assert normal.std() == pytest.approx(math.sqrt(2 / fan_in), rel=0.04)
     scores = initial_scores(KEY, SHAPES, 0.3)[path] * math.sqrt(fan_in) / 0.3
     assert_allclose(np.quantile(scores, [0, 0.25, 1]), [-1, -0.5, 1], atol=0.04)
-
-
-def test_only_kernels_are_masked():
-    params = {"d/kernel": np.float32([5, 6, 7]), "d/bias": np.float32([1, 1])}
-    masked = masked_params(params, {"d/kernel": np.float32([-2, 0, 1])}, {"d/kernel": 2})
-    assert {k: v.tolist() for k, v in masked.items()} == {"d/kernel": [5, 0, 7], "d/bias": [1, 1]}

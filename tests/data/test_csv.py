@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 
 from dre_jax import UserError
 from dre_jax.data.files.csv_files import list_csv
+from tests.helpers import plan, write_image
 
 
 @pytest.fixture
@@ -77,3 +79,25 @@ def test_a_missing_file_is_never_taken_for_another_of_its_name(listed):
 def test_what_is_unclear_is_refused(listed, text, cause):
     with pytest.raises(UserError, match=cause):
         listed(text)
+
+
+@pytest.mark.parametrize("mark", [".", ","])
+def test_example_weights_follow_their_images_through_the_splits(tmp_path, mark):
+    rows = ["file;Weight;kind"]
+    for level in range(20):
+        write_image(tmp_path / f"{level}.png", np.full((4, 4), level, np.uint8))
+        rows.append(f"{level}.png;{level}{mark}5;{'ab'[level % 2]}")
+    (tmp_path / "a.csv").write_text("\n".join(rows))
+    levels = np.arange(20, dtype=np.uint8)
+    arrays = {"x_train": np.tile(levels[:, None, None, None], (1, 4, 4, 1)), "y_train": levels % 2}
+    for data in (tmp_path / "a.csv", arrays | {"weight": levels + 0.5}):
+        train = plan({"data.example_weights": "weight"}, data).trainer.data.train
+        assert len(train) == 14
+        assert train.weights.tolist() == (train.images()[:, 0, 0, 0] + 0.5).tolist()
+
+
+@pytest.mark.parametrize("cell", ["", "-1", "1,000", "nan", "high"])
+def test_a_weight_that_is_no_plain_number_is_named(tmp_path, cell):
+    (tmp_path / "a.csv").write_text(f"path;label;w\na.png;x;1\nb.png;y;{cell}\n")
+    with pytest.raises(UserError, match="line 3: its weight"):
+        list_csv(tmp_path / "a.csv", weights="w")

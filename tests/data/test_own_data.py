@@ -11,8 +11,7 @@ from dre_jax.data.files import images
 from dre_jax.data.reading import read_dataset
 from dre_jax.data.request import Request
 from dre_jax.runs.datasets import load_training_data, resolve
-from dre_jax.runs.plan import make_plan
-from tests.helpers import picture, write_image
+from tests.helpers import picture, plan, write_image
 
 IMAGES, LABELS = picture(0, (20, 8, 8, 3)), np.arange(20) % 2
 NAMES = np.array(["café", "犬"])
@@ -47,7 +46,7 @@ def test_every_form_of_the_same_data_gives_the_same_run(tmp_path):
         *(tmp_path / name for name in ("pets", "pets.csv", "pets.npz")),
     ]
     loaded = [load(form) for form in forms]
-    assert len({data.fingerprint() for data in loaded}) == 1
+    assert len({data.fingerprint for data in loaded}) == 1
     assert (len(loaded[0].train), len(loaded[0].val), len(loaded[0].test)) == (14, 2, 4)
 
 
@@ -128,7 +127,7 @@ def test_defaults_follow_the_images(tmp_path, sizes, shape, stem):
     for name in "ab":
         for index, size in enumerate(sizes * 2):
             write_image(tmp_path / name / f"{index}.png", picture(index, size))
-    own = make_plan(read_config(None), tmp_path).trainer
+    own = plan(None, tmp_path).trainer
     assert (own.data.train.image_shape, own.config.model.stem) == (shape, stem)
     assert len(own.config.data.mean) == shape[-1]
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dre_jax
-from tests.helpers import noise, python, start, trainer
+from tests.helpers import noise, python, trained, trainer
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an
 def one_step():
     settings = {"model.width": 16, "train.epochs": 1, "train.precision": "float32"}
     own = trainer(settings, data=noise(8, side=8), module=None)
-    return own.train(start(own)).members
+    return trained(own).members
 
 
 def test_a_step_gives_the_result_of_the_cpu(tmp_path):

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from dre_jax import xla
 from dre_jax.kernels import convolution, ffi, layers, normalisation
-from tests.helpers import noise, start, trainer
+from tests.helpers import noise, trained, trainer
 
 pytestmark = pytest.mark.skipif(not xla.on_cpu(), reason="these kernels run on a CPU")
 
@@ -105,14 +105,14 @@ def test_training_is_the_same_with_and_without_the_kernels(monkeypatch, method):
         convolution, "general_dilated", _counted(convolution.general_dilated, swapped)
     )
 
-    def trained(has_kernels):
+    def result(has_kernels):
         settings = {"method.name": method, "train.epochs": 1, "train.cpu_kernels": has_kernels}
         own = trainer(settings, data=noise(16, side=8), module=Mixed())
-        return own.train(start(own))
+        return trained(own)
 
-    expected = trained(False)
+    expected = result(False)
     assert not swapped
-    chex.assert_trees_all_close(trained(True), expected, rtol=1e-3, atol=1e-5)
+    chex.assert_trees_all_close(result(True), expected, rtol=1e-3, atol=1e-5)
     assert len(swapped) == 2
 
 

@@ -9,16 +9,16 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from dre_jax import UserError
-from dre_jax.config.loading import read_config
-from dre_jax.methods.dense import MASK, group
-from dre_jax.methods.interface import Clock, Moment
+from dre_jax.core.algorithm import Context, Losses, take
+from dre_jax.methods.dense import MASK
+from dre_jax.methods.extras import group
+from dre_jax.methods.interface import Clock
 from dre_jax.methods.table import METHODS
 from dre_jax.models.network import LOGIT_SCALE
-from dre_jax.runs.plan import make_plan
 from dre_jax.training import checkpoints
-from dre_jax.training.loop import Hooks
-from dre_jax.training.state import initial_state, take
-from tests.helpers import assert_trees_equal, noise, trainer
+from dre_jax.training.loop import train
+from dre_jax.training.step import Batch
+from tests.helpers import assert_trees_equal, by_step, noise, plan, trained, trainer
 
 FIRST, MIDDLE, LAST = KERNELS = [f"Dense_{index}/kernel" for index in range(3)]
 
@@ -41,23 +41,28 @@ SIZE = 16 * 32 + 32 * 128 + 128 * 3
 
 def build(name, **settings):
     settings = {key.replace("__", "."): value for key, value in settings.items()}
-    return trainer({"method.name": name, "method.density": 0.25} | settings, module=ThreeLayers())
+    return trainer(
+        {"method.name": name, "method.density": 0.25, "train.checkpoint_every": 1} | settings,
+        module=ThreeLayers(),
+    )
 
 
 def states(own):
     """The first member at the start and after each epoch."""
-    saved = {0: initial_state(own.config, own.network, own.method)}
-    own.train(saved[0], hooks=Hooks(save=saved.__setitem__))
+    saved = {0: own.initial_state()}
+    trained(own, save=by_step(saved))
     return [take(state.members, 0) for state in saved.values()]
 
 
 def first_member(own):
-    return take(initial_state(own.config, own.network, own.method).members, 0)
+    return take(own.initial_state().members, 0)
 
 
 def at(step, phase=0, progress=0.0):
     clock = Clock(np.int32(step), np.int32(phase), *np.float32([progress, progress, 0.1]))
-    return Moment(clock, jax.random.key(step), np.arange(4))
+    return Context(
+        clock.step, jax.random.key(step), Batch(None, None, np.arange(4)), {"clock": clock}
+    )
 
 
 def flat(arrays):
@@ -77,18 +82,18 @@ def top(values, count):
 def test_learns_digits_ends_at_its_density_and_resumes_in_every_phase(name, tmp_path):
     settings = {"method.name": name, "method.density": 0.6, "method.rounds": 2, "augment.pad": 0}
     settings |= {"train.epochs": 3, "data.val_size": 0, "data.train_size": 1408}
-    own, saved = make_plan(read_config(settings), module=ThreeLayers(10, 64)).trainer, {}
-    start = initial_state(own.config, own.network, own.method)
-    final = own.train(start, hooks=Hooks(save=saved.__setitem__))
+    settings["train.checkpoint_every"] = 1
+    own, saved = plan(settings, module=ThreeLayers(10, 64)).trainer, {}
+    final = trained(own, save=by_step(saved))
     members = own.final_variables(final)
     logits = own.network.split_logits(members, own.data.test).mean(axis=0)
     assert np.mean(logits.argmax(axis=-1) == own.data.test.labels) >= 0.9
     assert sum(np.mean(flat(m.params) != 0) for m in members) == pytest.approx(0.6, abs=2e-3)
 
     last_epochs = np.cumsum([phase.epochs for phase in own.method.phases])
-    for step in (last_epochs - 1) * own.steps_per_epoch:
-        checkpoints.save(tmp_path, step, saved[step])
-        assert_trees_equal(own.train(checkpoints.restore(tmp_path)[1], step), final)
+    for step in (last_epochs - 1) * own.timetable.steps_per_epoch:
+        checkpoints.save(tmp_path, saved[step])
+        assert_trees_equal(train(own, checkpoints.restore(tmp_path, own.state_shapes)), final)
 
 
 def test_l1_keeps_the_largest_of_all_layers_and_fine_tunes_gently():
@@ -120,8 +125,10 @@ def test_dlth_penalises_only_what_lies_outside_a_fixed_mask():
     masks = group(member, MASK)
     assert (masks[FIRST].all(), masks[LAST].all(), flat(masks).sum()) == (True, True, SIZE // 4)
 
-    def penalty(trained, moment):
-        return own.method.loss(np.zeros(4), member._replace(trained=trained), moment)[0]
+    def penalty(weights, moment):
+        return own.method.rule.objective(
+            Losses(np.zeros(4)), member._replace(trained=weights), moment
+        )[0]
 
     for moment, strength in (
         (at(0), 0),
@@ -131,7 +138,7 @@ def test_dlth_penalises_only_what_lies_outside_a_fixed_mask():
     ):
         gradient = flat(jax.grad(penalty)(member.trained, moment))
         assert_allclose(gradient, strength * flat(member.trained) * ~flat(masks), rtol=1e-5)
-    assert flat(own.method.weights({}, member, at(0))).all()
+    assert flat(own.method.rule.weights({}, member, at(0))).all()
     assert_array_equal(flat(states(own)[-1].trained) != 0, flat(masks))
     with pytest.raises(UserError, match=r"they are 17\.9% of this network"):
         build("dlth", method__density=0.1)
@@ -143,26 +150,30 @@ def test_dlth_penalises_only_what_lies_outside_a_fixed_mask():
 def test_regrowing_drops_by_magnitude_and_grows_by_gradient_at_zero(name, every, drop):
     own = build(name, train__epochs=39_100, method__members=1)
     member = first_member(own)
-    member = member._replace(velocity=like(member.trained, 1))
-    gradients, update = like(member.trained, 0), jax.jit(own.method.update)
+    member = member._replace(
+        optimizer_state={"mean": like(member.trained, 1), "count": np.int32(7)}
+    )
+    gradients, update = like(member.trained, 0), jax.jit(own.method.rule.update)
     before, after = group(member, MASK)[MIDDLE], update(member, gradients, at(20 * every - 1))
     moved = int(before.sum() * drop * (1 + math.cos(math.pi * 20 * every / 58_650)) / 2)
     survivors = top(member.trained[MIDDLE] * before, before.sum() - moved)
     grown = top(gradients[MIDDLE] * ~before, moved)
     assert_array_equal(group(after, MASK)[MIDDLE], survivors | grown)
-    assert not np.any([after.trained[MIDDLE][grown], after.velocity[MIDDLE][grown]])
+    assert not np.any([after.trained[MIDDLE][grown], after.optimizer_state["mean"][MIDDLE][grown]])
+    assert after.optimizer_state["mean"][MIDDLE][survivors].all()
+    assert after.optimizer_state["count"] == 7
     for step in (every, 59_000 - 1):
         assert_array_equal(group(update(member, gradients, at(step)), MASK)[MIDDLE], before)
 
 
 def walk(own, steps):
     """Update with made-up weights and gradients; give the members and the weights they ran with."""
-    member, update, members = first_member(own), jax.jit(own.method.update), {}
+    member, update, members = first_member(own), jax.jit(own.method.rule.update), {}
     for step in steps:
         member = member._replace(trained=like(member.trained, step))
         members[step] = member
         member = update(member, like(member.trained, 1000 + step), at(step))
-    state = initial_state(own.config, own.network, own.method)
+    state = own.initial_state()
     state = state._replace(members=jax.tree.map(lambda leaf: leaf[None], member))
     return members, take(own.method.phases[0].finish(state, None).members, 0)
 
@@ -170,7 +181,7 @@ def walk(own, steps):
 def test_cigl_averages_randomly_masked_weights_over_the_last_fifth():
     own = build("cigl", train__epochs=10, method__random_drop=0.1)
     members, final = walk(own, range(15, 20))
-    used = [flat(own.method.weights({}, members[step], at(step))) for step in range(16, 20)]
+    used = [flat(own.method.rule.weights({}, members[step], at(step))) for step in range(16, 20)]
     assert np.count_nonzero(used) / SIZE == pytest.approx(0.9, abs=0.02)
     assert not np.array_equal(used[0] != 0, used[1] != 0)
     assert_allclose(flat(final.trained), np.mean(used, axis=0), atol=1e-6)
@@ -179,7 +190,7 @@ def test_cigl_averages_randomly_masked_weights_over_the_last_fifth():
 def test_sup_tickets_averages_three_cycles_and_prunes_back():
     own = build("sup_tickets", train__epochs=45)
     members, final = walk(own, range(80, 90))
-    tickets = [flat(own.method.weights({}, members[step], None)) for step in (83, 86, 89)]
+    tickets = [flat(own.method.rule.weights({}, members[step], None)) for step in (83, 86, 89)]
     assert len({(ticket != 0).tobytes() for ticket in tickets}) == 3
     mean = np.mean(tickets, axis=0)
     assert_allclose(flat(final.trained), mean * top(mean, SIZE // 4), atol=1e-6)
@@ -189,7 +200,7 @@ def test_sup_tickets_averages_three_cycles_and_prunes_back():
 
 def test_boosting_weights_by_hand():
     own = trainer({"method.name": "adaboost", "method.members": 2}, data=noise(4))
-    state, labels = initial_state(own.config, own.network, own.method), np.array([0, 1, 2, 0])
+    state, labels = own.initial_state(), np.array([0, 1, 2, 0])
     votes = np.eye(3)[[[1, 1, 2, 0], [0, 0, 2, 0]]]
     for phase in own.method.phases:
         state = phase.finish(state, lambda state: (votes, labels))
@@ -197,7 +208,9 @@ def test_boosting_weights_by_hand():
     extras, alphas = state.members.extras, np.log([6, 16])
     assert_allclose(extras["alpha"], alphas, rtol=1e-6)
     assert_allclose(extras["example_weights"][1], np.array([6, 1, 1, 1]) * 4 / 9, rtol=1e-6)
-    loss, _ = own.method.loss(np.float32([1, 2, 3, 4]), take(state.members, 1), at(0))
+    loss, _ = own.method.rule.objective(
+        Losses(np.float32([1, 2, 3, 4])), take(state.members, 1), at(0)
+    )
     assert loss == pytest.approx(15 / 9)
 
     members = own.variables(state)
@@ -212,4 +225,6 @@ def test_the_robust_loss_can_be_switched_on_for_trained_weights():
     losses = np.float32([0, 1, 2])
     for robust, expected in ((False, 1), (True, 1.575210)):
         own = build("rigl", method__robust=robust, method__lams=1)
-        assert own.method.loss(losses, first_member(own), at(0))[0] == pytest.approx(expected)
+        assert own.method.rule.objective(Losses(losses), first_member(own), at(0))[
+            0
+        ] == pytest.approx(expected)

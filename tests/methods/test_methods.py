@@ -6,16 +6,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 from dre_jax import UserError
-from dre_jax.config.schema import TrainConfig
 from dre_jax.methods.schedules import learning_rate_schedule, scheduled_lam
-from dre_jax.training.state import initial_state
-from tests.helpers import trainer
+from tests.helpers import trained, trainer
 
 KERNEL = "Dense_0/kernel"
-
-
-def start(own):
-    return initial_state(own.config, own.network, own.method)
 
 
 @pytest.mark.parametrize(
@@ -29,8 +23,9 @@ def start(own):
 )
 def test_the_name_alone_switches_the_method(name, lams, kept):
     own = trainer({"method.name": name, "method.density": 0.75, "method.allocation": "uniform"})
-    state = start(own)
-    assert list(state.members.extras.get("lam", [])) == lams
+    records = []
+    state = trained(own, epoch_done=records.append)
+    assert [member["lam"] for member in records[0]["members"]] == lams
     assert [np.count_nonzero(member.params[KERNEL]) for member in own.variables(state)] == kept
 
 
@@ -41,7 +36,7 @@ def test_dre_needs_a_lam_for_each_member():
 
 @pytest.mark.parametrize("same", [True, False])
 def test_members_may_start_from_the_same_scores(same):
-    scores = start(trainer({"method.same_scores": same})).members.trained[KERNEL]
+    scores = trainer({"method.same_scores": same}).initial_state().members.trained[KERNEL]
     assert np.array_equal(scores[0], scores[1]) == same
 
 
@@ -49,12 +44,12 @@ def test_members_may_start_from_the_same_scores(same):
 @pytest.mark.parametrize("is_learned", [False, True])
 def test_scales_and_biases_may_be_learned_while_kernels_stay_frozen(name, is_learned):
     own = trainer({"method.name": name, "method.learned_affine": is_learned})
-    state = own.train(start(own))
+    state = trained(own)
     first, second, _ = (member.params for member in own.variables(state))
     for path in ("BatchNorm_0/scale", "BatchNorm_0/bias", "Dense_1/bias"):
         assert np.array_equal(first[path], second[path]) != is_learned
     kept = first[KERNEL] != 0
-    assert_allclose(first[KERNEL][kept], state.shared[KERNEL][kept])
+    assert_allclose(first[KERNEL][kept], state.frozen[KERNEL][kept])
 
 
 @pytest.mark.parametrize(("name", "has_scales"), [("resnet8", True), ("mnist_net", False)])
@@ -72,7 +67,7 @@ def test_schedules():
     assert scheduled_lam(jnp.float32(10), "constant", 0.5) == 10
 
     def rates(name, *points):
-        return [learning_rate_schedule(TrainConfig(schedule=name))(*point) for point in points]
+        return [learning_rate_schedule(name, 0.1)(*point) for point in points]
 
     assert_allclose(rates("cosine", (0, 0), (0.5, 0)), [0.1, 0.05])
     assert_allclose(rates("cosine_by_epoch", (0.4, 0), (0.9, 0.5)), [0.1, 0.05])

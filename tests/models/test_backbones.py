@@ -7,9 +7,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 from dre_jax import UserError
-from dre_jax.core.draws import kernel_shapes
 from dre_jax.data.preprocess import Preprocessing
+from dre_jax.kernels import pointwise
 from dre_jax.models.backbones import Backbone
+from dre_jax.models.counts import kernel_shapes
 from dre_jax.models.layers import conv
 from dre_jax.models.network import Network
 from tests.helpers import Perceptron
@@ -59,9 +60,11 @@ def test_the_imagenet_resnet50_has_the_well_known_size():
 @pytest.mark.parametrize("stride", [1, 2])
 def test_the_pointwise_product_is_a_convolution(stride):
     images = jax.random.normal(jax.random.key(0), (2, 5, 4, 3))
-    ours, params = conv(6, 1, stride, name="a").init_with_output(jax.random.key(1), images)
-    plain = nn.Conv(6, (1, 1), stride, "VALID", use_bias=False)
-    assert_allclose(ours, plain.apply(params, images), atol=1e-5)
+    layer = conv(6, 1, stride, name="a")
+    plain, params = layer.init_with_output(jax.random.key(1), images)
+    with nn.intercept_methods(pointwise.intercept):
+        assert_allclose(layer.apply(params, images), plain, atol=1e-5)
+        assert "conv" not in str(jax.make_jaxpr(layer.apply)(params, images))
 
 
 class WithoutTrain(nn.Module):
@@ -85,4 +88,4 @@ class WithoutKernel(nn.Module):
 )
 def test_modules_that_break_the_contract(module, cause):
     with pytest.raises(UserError, match=cause):
-        network(module).check()
+        Network.of_own(module, Preprocessing((32, 32, 3), (0.5,) * 3, (0.25,) * 3), 10)

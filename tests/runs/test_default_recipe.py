@@ -2,20 +2,17 @@ import json
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from scipy.special import softmax
+from sklearn.calibration import calibration_curve
 
 import dre_jax
-from dre_jax.config.default_recipe import with_default_recipe
 from dre_jax.config.loading import given_fields, read_config
-from dre_jax.main import main
-from dre_jax.runs.folder import RunFolder
-from tests.helpers import TINY, Perceptron, flags, noise
-
-NO_METHOD = {name: value for name, value in TINY.items() if name != "method.lam_schedule"}
+from dre_jax.runs.resolve import requested_config
+from tests.helpers import Perceptron, noise
 
 
 def test_given_fields_lie_over_the_recipe():
-    config = with_default_recipe({"method.allocation": "uniform", "method.members": 5})
+    config = requested_config({"method.allocation": "uniform", "method.members": 5}).config
     assert (config.method.allocation, config.method.members) == ("uniform", 5)
     assert (config.method.name, config.eval.calibrator) == ("sne", "shrunk_ts")
 
@@ -32,29 +29,39 @@ def test_given_fields_lie_over_the_recipe():
     ],
 )
 def test_a_config_that_chooses_a_method_or_lams_gets_none_of_it(source):
-    assert with_default_recipe(given_fields(source)) == read_config(source)
+    assert requested_config(given_fields(source)).config == read_config(source)
 
 
-def test_the_paper_sized_preset_has_the_recipe_and_the_papers_size():
-    ours, paper = given_fields("cifar10_auto"), given_fields("cifar10")
-    assert given_fields("auto").items() <= ours.items()
-    sizes = ("data.name", "model.name", "method.density", "train.epochs", "train.batch_size")
-    assert [ours[name] for name in sizes] == [paper[name] for name in sizes]
-    assert ours["data.val_size"] > 0
+def test_the_switch_says_what_it_did(capsys):
+    requested_config({"method.lams": (1, 2), "train.nesterov": False})
+    shown = capsys.readouterr().out
+    assert "sets method.lams, so it does not get the default's method.name=sne" in shown
+    assert "nesterov" not in shown
 
 
-def test_the_command_trains_it_and_its_model_file_is_whole(tmp_path):
-    command = ["train", "--workdir", str(tmp_path), *flags(NO_METHOD)]
-    assert main(command) == 0
-    config = RunFolder(tmp_path).read_config()
-    assert given_fields("auto").items() <= given_fields(tmp_path / "config.json").items()
-    assert (config.train.epochs, config.method.members) == (4, 3)
+def test_the_default_ends_calibrated_where_its_members_are_not():
+    # A third of these labels cannot be learnt, so members that memorise them are over-confident.
+    random = np.random.default_rng(0)
+    classes = random.integers(3, size=4300)
+    images = np.uint8(
+        random.integers(128, size=(4300, 4, 4, 1)) + 40 * classes[:, None, None, None]
+    )
+    labels = np.where(random.random(4300) < 0.5, random.integers(3, size=4300), classes)
+    data = {"x_train": images[:1300], "y_train": labels[:1300]}
+    data |= {"x_test": images[1300:], "y_test": labels[1300:]}
+    settings = {"data.val_size": 1100, "train.epochs": 100, "method.density": 1.0, "augment.pad": 0}
+    ensemble = dre_jax.fit(
+        settings | {"train.validate_every": 0}, data=data, module=Perceptron(hidden=512)
+    )
 
-    mistakes, ensemble = np.load(tmp_path / "mistakes.npz"), dre_jax.load(tmp_path)
-    logits = np.load(tmp_path / "predictions.npz")["logits"][:, mistakes["rows"]]
-    assert_allclose(ensemble.member_logits(mistakes["images"]), logits, atol=1e-4)
-    assert [member["lam"] for member in ensemble.results["test"]["members"]] == ["inf"] * 3
-    assert main(command) == 0
+    def error(probs):
+        shares = probs.argmax(axis=-1) == labels[1300:]
+        right, said = calibration_curve(shares, probs.max(axis=-1), n_bins=5, strategy="quantile")
+        return np.abs(right - said).mean()
+
+    before = error(softmax(ensemble.member_logits(images[1300:]).mean(axis=0), axis=-1))
+    after = error(ensemble.predict_proba(images[1300:]))
+    assert after < 0.05 < 0.12 < before, (before, after)
 
 
 def test_a_run_begun_before_the_recipe_goes_on_without_it(tmp_path):

@@ -11,14 +11,12 @@ from scipy.special import softmax
 from sklearn.metrics import accuracy_score, log_loss
 
 import dre_jax
-from dre_jax import UserError
-from dre_jax.config.loading import read_config
+from dre_jax import UserError, xla
 from dre_jax.data.dataset import Dataset, Split
 from dre_jax.runs import narration
 from dre_jax.runs.folder import RunFolder
-from dre_jax.runs.plan import make_plan
 from dre_jax.training import checkpoints, hardware
-from tests.helpers import TINY, Perceptron, assert_trees_equal, flags, noise, refusal
+from tests.helpers import TINY, Perceptron, assert_trees_equal, flags, noise, plan, refusal
 
 
 def snapshot(folder):
@@ -50,9 +48,7 @@ def test_the_run_folder(finished_run):
     stored = np.load(folder / "predictions.npz")
     assert results == ensemble.results
     assert (stored["logits"].shape, stored["val_logits"].shape) == ((3, 100, 10), (3, 64, 10))
-    temperature = dre_jax.calibration.fit_temperature(
-        stored["val_logits"].mean(axis=0), stored["val_labels"]
-    )
+    temperature = ensemble.calibrator.temperature
     probs = softmax(np.float64(stored["logits"]).mean(axis=0) / temperature, axis=-1)
     figures = results["test"]["ensemble"]
     assert figures["accuracy"] == accuracy_score(stored["labels"], probs.argmax(axis=-1))
@@ -61,7 +57,7 @@ def test_the_run_folder(finished_run):
     assert [member["accuracy"] for member in results["test"]["members"]] == own.tolist()
 
     # 100 test images are no multiple of any batch size, and each must be counted once.
-    test = make_plan(read_config(TINY)).trainer.data.test
+    test = plan(TINY).trainer.data.test
     for source in (folder, folder / "model.safetensors"):
         assert_allclose(dre_jax.load(source).predict_proba(test.images()), probs, atol=1e-5)
 
@@ -79,7 +75,7 @@ def test_a_finished_run_is_left_as_it_is(finished_run, capsys):
     ("change", "cause"),
     [
         ({"train.epochs": 5}, "train.epochs was 4 and is now 5"),
-        ({"seed": 1}, "seed was 0 and is now 1; its images"),
+        ({"seed": 1}, "seed was 0 and is now 1"),
     ],
 )
 def test_another_config_is_refused(finished_run, capsys, change, cause):
@@ -94,7 +90,7 @@ def test_a_live_run_and_foreign_files_are_refused(tmp_path, capsys):
     assert "Cannot write" in refusal(capsys, "--workdir", tmp_path / ".lock" / "a", *flags(TINY))
 
 
-@pytest.mark.skipif(hardware.device_name() != "cpu", reason="only the CPU is deterministic")
+@pytest.mark.skipif(xla.device_name() != "cpu", reason="only the CPU is deterministic")
 def test_a_killed_run_resumes_bit_for_bit(finished_run, tmp_path, monkeypatch, capsys):
     # It is killed after epoch 3 is logged and before that epoch is saved, holding its lock.
     code = f"""
@@ -102,12 +98,12 @@ import os, signal
 from dre_jax.main import main
 from dre_jax.training import checkpoints
 save = checkpoints.save
-def save_or_die(folder, step, state):
-    if step == 48:
+def save_or_die(folder, state):
+    if state.step == 48:
         os.kill(os.getpid(), signal.SIGKILL)
-    save(folder, step, state)
+    save(folder, state)
 checkpoints.save = save_or_die
-main({["--workdir", "runs/a", *flags(TINY)]!r})
+main({["--workdir", "runs/a", "--config.train.checkpoint_every=1", *flags(TINY)]!r})
 """
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path).returncode == -signal.SIGKILL
     monkeypatch.chdir(tmp_path)
@@ -119,7 +115,7 @@ main({["--workdir", "runs/a", *flags(TINY)]!r})
     dre_jax.fit(TINY, "runs/a")
 
     assert "Resuming after step 32 of 64" in capsys.readouterr().out
-    assert_trees_equal(*(checkpoints.restore(each.checkpoints) for each in (ours, whole)))
+    assert_trees_equal(*(checkpoints.read(each.checkpoints) for each in (ours, whole)))
     assert ours.read_results()["test"] == whole.read_results()["test"]
     assert [e["members"] for e in ours.read_epochs()] == [e["members"] for e in whole.read_epochs()]
 
@@ -127,7 +123,7 @@ main({["--workdir", "runs/a", *flags(TINY)]!r})
 def test_a_field_that_a_stored_config_lacks_takes_its_default(finished_run, tmp_path):
     folder = shutil.copytree(finished_run[0], tmp_path / "run")
     stored = json.loads((folder / "config.json").read_text())
-    del stored["config"]["train"]["nesterov"]
+    del stored["config"]["train"]["label_smoothing"]
     (folder / "config.json").write_text(json.dumps(stored))
     assert dre_jax.fit(TINY, folder).results == finished_run[1].results
 
@@ -165,25 +161,25 @@ def test_single_networks_learn_digits(name):
     assert (test["disagreement"], test["conformal"]) == (None, None)
 
 
-@pytest.mark.skipif(hardware.device_name() != "cpu", reason="the advice is for CPUs")
+@pytest.mark.skipif(xla.device_name() != "cpu", reason="the advice is for CPUs")
 def test_advice_before_a_long_run(capsys, monkeypatch):
     images = np.broadcast_to(np.uint8(0), (50_000, 32, 32, 3))
     split = Split.of(images, np.arange(50_000) % 10)
     data = Dataset(tuple("0123456789"), split, None, split.take(slice(10)))
     monkeypatch.setattr(hardware, "has_unused_nvidia_gpu", lambda: False)
-    monkeypatch.setattr(hardware, "has_numba", lambda: False)
-    narration.announce(make_plan(read_config("cifar10"), data))
+    monkeypatch.setattr(narration, "has_numba", lambda: False)
+    narration.announce(plan("cifar10", data))
     shown = capsys.readouterr().out
     assert "the quick preset: --config cifar10_small" in shown
     assert "pip install numba" in shown
-    narration.announce(make_plan(read_config("digits")))
+    narration.announce(plan("digits"))
     assert "Warning" not in capsys.readouterr().out
 
 
-@pytest.mark.skipif(hardware.device_name() != "cpu", reason="JAX sees the GPU")
+@pytest.mark.skipif(xla.device_name() != "cpu", reason="JAX sees the GPU")
 def test_advice_when_jax_misses_the_gpu(capsys, monkeypatch, tmp_path):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Tesla T4'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    narration.announce(make_plan(read_config("digits")))
+    narration.announce(plan("digits"))
     assert "JAX does not see it" in capsys.readouterr().out

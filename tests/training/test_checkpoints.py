@@ -1,28 +1,37 @@
 import os
 import sys
+import threading
 
+import jax
 import numpy as np
 import pytest
 
 from dre_jax import UserError
-from dre_jax.methods.interface import Member, State
+from dre_jax.core.algorithm import Member, State
+from dre_jax.core.leaves import Structure
+from dre_jax.errors import TrainingError
 from dre_jax.training import checkpoints
 from tests.helpers import assert_trees_equal, python
 
 
-def example(size=6):
+def example(step, size=6):
     values = np.random.default_rng(0).normal(size=(2, size)).astype(np.float32)
-    groups = ({"a/b/kernel": values + shift} for shift in range(3))
-    return State({"a/b/kernel": values[0]}, Member(np.int32([0, 1]), *groups, {}, {"n": values}))
+    groups = ({"a/b:c/kernel": values + shift} for shift in range(3))
+    members = Member(np.int32([0, 1]), *groups, {"totals/n": values})
+    return State(np.int32(step), Structure.of({}), {"a/b/kernel": values[0]}, members)
+
+
+def restored(folder):
+    return checkpoints.restore(folder, example(0))
 
 
 def test_round_trip_in_a_relative_folder_keeps_only_the_newest(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder = type(tmp_path)("runs/a/checkpoints")
-    assert checkpoints.restore(folder) is None
-    checkpoints.save(folder, 9, example(3))
-    checkpoints.save(folder, 10, example())
-    assert_trees_equal(checkpoints.restore(folder), (10, example()))
+    assert restored(folder) is None
+    checkpoints.save(folder, example(9, 3))
+    checkpoints.save(folder, example(10))
+    assert_trees_equal(restored(folder), example(10))
     assert [path.name for path in folder.iterdir()] == ["10"]
 
 
@@ -33,17 +42,18 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from dre_jax.training import checkpoints
 from tests.training.test_checkpoints import example
 sharding = NamedSharding(Mesh(jax.devices(), ("member",)), PartitionSpec("member"))
-state = jax.device_put(example(), sharding)
+state = example(1)
+state = state._replace(members=jax.device_put(state.members, sharding))
 assert len(state.members.id.devices()) == 2
-checkpoints.save(pathlib.Path({str(tmp_path)!r}), 1, state)
+checkpoints.save(pathlib.Path({str(tmp_path)!r}), state)
 """
     python(code, env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"})
-    assert_trees_equal(checkpoints.restore(tmp_path), (1, example()))
+    assert_trees_equal(restored(tmp_path), example(1))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
 def test_a_full_disk_leaves_the_last_checkpoint(tmp_path):
-    checkpoints.save(tmp_path, 1, example())
+    checkpoints.save(tmp_path, example(1))
     message = python(f"""
 import pathlib, resource
 from dre_jax.errors import TrainingError
@@ -51,22 +61,47 @@ from dre_jax.training import checkpoints
 from tests.training.test_checkpoints import example
 resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 try:
-    checkpoints.save(pathlib.Path({str(tmp_path)!r}), 2, example(100_000))
+    checkpoints.save(pathlib.Path({str(tmp_path)!r}), example(2, 100_000))
 except TrainingError as error:
     print(error)
 """)
     assert "Earlier checkpoints are intact" in message
-    assert_trees_equal(checkpoints.restore(tmp_path), (1, example()))
-    checkpoints.save(tmp_path, 2, example())
-    assert checkpoints.restore(tmp_path)[0] == 2
+    assert_trees_equal(restored(tmp_path), example(1))
+    checkpoints.save(tmp_path, example(2))
+    assert restored(tmp_path).step == 2
 
 
 def test_damaged_and_newer_checkpoints_are_refused(tmp_path, monkeypatch):
     (tmp_path / "1").mkdir()
     with pytest.raises(UserError, match="damaged"):
-        checkpoints.restore(tmp_path)
+        restored(tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(checkpoints, "FORMAT_VERSION", 99)
-        checkpoints.save(tmp_path, 2, example())
+        checkpoints.save(tmp_path, example(2))
     with pytest.raises(UserError, match="format version 99"):
-        checkpoints.restore(tmp_path)
+        restored(tmp_path)
+
+
+def test_an_optimisers_random_key_survives(tmp_path):
+    state = example(1)
+    keys = jax.random.split(jax.random.key(3))
+    state = state._replace(members=state.members._replace(optimizer_state=keys))
+    checkpoints.save(tmp_path, state)
+    assert (checkpoints.restore(tmp_path, state).members.optimizer_state == keys).all()
+
+
+def test_saving_goes_on_behind_the_caller_who_still_hears_of_a_failure(tmp_path, monkeypatch):
+    returned = threading.Event()
+
+    def save(folder, state):
+        raise TrainingError("the caller went on" if returned.wait(60) else "the caller waited")
+
+    monkeypatch.setattr(checkpoints, "save", save)
+
+    def run():
+        with checkpoints.background_saving(tmp_path) as start:
+            start(example(1))
+            returned.set()
+
+    with pytest.raises(TrainingError, match="went on"):
+        run()

@@ -4,11 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dre_jax import xla
 from dre_jax.errors import TrainingError
-from dre_jax.training import dispatch, hardware, loop
+from dre_jax.training import dispatch, hardware
+from dre_jax.training import trainer as trainer_module
 from dre_jax.training.loop import Hooks
-from tests.helpers import noise, start, trainer
+from dre_jax.training.mesh import DeviceMesh
+from tests.helpers import Perceptron, noise, trained, trainer
 
 
 @given(st.integers(1, 200), st.integers(1, 20), st.integers(1, 16), st.integers(0, 200))
@@ -24,14 +25,14 @@ def test_dispatches_cover_the_rest_of_the_epoch_and_group_only_whole_batches(
 
 
 @pytest.mark.parametrize(
-    ("free", "is_long_run", "chunk"),
+    ("free", "is_timed", "chunk"),
     [(1000, False, 12), (70, False, 6), (65, False, 4), (1, True, 1), (1000, True, 3)],
 )
-def test_the_chunk_is_the_largest_that_fits_unless_a_smaller_is_faster(free, is_long_run, chunk):
+def test_the_chunk_is_the_largest_that_fits_unless_a_smaller_is_faster(free, is_timed, chunk):
     def try_size(size):
         return dispatch.Trial(10 * size, lambda: size * (1 if size == 3 else 2))
 
-    assert dispatch.choose_chunk(12, try_size, free, is_long_run) == chunk
+    assert dispatch.choose_chunk([12, 6, 4, 3, 2, 1], try_size, free, is_timed) == chunk
 
 
 def test_a_chunk_that_runs_out_of_memory_while_it_compiles_does_not_fit():
@@ -40,7 +41,7 @@ def test_a_chunk_that_runs_out_of_memory_while_it_compiles_does_not_fit():
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return dispatch.Trial(0, lambda: 1)
 
-    assert dispatch.choose_chunk(4, try_size, 100, False) == 2
+    assert dispatch.choose_chunk([4, 2, 1], try_size, 100, False) == 2
 
 
 def test_running_out_of_memory_names_the_setting():
@@ -50,20 +51,30 @@ def test_running_out_of_memory_names_the_setting():
     own = trainer({"train.member_chunk": 3})
     own.__dict__["step"] = step
     with pytest.raises(TrainingError, match=r"out of memory. Set train.member_chunk=1"):
-        own.train(start(own))
+        trained(own)
 
 
 def test_the_choices_for_an_accelerator_train_like_single_steps_of_single_members(monkeypatch):
-    def trained(settings):
+    def result(settings):
         settings |= {"train.epochs": 1, "augment.pad": 1, "train.cpu_kernels": False}
         own, records = trainer(settings, data=noise(43)), []
-        return own, own.train(start(own), hooks=Hooks(epoch_done=records.append)), records
+        return own, own.train(own.initial_state(), hooks=Hooks(epoch_done=records.append)), records
 
-    _, *expected = trained({"train.member_chunk": 1, "train.steps_per_dispatch": 1})
-    monkeypatch.setattr(xla, "on_cpu", lambda: False)
+    _, *expected = result({"train.member_chunk": 1, "train.steps_per_dispatch": 1})
+    monkeypatch.setattr(DeviceMesh, "is_cpu", False)
     monkeypatch.setattr(hardware, "memory", lambda: (1e9, 1e9))
-    monkeypatch.setattr(loop, "_LONG_RUN_STEPS", 0)
-    own, state, records = trained({})
+    monkeypatch.setattr(trainer_module, "_LONG_RUN_STEPS", 0)
+    own, state, records = result({})
     assert own.steps_per_dispatch == 5
     chex.assert_trees_all_close(state, expected[0], rtol=1e-4, atol=1e-5)
     chex.assert_trees_all_close(records[0]["members"], expected[1][0]["members"], rtol=1e-4)
+
+
+@pytest.mark.parametrize(("module", "chunk"), [(None, 1), (Perceptron(), 3)])
+def test_a_short_run_on_an_accelerator_maps_over_members_unless_it_convolves(
+    monkeypatch, module, chunk
+):
+    monkeypatch.setattr(DeviceMesh, "is_cpu", False)
+    monkeypatch.setattr(hardware, "memory", lambda: (1e9, 1e9))
+    own = trainer({"model.width": 2}, module=module)
+    assert own.member_chunk(own.initial_state()) == chunk

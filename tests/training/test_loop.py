@@ -1,9 +1,10 @@
-import dataclasses
+import math
 import os
 import signal
 
 import chex
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,52 +12,100 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 
 from dre_jax import plots
+from dre_jax.core.algorithm import take
 from dre_jax.errors import Interrupted, TrainingError
 from dre_jax.training import batches, loop
-from dre_jax.training.loop import Hooks
-from dre_jax.training.state import take
-from tests.helpers import assert_trees_equal, noise, start, trainer
-
-
-def with_method(own, **changes):
-    return dataclasses.replace(own, method=own.method._replace(**changes))
+from dre_jax.training.loop import Hooks, train
+from tests.helpers import assert_trees_equal, by_step, noise, trained, trainer, with_rule
 
 
 @pytest.mark.parametrize(("examples", "sizes"), [(16, [8]), (19, [8, 3]), (5, [5])])
 def test_the_step_compiles_once_for_each_batch_size_and_sees_no_padding(examples, sizes):
     own, traced = trainer({"method.lam_schedule": "cosine"}, data=noise(examples)), []
 
-    def loss(losses, member, moment):
-        traced.append(len(losses))
-        return own.method.loss(losses, member, moment)
+    def objective(found, member, context):
+        traced.append(len(found.losses))
+        return own.method.rule.objective(found, member, context)
 
-    def update(member, gradients, moment):
-        seen = member.extras["seen"].at[moment.rows].add(1)
+    def update(member, gradients, context):
+        seen = member.extras["seen"].at[context.batch.rows].add(1)
         return member._replace(extras=member.extras | {"seen": seen})
 
-    state = start(own)
+    state = own.initial_state()
     state.members.extras["seen"] = np.zeros((3, examples), np.int32)
-    final = with_method(own, loss=loss, update=update).train(state)
+    final = train(with_rule(own, objective=objective, update=update), state)
     assert traced == sizes
     assert np.all(final.members.extras["seen"] == 2)
 
 
-def test_frozen_weights_never_change_and_masks_do():
+def test_training_moves_the_masks_and_keeps_the_weights_under_them():
     own = trainer({"train.epochs": 5})
-    first, final = start(own), own.train(start(own))
-    assert_trees_equal(final.shared, first.shared)
+    first, final = own.initial_state(), trained(own)
     for before, after in zip(own.variables(first), own.variables(final), strict=True):
         old, new = (np.asarray(each.params["Dense_0/kernel"]) for each in (before, after))
-        assert np.array_equal(new[new != 0], first.shared["Dense_0/kernel"][new != 0])
+        assert set(np.abs(new).ravel().tolist()) == {0, np.float32(math.sqrt(2 / 16))}
+        assert np.array_equal(new[new * old != 0], old[new * old != 0])
         assert np.count_nonzero(new) == np.count_nonzero(old)
         assert not np.array_equal(new, old)
+
+
+def test_the_state_stays_on_the_device_between_epochs(monkeypatch):
+    own = trainer({"train.epochs": 4, "data.val_size": 3}, data=noise(19))
+    state, moved = own.initial_state(), []
+
+    def counted(move, to_host):
+        def counting(tree, *arguments):
+            crossing = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array) == to_host]
+            moved.extend(leaf for leaf in crossing if np.shape(leaf)[1:] == (16, 16))
+            return move(tree, *arguments)
+
+        return counting
+
+    monkeypatch.setattr(jax, "device_get", counted(jax.device_get, to_host=True))
+    monkeypatch.setattr(jax, "device_put", counted(jax.device_put, to_host=False))
+    train(own, state)
+    # Each member's scores and momentum go there once, and all come back together once.
+    assert len(moved) == 3 * 2 + 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps"),
+    [
+        ({}, [6]),
+        ({"train.checkpoint_every": 2}, [4, 6]),
+        ({"train.checkpoint_minutes": 1e-9}, [1, 2, 3, 4, 5, 6]),
+    ],
+)
+def test_when_checkpoints_are_due(settings, steps):
+    saved = {}
+    trained(
+        trainer({"train.epochs": 3, "train.checkpoint_minutes": 99} | settings), save=by_step(saved)
+    )
+    assert list(saved) == steps
+    assert len(
+        {state.members.trained["Dense_0/kernel"].tobytes() for state in saved.values()}
+    ) == len(steps)
+
+
+def test_a_short_epoch_shows_part_of_a_new_shuffle():
+    own = trainer({"train.epoch_steps": 2, "train.epochs": 3}, data=noise(80))
+
+    def update(member, gradients, context):
+        seen = member.extras["seen"].at[context.batch.rows].add(1)
+        return member._replace(extras=member.extras | {"seen": seen})
+
+    state = own.initial_state()
+    state.members.extras["seen"] = np.zeros((3, 80), np.int32)
+    seen = train(with_rule(own, update=update), state).members.extras["seen"]
+    assert seen.sum(axis=1).tolist() == [48] * 3
+    assert np.all(np.count_nonzero(seen, axis=1) > 32)
 
 
 def test_a_member_trained_alone_is_the_member_of_the_ensemble():
     together = trainer({"method.density": 0.75, "train.member_chunk": 1})
     alone = trainer({"method.density": 0.25, "method.lams": (10,), "method.first_member": 1})
-    expected = take(together.train(start(together)).members, 1)
-    assert_trees_equal(take(alone.train(start(alone)).members, 0), expected)
+    expected = take(trained(together).members, 1)
+    assert_trees_equal(take(trained(alone).members, 0), expected)
 
 
 def test_each_member_and_epoch_has_its_own_order():
@@ -66,51 +115,53 @@ def test_each_member_and_epoch_has_its_own_order():
 
 def test_prefetching_gives_the_result_of_resident_data(monkeypatch):
     resident = trainer(data=noise(70))
-    expected = resident.train(start(resident))
+    expected = trained(resident)
     monkeypatch.setattr(batches, "_resident_limit", lambda: 0)
     monkeypatch.setattr(batches, "_gather", None)
     streamed = trainer(data=noise(70))
-    assert_trees_equal(streamed.train(start(streamed)), expected)
+    assert_trees_equal(trained(streamed), expected)
 
 
 def test_the_host_does_not_wait_at_every_step(monkeypatch):
     monkeypatch.setattr(loop, "_SYNC_SECONDS", 1e9)
     own, waits = trainer({"train.epochs": 1}, data=noise(800)), []
-    own.train(start(own), hooks=Hooks(progress=waits.append))
+    own.train(own.initial_state(), hooks=Hooks(progress=waits.append))
     assert waits == [1, 5, 21, 85]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_first_and_resuming_in_mid_epoch_is_exact(number):
     own, saved, records, expected_records = trainer(data=noise(32)), {}, [], []
-    expected = own.train(start(own), hooks=Hooks(epoch_done=expected_records.append))
+    expected = own.train(own.initial_state(), hooks=Hooks(epoch_done=expected_records.append))
     handler = signal.getsignal(number)
-    hooks = Hooks(lambda step: os.kill(os.getpid(), number), records.append, saved.__setitem__)
+    hooks = Hooks(lambda step: os.kill(os.getpid(), number), records.append, by_step(saved))
     with pytest.raises(Interrupted, match=f"{number.name} in epoch 1. A checkpoint is saved"):
-        own.train(start(own), hooks=hooks)
+        train(own, own.initial_state(), hooks)
     assert signal.getsignal(number) is handler
     assert list(saved) == [1]
-    assert_trees_equal(own.train(saved[1], 1, Hooks(epoch_done=records.append)), expected)
+    assert_trees_equal(train(own, saved[1], Hooks(epoch_done=records.append)), expected)
     assert [r["members"] for r in records] == [r["members"] for r in expected_records]
 
 
 @pytest.mark.parametrize("where", ["loss", "scores"])
 def test_a_nan_stops_the_run_names_the_member_and_is_not_saved(where):
-    own, saved = trainer(), {}
+    own, saved = trainer({"train.checkpoint_every": 1}), {}
 
-    def poison(member, moment):
-        return jnp.where((member.id == 1) & (moment.clock.step == 3), jnp.nan, 0)
+    def poison(member, context):
+        return jnp.where((member.id == 1) & (context.step == 3), jnp.nan, 0)
 
-    def loss(losses, member, moment):
-        return losses.mean() + poison(member, moment), {}
+    def objective(found, member, context):
+        return found.losses.mean() + poison(member, context), {}
 
-    def update(member, gradients, moment):
-        trained = {path: s + poison(member, moment) for path, s in member.trained.items()}
-        return member._replace(trained=trained)
+    def update(member, gradients, context):
+        scores = {path: s + poison(member, context) for path, s in member.trained.items()}
+        return member._replace(trained=scores)
 
-    poisoned = with_method(own, **({"loss": loss} if where == "loss" else {"update": update}))
+    poisoned = with_rule(
+        own, **({"objective": objective} if where == "loss" else {"update": update})
+    )
     with pytest.raises(TrainingError, match="member 1 became non-finite in epoch 2"):
-        poisoned.train(start(own), hooks=Hooks(save=saved.__setitem__))
+        trained(poisoned, save=by_step(saved))
     assert list(saved) == [2]
     chex.assert_tree_all_finite(saved[2].members.trained)
 
@@ -118,7 +169,7 @@ def test_a_nan_stops_the_run_names_the_member_and_is_not_saved(where):
 def test_lam_and_rate_step_once_an_epoch_in_the_papers_schedule():
     settings = {"method.lam_schedule": "cosine", "train.schedule": "cosine_by_epoch"}
     own, records = trainer(settings | {"train.epochs": 3}), []
-    own.train(start(own), hooks=Hooks(epoch_done=records.append))
+    own.train(own.initial_state(), hooks=Hooks(epoch_done=records.append))
     assert_allclose([r["members"][1]["lam"] for r in records], [10, 7.5, 2.5], rtol=1e-6)
     assert_allclose([r["learning_rate"] for r in records], [0.1, 0.075, 0.025], rtol=1e-6)
 
@@ -127,7 +178,7 @@ def test_lam_and_rate_step_once_an_epoch_in_the_papers_schedule():
 def test_how_often_members_are_validated(every, epochs):
     settings = {"train.epochs": 3, "data.val_size": 3, "train.validate_every": every}
     own, records = trainer(settings, data=noise(19)), []
-    own.train(start(own), hooks=Hooks(epoch_done=records.append))
+    own.train(own.initial_state(), hooks=Hooks(epoch_done=records.append))
     assert [r["epoch"] for r in records if "val_nll" in r["members"][0]] == epochs
     curve = plots.training_curve(records, "val_nll", ax=Figure().subplots()).lines[0]
     assert list(curve.get_xdata()) == epochs
@@ -143,7 +194,7 @@ class NormFirst(nn.Module):
 def test_batch_norm_is_recomputed_on_unmixed_images():
     settings = {"augment.mixup": 8.0, "train.recompute_batch_norm": True, "train.epochs": 10}
     own = trainer(settings | {"train.batch_size": 16}, module=NormFirst())
-    state = own.train(start(own))
+    state = trained(own)
     # Normalised images have variance 1, and an even blend of two has about half of it.
     assert own.variables(state)[0].batch_stats["BatchNorm_0/var"] < 0.7
     recomputed = own.final_variables(state)[0].batch_stats

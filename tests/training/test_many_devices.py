@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import chex
@@ -19,8 +20,9 @@ import dre_jax
 from dre_jax import hosts
 from dre_jax.runs.folder import RunFolder
 from dre_jax.training import checkpoints
-from dre_jax.training.mesh import Layout
-from tests.helpers import Perceptron, noise, refusal, start, trainer
+from dre_jax.training.mesh import DeviceMesh
+from dre_jax.training.timetable import Timetable
+from tests.helpers import Perceptron, noise, refusal, trained, trainer
 
 # A string, since processes must join each other before they touch a device.
 pytestmark = pytest.mark.skipif("jax.default_backend() != 'cpu'")
@@ -33,6 +35,7 @@ MESHES = {
     (4, 1): {"method.lams": (np.inf, 0.5, 2, 5), "method.density": 1.0},
 }
 RUN = {"method.lams": (0.5,), "train.batch_size": 8, "train.epochs": 3, "data.val_size": 0}
+RUN["train.checkpoint_every"] = 1
 
 
 class Convolution(nn.Module):
@@ -46,7 +49,7 @@ def train_for(mesh):
     # 19 examples leave a last batch of 3, which the data axis does not divide.
     data = noise(19 if mesh == (1, 4) else 16)
     own = trainer(SETTINGS | MESHES[mesh], data=data, module=Convolution())
-    return own.layout.devices.shape, own.train(start(own))
+    return own.mesh.devices.shape, trained(own).members
 
 
 def fit(folder):
@@ -80,7 +83,7 @@ def outputs(processes):
 def assert_is_the_single_device_run(folder):
     fit(folder.with_name("single"))
     ours, single = RunFolder(folder), RunFolder(folder.with_name("single"))
-    states = (checkpoints.restore(each.checkpoints) for each in (ours, single))
+    states = (checkpoints.read(each.checkpoints) for each in (ours, single))
     chex.assert_trees_all_close(*states, rtol=1e-3, atol=1e-5)
     epochs = (
         [epoch["members"][0]["loss"] for epoch in run.read_epochs()] for run in (ours, single)
@@ -93,7 +96,7 @@ def assert_is_the_single_device_run(folder):
     [([3], 1, (1, 1)), ([3], 8, (1, 8)), ([3], 6, (3, 2)), ([30], 4, (2, 2)), ([4, 1], 4, (1, 4))],
 )
 def test_the_mesh_uses_every_device(members, devices, shape):
-    assert Layout.of(members, range(devices)).devices.shape == shape
+    assert DeviceMesh.of(members, range(devices)).devices.shape == shape
 
 
 def test_four_devices_give_the_result_of_one(tmp_path):
@@ -142,14 +145,16 @@ def _as_one_of_two(folder, port, index, blow):
     from dre_jax.training import loop
 
     hosts.join(f"127.0.0.1:{port}", 2, index)
-    loop._SYNC_SECONDS, clock = 0, loop.Trainer._clock
+    loop._SYNC_SECONDS, clock = 0, Timetable.clock
 
-    def clock_or_blow(own, epoch, step):
+    def clock_or_blow(own, step, count=1):
         if index == 1 and step == 4 and blow:
+            while not Path(folder, "checkpoints", "4").exists():  # It is saved in the background.
+                time.sleep(0.05)
             os.kill(os.getpid(), blow)
-        return clock(own, epoch, step)
+        return clock(own, step, count)
 
-    loop.Trainer._clock = clock_or_blow
+    Timetable.clock = clock_or_blow
     fit(folder)
 
 

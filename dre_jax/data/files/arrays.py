@@ -1,5 +1,6 @@
 """Images and labels as arrays: from an .npz file, a dictionary or a pair."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,13 +9,14 @@ import numpy as np
 from dre_jax.data.dataset import Dataset, Split
 from dre_jax.data.files.images import as_batch
 from dre_jax.data.labels import SPLIT_NAMES, class_order, numbered, tidy
-from dre_jax.errors import UserError, abbreviated
+from dre_jax.errors import UserError, abbreviated, unknown_name
 from dre_jax.files import texts
 
 _KEYS = "x_train and y_train, and optionally x_val, y_val, x_test, y_test and class_names"
 
 
-def read_arrays(arrays: Mapping[str, Any]) -> Dataset:
+def read_arrays(arrays: Mapping[str, Any], weights: str | None = None) -> Dataset:
+    """``weights`` names an array with a weight for each training image."""
     images, labels = {}, {}
     for split, (x, y) in _pairs(arrays).items():
         images[split] = as_batch(arrays[x], x)
@@ -26,7 +28,21 @@ def read_arrays(arrays: Mapping[str, Any]) -> Dataset:
         names = {split: tuple(map(tidy, texts(column))) for split, column in labels.items()}
         class_names = class_order(name for column in names.values() for name in column)
         numbers = {split: numbered(column, class_names) for split, column in names.items()}
-    return Dataset(class_names, **{s: Split.of(images[s], numbers[s]) for s in images})
+    splits = {split: Split.of(images[split], numbers[split]) for split in images}
+    if weights is not None and "train" in splits:
+        column = _weight_column(arrays, weights, len(splits["train"]))
+        splits["train"] = dataclasses.replace(splits["train"], weights=column)
+    return Dataset(class_names, **splits)
+
+
+def _weight_column(arrays: Mapping[str, Any], name: str, examples: int) -> np.ndarray:
+    if name not in arrays:
+        raise unknown_name("array for data.example_weights", name, arrays)
+    column = np.ravel(arrays[name])
+    is_numbers = column.dtype.kind in "biuf" and len(column) == examples
+    if not (is_numbers and np.all(np.isfinite(column) & (column >= 0))):
+        raise UserError(f"{name} needs a number, 0 or more, for each of {examples:,} images.")
+    return column.astype(np.float64)
 
 
 def _pairs(arrays: Mapping[str, Any]) -> dict[str, tuple[str, str]]:

@@ -22,15 +22,23 @@ _LABEL_HEADERS = (
 _SPLIT_HEADERS = {"split", "set", "subset", "partition", "usage"}
 _MISSING = re.compile(r"|nan|null|n/?a|[-–—?]|#(n/a|\w+[!?]|div/0!)", re.IGNORECASE)
 _NUMBER = re.compile(r"-?[0-9]+([.,]00?|(\.[0-9]+)?[eE][+-][0-9]{1,2})?")
+# A decimal comma will do, unless it could also separate thousands.
+_WEIGHT = re.compile(r"(?![1-9]\d{0,2},\d{3}$)\+?(\d{1,30}[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?")
 _SAMPLE = 200
 
 
-def list_csv(path: Path, image_folders: Sequence[Path] = ()) -> dict[str, Files]:
-    """The labelled images by split. Without a split column they are all "train"."""
+def list_csv(
+    path: Path, image_folders: Sequence[Path] = (), weights: str | None = None
+) -> dict[str, Files]:
+    """The labelled images by split. Without a split column they are all "train".
+
+    ``weights`` is the header of a column with each training image's weight.
+    """
     table = read_table(path)
     if not table.rows:
         raise UserError(f"{path} has a header but no rows.")
-    image, label, split = _columns(path, table)
+    weight = None if weights is None else _named_column(path, table, weights)
+    image, label, split = _columns(path, table, weight)
     width = len(table.header.cells) if table.header else max(image, label, split or 0) + 1
     folders = image_folders or (path.parent, path.with_suffix(""), path.parent / "images")
     finder = _Finder(folders, [row.cell(image) for row in table.rows[:_SAMPLE]])
@@ -62,6 +70,13 @@ def list_csv(path: Path, image_folders: Sequence[Path] = ()) -> dict[str, Files]
             raise fault(row, f"{row.cell(image)!r} has another label or split on line {line}")
         if line == row.line:
             splits[role].add(file, name)
+        if weight is not None and role == "train":
+            cell = row.cell(weight)
+            if not _WEIGHT.fullmatch(cell):
+                raise fault(row, f"its weight, {cell!r}, is not a plain number such as 0.5 or 1000")
+            value = float(cell.replace(",", "."))
+            if splits[role].weights.setdefault(file, value) != value:
+                raise fault(row, f"{row.cell(image)!r} has another weight on line {line}")
     if repeats := len(table.rows) - len(first_rows):
         terminal.say(f"Note: {repeats:,} row(s) of {path} repeat an earlier one and are left out.")
     return dict(splits)
@@ -77,7 +92,18 @@ def _label_names(cells: set[str]) -> dict[str, str]:
     return names
 
 
-def _columns(path: Path, table: Table) -> tuple[int, int, int | None]:
+def _named_column(path: Path, table: Table, name: str) -> int:
+    cells = table.header.cells if table.header else []
+    found = [column for column, cell in enumerate(cells) if header_key(cell) == header_key(name)]
+    if len(found) != 1:
+        raise UserError(
+            f"data.example_weights needs one column {name!r} in {path}. Its headers are: "
+            f"{abbreviated(map(repr, cells)) or 'none'}."
+        )
+    return found[0]
+
+
+def _columns(path: Path, table: Table, weight: int | None) -> tuple[int, int, int | None]:
     """The columns of the image, the label and the split."""
     sample, header = table.rows[:_SAMPLE], table.header or Row(0, [])
     columns = [c for c in range(max(len(row.cells) for row in sample)) if _used(table, c)]
@@ -98,7 +124,7 @@ def _columns(path: Path, table: Table) -> tuple[int, int, int | None]:
     ]
     named = [c for c in files or columns if keys[c] in PATH_HEADERS]
     image = only("path", [c for c in named if keys[c] == "path"], named, files)
-    others = [column for column in columns if column != image]
+    others = [column for column in columns if column not in (image, weight)]
     splits = [column for column in others if keys[column] in _SPLIT_HEADERS]
     if not splits and len(others) > 1:
         splits = [c for c in others if all(r.cell(c).lower() in SPLIT_NAMES for r in table.rows)]

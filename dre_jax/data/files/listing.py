@@ -24,6 +24,7 @@ class Files:
 
     paths: list[str] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
+    weights: dict[str, float] = field(default_factory=dict)  # By path. Of all files, or of none.
 
     def add(self, path: str, label: str) -> None:
         self.paths.append(path)
@@ -56,7 +57,9 @@ def decode_files(source: object, splits: Mapping[str, Files], request: Request) 
     for name in wanted:
         labels = numbered(splits[name].labels, class_names)
         rows = np.arange(start, start + len(labels))
-        result[name] = Split(store, rows, labels).take(~np.isin(rows, list(failures)))
+        by_path = splits[name].weights
+        weights = np.array([by_path[path] for path in splits[name].paths]) if by_path else None
+        result[name] = Split(store, rows, labels, weights).take(~np.isin(rows, list(failures)))
         if len(result[name]) == 0:
             raise UserError(f"No image of the {name} split of {source} can be read.")
         start += len(labels)
@@ -78,7 +81,7 @@ def report_unreadable(causes: Mapping[str, str], skip: bool) -> None:
 
 
 def _only(files: Files, labels: set[str]) -> Files:
-    kept = Files()
+    kept = Files(weights=files.weights)
     for path, label in zip(files.paths, files.labels, strict=True):
         if label in labels:
             kept.add(path, label)

@@ -27,13 +27,16 @@ def to_onnx(ensemble: Ensemble) -> bytes:
     network, write = ensemble.network, Writer()
     shape = network.preprocess.image_shape
     size = 4 * len(ensemble.members) * sum(leaf.size for leaf in network.shapes.params.values())
+    size += 4 * network.trunk_parameters
     if size > _MOST_BYTES:
         raise UserError(
             f"ONNX stores weights densely: {size / 1e9:.1f} GB here, over its 2 GB limit."
         )
     try:
-        forwards = (functools.partial(network.forward, jax.device_get(m)) for m in ensemble.members)
-        logits = [translate(write, fuse(trace(forward, shape, np.uint8))) for forward in forwards]
+        inputs = translate(write, fuse(trace(network.inputs, shape, np.uint8)), INPUT)
+        tops = (functools.partial(network.logits, jax.device_get(m)) for m in ensemble.members)
+        graphs = (fuse(trace(top, network.input_shape, np.float32)) for top in tops)
+        logits = [translate(write, nodes, inputs) for nodes in graphs]
     except Unsupported as error:
         raise UserError(f"The model uses {error}, which the ONNX export does not cover.") from None
     probs = _calibrated(write, logits, ensemble.calibrator)

@@ -34,9 +34,9 @@ class Writer:
         return self.constants[-1].name
 
 
-def translate(write: Writer, nodes: Sequence[Node]) -> str:
-    """Write the nodes, reading from the graph's input, and return the name of their result."""
-    names = {nodes[0]: INPUT}
+def translate(write: Writer, nodes: Sequence[Node], source: str) -> str:
+    """Write the nodes, reading from ``source``, and return the name of their result."""
+    names = {nodes[0]: source}
     for node in nodes[1:]:
         inputs = [names[value] if isinstance(value, Node) else value for value in node.inputs]
         if node.op in _SAME:

@@ -1,0 +1,212 @@
+"""Compile what a run on a GPU would, for a card that is only described. Nothing is executed.
+
+.ci/gpu-compile makes the environment that this needs, and passes its arguments on.
+"""
+
+import argparse
+import collections
+import re
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+
+from benchmarks.cards import CARDS, described_devices
+from benchmarks.measure import own_process
+from dre_jax import xla
+from dre_jax.config.fields import values_of
+from dre_jax.config.loading import read_config
+from dre_jax.data.named.catalogue import stand_in
+from dre_jax.methods.table import METHODS
+from dre_jax.models.backbones import BACKBONES
+from dre_jax.runs.plan import make_plan
+from dre_jax.runs.resolve import requested_config
+from dre_jax.training import dispatch
+from dre_jax.training.mesh import DATA, MEMBER
+from dre_jax.training.step import Batch
+
+JAX_SHARE = 0.75  # Of a card's memory: what JAX takes unless it is told otherwise.
+SMALL = {"model.name": "resnet8", "train.precision": "bfloat16"}
+AUGMENTED = {"augment.mixup": 1, "augment.cutout": 8, "augment.color_jitter": 0.2}
+GPU_PRESETS = ("cifar10", "cifar10_auto", "cifar100", "tiny_imagenet")
+
+
+class Case(NamedTuple):
+    name: str
+    fields: dict
+    preset: str = "cifar10"
+    card: str = "H100"
+    cards: int = 1
+    chunk: int = 1
+    # "steps" is a whole dispatch, "last" an epoch's last batch, and "rest" all else that a run
+    # compiles: the first state, the masks' thresholds, prediction and the end of a phase.
+    program: str = "steps"
+
+    def __str__(self):
+        return f"{self.name}, {self.program}, chunk {self.chunk}, {self.cards} x {self.card}"
+
+
+def quick_cases():
+    yield from (Case("cifar10", {}, chunk=chunk) for chunk in (1, 3))
+    yield from (
+        Case("resnet8 in bfloat16", SMALL, program=each) for each in ("steps", "last", "rest")
+    )
+
+
+def wide_cases():
+    yield from quick_cases()
+    yield from (Case("cifar10", {}, program=each) for each in ("last", "rest"))
+    yield from (Case(preset, {}, preset, "T4") for preset in GPU_PRESETS)
+    yield Case("cifar10", {}, card="T4", chunk=3)
+    yield Case("cifar10", {}, card="A100")
+    yield Case("cifar10_auto", {}, "cifar10_auto")
+    for name in BACKBONES:
+        fields = {"model.name": name, "train.precision": "bfloat16"}
+        yield Case(name, fields)
+        # The deeper ResNets only repeat the layers of the shallower.
+        if not re.search(r"34|101|152|wide", name):
+            yield from (Case(name, fields, chunk=3), Case(name, fields, program="rest"))
+    for name, entry in METHODS.items():
+        fields = SMALL | {"method.name": name, "method.density": 0.3, "method.rounds": 2}
+        yield Case(name, fields)
+        yield from [Case(name, fields, program="rest")] * entry.trains_weights
+    yield Case("dst_ensemble", SMALL | {"method.name": "dst_ensemble"}, chunk=3)
+    six = SMALL | {"method.name": "sne", "method.members": 6}
+    yield from (Case("six members", six, chunk=chunk) for chunk in (2, 3, 6))
+    yield Case("all options", SMALL | AUGMENTED | {"train.optimizer": "adamw"}, card="A100")
+    yield from (Case("resnet8", SMALL, cards=cards) for cards in (3, 4, 6))
+    yield Case("cifar10", {}, cards=3)
+
+
+def check(case):
+    """What the compiler shows, and a list of faults."""
+    config, devices = (
+        read_config(case.preset, case.fields),
+        described_devices(CARDS[case.card], case.cards),
+    )
+    plan = make_plan(requested_config(values_of(config)), stand_in(config.data), devices=devices)
+    trainer = plan.trainer
+    if case.chunk not in trainer.chunk_sizes:
+        raise ValueError(f"a run chooses among the chunk sizes {trainer.chunk_sizes}")
+    if case.program == "rest":
+        programs = [lowered.compile() for lowered in other_programs(trainer)]
+        return f"{len(programs)} programs", []
+    compiled = lowered_step(trainer, case).compile()
+    text, faults = compiled.as_text(), []
+    calls = collections.Counter(re.findall(r'custom_call_target="([^"]+)"', text))
+    if foreign := [name for name in calls if not re.match(r"__cu|__gpu|cu_|[A-Z]", name)]:
+        faults.append(f"it calls {foreign}")
+    if case.chunk == 1:
+        faults += convolution_faults(trainer, text, calls)
+    needed = run_bytes(trainer, compiled)
+    if (case.name, case.chunk) == ("cifar10", 1) and needed > JAX_SHARE * CARDS[
+        "T4"
+    ].gigabytes * 1e9:
+        faults.append("it does not fit a T4")
+    kinds = ("Forward", "BackwardInput", "BackwardFilter")
+    counts = (sum(calls[name] for name in calls if name.endswith(kind)) for kind in kinds)
+    return f"{needed / 1e9:.1f} GB, cuDNN calls {'/'.join(map(str, counts))}", faults
+
+
+def convolution_faults(trainer, text, calls):
+    kernels = [leaf.shape for leaf in trainer.network.shapes.params.values() if leaf.ndim == 4]
+    convolutions = [line for line in text.splitlines() if '"__cudnn$conv' in line]
+    if any("feature_group_count" in line for line in convolutions):
+        yield "some convolutions are grouped"
+    if (found := calls["__cudnn$convBackwardFilter"]) < len(kernels):
+        yield f"only {found} of {len(kernels)} weight gradients reach cuDNN's backward kernel"
+    # XLA runs an input gradient of stride 1 as a forward convolution, which costs the same.
+    if any("lhs_dilate" in line for line in convolutions if "Forward" in line):
+        yield "a strided input gradient runs as a forward convolution over inserted zeros"
+
+
+def lowered_step(trainer, case):
+    table, mesh, state = trainer.timetable, trainer.mesh, trainer.state_shapes
+    groups = dispatch.dispatches(0, table.examples, table.batch_size, trainer.steps_per_dispatch)
+    group, members = groups[0 if case.program == "steps" else -1], case.chunk * mesh.member_devices
+    rows = dispatch.rows(np.zeros((members, table.examples), np.int32), group, table.batch_size)
+    images = jax.ShapeDtypeStruct((*rows.shape, *trainer.data.train.image_shape), np.uint8)
+    chunk = jax.tree.map(lambda x: x.update(shape=(members, *x.shape[1:])), state.members)
+    by_data = (MEMBER, *[None] * (rows.ndim - 2), DATA)
+    return trainer.step.lower(
+        placed(state.frozen, mesh),
+        placed(chunk, mesh, MEMBER),
+        placed(Batch(images, rows, rows), mesh, *by_data),
+        placed(table.clock(0, len(group)), mesh),
+    )
+
+
+def other_programs(trainer):
+    network, mesh = trainer.network, trainer.mesh
+    state = placed(trainer.state_shapes, mesh)
+    yield jax.jit(trainer.init).lower(placed(np.zeros(1, np.int32), mesh))
+    yield trainer.member_variables.lower(state.frozen, state.members, placed(np.int32(0), mesh))
+    trunk = network.trunk and network.trunk.variables
+    yield network.compiled_inputs.lower(
+        *placed((network.example_images(network.batch_size), trunk), mesh)
+    )
+    for size in (1, network.batch_size):
+        yield network.compiled_logits.lower(
+            *placed((network.shapes, network.example_inputs(size)), mesh)
+        )
+    if finish := trainer.method.phases[0].finish:
+        yield jax.jit(lambda own: finish(own, None)).lower(state)
+
+
+def placed(tree, mesh, *axes):
+    sharding = SingleDeviceSharding(mesh.devices.flat[0])
+    if mesh.devices.size > 1:
+        sharding = NamedSharding(mesh.mesh, PartitionSpec(*axes))
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
+def run_bytes(trainer, compiled):
+    """On one card: the state, a snapshot and a checkpoint on its way, the images, and the step."""
+    state, train = trainer.state_shapes, trainer.data.train
+
+    def size(tree):
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+    members = size(state.members) * (2 + 1 / trainer.mesh.member_devices)
+    working = compiled.memory_analysis().temp_size_in_bytes
+    return size(state.frozen) + members + len(train) * train.image_bytes + working
+
+
+def passes(case):
+    started = time.monotonic()
+    # A failed check inside XLA aborts its process.
+    with own_process() as process:
+        try:
+            shown, faults = process.submit(check, case).result()
+        except BrokenProcessPool:
+            shown, faults = "", ["the compiler aborted"]
+        except Exception as error:
+            shown, faults = "", [f"{type(error).__name__}: {error}"[:500]]
+    outcome = "; ".join(filter(None, [shown, *faults]))
+    seconds = time.monotonic() - started
+    print(f"{'FAILED' if faults else 'ok':6} {case}: {outcome} ({seconds:.0f} s)", flush=True)
+    return not faults
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--wide", action="store_true", help="every backbone, method and card")
+    parser.add_argument("--only", metavar="PATTERN", default="", help="of the cases' names")
+    parser.add_argument("--jobs", type=int, default=min(xla.cores(), 8))
+    options = parser.parse_args()
+    cases = wide_cases() if options.wide else quick_cases()
+    cases = [case for case in cases if re.search(options.only, str(case))]
+    print(f"JAX {jax.__version__}. cuDNN calls are forward/backward input/backward filter.")
+    with ThreadPoolExecutor(options.jobs) as pool:
+        passed = sum(pool.map(passes, cases))
+    print(f"compiled: {passed} passed, {len(cases) - passed} failed")
+    sys.exit(not cases or passed < len(cases))
+
+
+if __name__ == "__main__":
+    main()

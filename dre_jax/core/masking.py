@@ -1,0 +1,218 @@
+"""The masked ensemble: each member trains scores that choose its part of one frozen network.
+
+The selection is edge-popup (Ramanujan et al. 2020). With one robust loss a member it is the
+Distributionally Robust Ensemble (Sapkota et al. 2023).
+"""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from dre_jax.core.algorithm import Algorithm, Context, Losses, Member, Rule, ensemble_algorithm
+from dre_jax.core.allocation import ALLOCATIONS, kept_counts
+from dre_jax.core.draws import DISTRIBUTIONS, Stream, folded, frozen_weights, initial_scores
+from dre_jax.core.leaves import Arrays, Filter, Structure, named_arrays
+from dre_jax.core.masks import keep_cut
+from dre_jax.core.robust_loss import dro_loss
+from dre_jax.core.search import Search, joint_search
+from dre_jax.errors import unknown_name
+
+Objective = Callable[[Losses, Member, Context], tuple[Array, Arrays]]
+
+
+def has_two_axes(path: str, leaf: Array) -> bool:
+    return leaf.ndim >= 2
+
+
+def masked_ensemble(
+    losses: Callable[..., Any],
+    optimizer: optax.GradientTransformation,
+    *,
+    lams: Sequence[float | optax.Schedule] = (math.inf, 10.0, 500.0),
+    density: float = 0.3,
+    masked: Filter = has_two_axes,
+    trained: Filter = False,
+    allocation: str = "uniform",
+    weights: str | None = None,
+    output_axis: int = -1,
+    score_scale: float = 0.3,
+    same_scores: bool = False,
+    stop_gradient: bool = False,
+    with_key: bool = False,
+    member_batches: bool = False,
+    member_chunk: int | None = None,
+    first_member: int = 0,
+) -> Algorithm:
+    """An ensemble of binary masks over one frozen network, as three pure functions.
+
+    Member m runs with ``params * topk_mask(scores[m])``, and descends
+    ``dro_loss(losses, lams[m])`` in its scores.
+
+    Args:
+        losses: ``losses(params, batch)`` gives one loss an example, shape ``(N,)``. If ``init``
+            gets a ``model_state``, it is called with ``state=`` and returns ``(losses, state)``.
+            It may also return `Losses`, to add example weights or other outputs.
+        optimizer: Any Optax transformation. It sees a tree like ``params``, with the scores in
+            place of masked leaves and None in place of frozen ones.
+        lams: One λ a member: a number, or a function of the step. ``inf`` is the plain mean.
+        density: The share of the masked leaves' entries that is kept, summed over members.
+        masked: Which floating-point leaves are masked: a function of a leaf's path (such as
+            ``"params/Dense_0/kernel"``) and array, or a prefix of the tree with boolean leaves.
+        trained: Likewise, the leaves of which each member trains its own copy, unless they are
+            masked. The rest stay as given; layers that use only those run once for all members.
+        allocation: How the leaves share a member's density: ``uniform``, ``erk``, ``capped_erk``.
+        weights: Redraw the masked leaves, as ``signed_constant`` or ``kaiming_normal``.
+        output_axis: The axis of a masked leaf that is not its fan-in: -1 in Flax, 0 in Equinox.
+        score_scale: Scores start in ± this / sqrt(fan-in).
+        same_scores: Start all members from the same scores.
+        stop_gradient: As in `dro_loss`.
+        with_key: Call ``losses`` with ``key=``, a new one for each member and step.
+        member_batches: Each array of a batch has a leading member axis.
+        member_chunk: Map over this many members at a time, and loop over the chunks. Use 1 for
+            convolutions, which become grouped ones under vmap.
+        first_member: The first member's id. Randomness is a function of (key, id, step).
+
+    Returns:
+        ``init(key, params, model_state=None)``, which gives the state;
+        ``step(key, state, batch)``, which gives the next state and an `Info`, and passes further
+        keywords to the optimiser; and ``params(state)``, which gives a tree like ``params``,
+        masked, with a leading member axis.
+
+    >>> x = jax.random.normal(jax.random.key(0), (64, 4))
+    >>> def losses(params, x):
+    ...     return (x @ params["w"][:, 0] - x[:, 2]) ** 2
+    >>> algorithm = masked_ensemble(losses, optax.sgd(0.1), lams=(math.inf, 10.0), density=0.5)
+    >>> state, step = algorithm.init(jax.random.key(1), {"w": jnp.ones((4, 1))}), algorithm.step
+    >>> for _ in range(30):
+    ...     state, info = jax.jit(step)(jax.random.key(2), state, x)
+    >>> algorithm.params(state)["w"][..., 0].tolist()
+    [[0.0, 0.0, 1.0, 0.0], [0.0, 0.0, 1.0, 0.0]]
+    """
+    _check(lams, density, allocation, weights, member_chunk)
+
+    def lams_at(context: Context) -> Array:
+        return jnp.array([lam(context.step) if callable(lam) else lam for lam in lams], jnp.float32)
+
+    rule = masking_rule(
+        robust_objective(lams_at, first_member, stop_gradient),
+        density / len(lams),
+        masked=masked,
+        trained=trained,
+        allocation=allocation,
+        distribution=weights,
+        output_axis=output_axis,
+        score_scale=score_scale,
+        same_scores=same_scores,
+    )
+    return ensemble_algorithm(
+        losses,
+        optimizer,
+        rule,
+        range(first_member, first_member + len(lams)),
+        with_key=with_key,
+        member_batches=member_batches,
+        member_chunk=member_chunk,
+    )
+
+
+def robust_objective(
+    lams_at: Callable[[Context], Array], first_member: int, stop_gradient: bool
+) -> Objective:
+    """The robust loss, in which each member takes its own of ``lams_at(context)``."""
+
+    def objective(found: Losses, member: Member, context: Context) -> tuple[Array, Arrays]:
+        lams = lams_at(context)
+        lam = jnp.where(jnp.arange(len(lams)) == member.id - first_member, lams, 0).sum()
+        value = dro_loss(found.losses, lam, weights=found.weights, stop_gradient=stop_gradient)
+        return value, {"lam": lam}
+
+    return objective
+
+
+def masking_rule(
+    objective: Objective,
+    density: float,
+    *,
+    masked: Filter,
+    trained: Filter,
+    allocation: str,
+    distribution: str | None,
+    score_scale: float,
+    same_scores: bool,
+    output_axis: int = -1,
+    search: Search = joint_search,
+    fresh_params: Callable[[Array], Any] | None = None,
+) -> Rule:
+    """``density`` is one member's. ``fresh_params`` draws each member's trained leaves."""
+
+    def split(structure: Structure, arrays: Arrays) -> tuple[dict[str, tuple[int, ...]], set[str]]:
+        """The shapes of the masked leaves, and the paths of the trained ones."""
+
+        def floats(choice: Filter) -> Arrays:
+            chosen = structure.chosen(choice, arrays).items()
+            return {p: a for p, a in chosen if jnp.issubdtype(a.dtype, jnp.floating) and a.size}
+
+        shapes = {path: array.shape for path, array in floats(masked).items()}
+        own = floats(trained).keys() - shapes
+        if not (shapes or own):
+            raise ValueError(f"No leaf is masked or trained. The arrays are: {', '.join(arrays)}.")
+        return shapes, own
+
+    def init_frozen(key: Array, structure: Structure, arrays: Arrays) -> Arrays:
+        shapes, own = split(structure, arrays)
+        frozen = {path: array for path, array in arrays.items() if path not in own}
+        if distribution is None:
+            return frozen
+        drawn = frozen_weights(folded(key, Stream.FROZEN), shapes, distribution, output_axis)
+        return frozen | {path: drawn[path].astype(frozen[path].dtype) for path in drawn}
+
+    def init_member(
+        key: Array, structure: Structure, arrays: Arrays, member_id: Array
+    ) -> tuple[Arrays, Arrays]:
+        shapes, own = split(structure, arrays)
+        key = folded(key, Stream.MEMBER, 0 if same_scores else member_id)
+        start = named_arrays(fresh_params(key)) if fresh_params and own else arrays
+        scores = initial_scores(key, shapes, score_scale, output_axis)
+        return {path: start[path] for path in own} | scores, {}
+
+    def weights(frozen: Arrays, member: Member, context: Context | None) -> Arrays:
+        # A leaf with both a frozen and a trained array is masked: the trained one is its scores.
+        scores = {path: array for path, array in member.trained.items() if path in frozen}
+        counts = kept_counts({path: own.shape for path, own in scores.items()}, density, allocation)
+        masks = _masks(scores, counts, search)
+        return member.trained | {p: frozen[p] * masks[p].astype(frozen[p].dtype) for p in masks}
+
+    return Rule(init_frozen, init_member, weights, objective)
+
+
+def _masks(scores: Arrays, counts: dict[str, int], search: Search) -> Arrays:
+    if not scores:
+        return {}
+    cuts = search(jax.lax.stop_gradient([scores[path] for path in counts]), list(counts.values()))
+    return {path: keep_cut(scores[path], cut) for path, cut in zip(counts, cuts, strict=True)}
+
+
+def _check(
+    lams: Sequence[Any], density: float, allocation: str, weights: str | None, chunk: int | None
+) -> None:
+    if callable(lams) or isinstance(lams, numbers.Real) or not len(lams):
+        raise ValueError(f"lams must list one lam for each member, such as (inf, 10.0); got {lams}")
+    if any(isinstance(lam, numbers.Real) and not float(lam) >= 0 for lam in lams):
+        raise ValueError(f"Each lam must be 0 or more (inf gives the mean); got {lams}")
+    if not 0 < density <= len(lams):
+        raise ValueError(
+            f"density is the share kept, summed over the {len(lams)} members, such as 0.09; got "
+            f"{density}"
+        )
+    if allocation not in ALLOCATIONS:
+        raise unknown_name("allocation", allocation, ALLOCATIONS)
+    if weights is not None and weights not in DISTRIBUTIONS:
+        raise unknown_name("distribution of weights", weights, DISTRIBUTIONS)
+    if chunk is not None and chunk < 1:
+        raise ValueError(f"member_chunk must be 1 or more; got {chunk}")

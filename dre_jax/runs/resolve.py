@@ -1,0 +1,151 @@
+"""From the fields that the user gave to a config without open ones. No other file makes a choice.
+
+Later layers win: the schema's defaults; the default recipe, or the run to start from; what a run
+that is resumed chose when it began; the given fields. What is still open follows from the data.
+"""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dre_jax.config.default_recipe import recipe_fields
+from dre_jax.config.fields import FIELDS, checked, updated, values_of
+from dre_jax.config.loading import read_config
+from dre_jax.config.resolved import Resolved
+from dre_jax.config.schema import Config
+from dre_jax.data.dataset import TrainingData
+from dre_jax.data.preprocess import channel_statistics
+from dre_jax.errors import UserError, unknown_name
+from dre_jax.methods.table import METHODS, is_robust
+from dre_jax.models.backbones import BACKBONES, has_stem
+from dre_jax.runs.folder import RunFolder, StoredConfig
+from dre_jax.runs.warm_start import inherited_fields
+
+# Defaults for data of any size: about this many steps, within a range of epochs.
+_STEPS = 3000
+_EPOCHS = (10, 100)
+_MANY_EXAMPLES = 100_000
+_MANY_CLASSES = 20
+_ADAMW_RATE = 3e-3
+
+
+class Requested(NamedTuple):
+    config: Config
+    chosen: frozenset[str]  # The fields that the user left to the run.
+
+
+def requested_config(given: Mapping[str, Any], stored: StoredConfig | None = None) -> Requested:
+    """All that is known before the data is read."""
+    plain = read_config(given)
+    given = {name: checked(name, value) for name, value in given.items()}
+    set_fields = {name for name, value in given.items() if value is not None}
+    if start := plain.train.start_from:
+        given["train.start_from"] = str(Path(start).expanduser().absolute())
+        # A run that is resumed has its own record of these, and the old one may be gone.
+        base = stored.choices if stored else inherited_fields(RunFolder.finished(start))
+    else:
+        base = recipe_fields(given, stored.config if stored else None)
+    if plain.train.optimizer == "adamw" and base.get("train.optimizer") != "adamw":
+        base["train.learning_rate"] = _ADAMW_RATE
+    config = read_config(base | {name: given[name] for name in set_fields})
+    _check_names(config)
+    left_open = {name for name, value in values_of(config).items() if value is None}
+    chosen = frozenset((base.keys() | left_open) - set_fields)
+    if stored:
+        earlier = _earlier_choices(config, chosen, stored)
+        config, chosen = updated(config, earlier), chosen.union(earlier)
+    return Requested(config, chosen)
+
+
+def resolved_config(config: Config, data: TrainingData) -> Resolved:
+    entry, (height, width, _) = METHODS[config.method.name], data.train.image_shape
+    side, examples = config.augment.resized_crop or min(height, width), len(data.train)
+    batch_size = config.train.batch_size or _batch_size(examples)
+    epochs = round(_STEPS / math.ceil(examples / batch_size))
+    model = config.model.name or ("resnet8" if examples < _MANY_EXAMPLES else "resnet18")
+    is_crowded = model == "resnet8" and len(data.class_names) > _MANY_CLASSES
+    choices = {
+        "augment.pad": 0 if config.augment.resized_crop else side // 16,
+        "model.name": model,
+        "model.width": 64 if is_crowded else None,
+        "method.members": entry.members or len(config.method.lams),
+        "train.batch_size": batch_size,
+        "train.epochs": min(max(epochs, _EPOCHS[0]), _EPOCHS[1]),
+        "eval.pooling": entry.pooling,
+        "eval.order": "pool" if data.val is None else "pool_then_calibrate",
+    }
+    values = values_of(config)
+    choices = {name: value for name, value in choices.items() if values[name] is None}
+    choices["model.stem"] = (config.model.stem or _stem(model, side)) if has_stem(model) else None
+    resolved = Resolved.of(updated(config, choices | _normalisation(config, data)))
+    _check_combinations(resolved, data)
+    return resolved
+
+
+def _earlier_choices(
+    config: Config, chosen: frozenset[str], stored: StoredConfig
+) -> dict[str, Any]:
+    """Of the fields left to the run both then and now, so that newer rules do not change it."""
+    earlier = values_of(stored.config)
+    kept = set(chosen).intersection(stored.chosen)
+    # With a time budget, given epochs are only the most that the run may choose.
+    is_within = earlier["train.epochs"] <= (config.train.epochs or 0)
+    if config.train.minutes and is_within and "train.epochs" in stored.choices:
+        kept.add("train.epochs")
+    return {name: earlier[name] for name in kept if FIELDS[name].metadata["stage"]}
+
+
+def _check_names(config: Config) -> None:
+    for kind, name, table in (
+        ("method.name", config.method.name, METHODS),
+        ("model.name", config.model.name, BACKBONES),
+    ):
+        if name is not None and name not in table:
+            raise unknown_name(kind, name, table)
+
+
+def _check_combinations(config: Resolved, data: TrainingData) -> None:
+    method = config.method
+    if is_robust(method) and len(method.lams) != method.members:
+        raise UserError(
+            f"method.members is {method.members}, but method.lams has {len(method.lams)} values. "
+            "The robust loss takes one lam a member."
+        )
+    if config.augment.mixup and not METHODS[method.name].allows_mixup:
+        raise UserError(
+            f"{method.name} weighs single examples, and augment.mixup blends them. Drop one."
+        )
+    if config.eval.order != "pool" and data.val is None:
+        raise UserError(
+            f"eval.order={config.eval.order} fits on validation data, and this run has none. Set "
+            "data.val_size, or eval.order=pool."
+        )
+
+
+def _normalisation(config: Config, data: TrainingData) -> dict[str, tuple[float, ...]]:
+    given, channels = (config.data.mean, config.data.std), data.train.image_shape[-1]
+    measured = ((), ()) if all(given) else channel_statistics(data.train)
+    fields = {}
+    for name, own, found in zip(("data.mean", "data.std"), given, measured, strict=True):
+        values = own or found
+        if len(values) not in (1, channels):
+            raise UserError(
+                f"{name} has {len(values)} values, but the images have {channels} channel(s). "
+                "Set it to None to have it measured."
+            )
+        fields[name] = values * (channels // len(values))
+    return fields
+
+
+def _batch_size(examples: int) -> int:
+    # A last batch of a few images would be a full step in a nearly random direction.
+    usual = 32 if examples < 5000 else 64
+    sizes = sorted(range(usual // 2, 2 * usual), key=lambda size: abs(size - usual))
+    return next((size for size in sizes if -examples % size <= size // 2), usual)
+
+
+def _stem(model: str, side: int) -> str:
+    # The small ResNet has one stage fewer, and so must shrink its input sooner.
+    strided_from = 24 if model == "resnet8" else 48
+    return "cifar" if side < strided_from else "strided" if side < 2 * strided_from else "imagenet"

@@ -1,0 +1,249 @@
+"""What one run trains with: its algorithm, data and devices, and what follows from them."""
+
+import functools
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from dre_jax import terminal
+from dre_jax.config.resolved import Resolved
+from dre_jax.core.algorithm import Algorithm, State, ensemble_algorithm, take
+from dre_jax.core.draws import Stream, folded
+from dre_jax.core.leaves import Arrays, Structure
+from dre_jax.data.dataset import Split, TrainingData
+from dre_jax.methods.extras import with_group
+from dre_jax.methods.interface import Method, Phase, Setup
+from dre_jax.methods.schedules import learning_rate_schedule
+from dre_jax.methods.table import METHODS, member_lams
+from dre_jax.models.network import Network, Variables
+from dre_jax.training import batch_norm, dispatch, hardware
+from dre_jax.training.batches import Feeder, is_resident, make_feeder, with_class_weights
+from dre_jax.training.mesh import DeviceMesh
+from dre_jax.training.optimizers import named_optimizer
+from dre_jax.training.step import TOTAL_NAMES, TOTALS, ExampleLoss, classifier_losses, compiled_step
+from dre_jax.training.timetable import Timetable
+
+_LONG_RUN_STEPS = 20_000  # From here on, compiling and timing several chunk sizes can pay.
+
+# An optimiser, or what makes one for a run of so many steps.
+OwnOptimizer: TypeAlias = (
+    optax.GradientTransformation | Callable[[int], optax.GradientTransformation]
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Trainer:
+    config: Resolved
+    data: TrainingData
+    network: Network
+    devices: Sequence[Any]
+    own_optimizer: OwnOptimizer | None = None
+    own_loss: ExampleLoss | None = None
+    # Gives probabilities (examples, classes) to learn in place of the training labels.
+    soft_targets: Callable[[], np.ndarray] | None = None
+
+    @functools.cached_property
+    def method(self) -> Method:
+        settings, train = self.config.method, self.config.train
+        phase = Phase(train.epochs, learning_rate_schedule(train.schedule, train.learning_rate))
+        steps = self._timetable((phase,)).steps
+        search = hardware.threshold_search(self._wants_cpu_kernels)
+        lams, examples = member_lams(settings), len(self.data.train)
+        setup = Setup(settings, lams, self.network, phase, steps, examples, search)
+        return METHODS[settings.name].build(setup)
+
+    @functools.cached_property
+    def timetable(self) -> Timetable:
+        return self._timetable(self.method.phases)
+
+    @functools.cached_property
+    def mesh(self) -> DeviceMesh:
+        return DeviceMesh.of([self.timetable.fewest_members], self.devices)
+
+    @property
+    def dtype(self) -> Any:
+        return hardware.compute_dtype(self.config.train.precision, self.devices[0])
+
+    @functools.cached_property
+    def optimizer(self) -> optax.GradientTransformation:
+        own, train = self.own_optimizer, self.config.train
+        if own is None:
+            return named_optimizer(
+                train.optimizer, train.momentum, train.nesterov, train.weight_decay
+            )
+        return own(train.epochs * self.timetable.steps_per_epoch) if callable(own) else own
+
+    def algorithm(self, ids: Any) -> Algorithm:
+        # The compiler could not split the CPU's kernels along the data axis.
+        has_kernels = self._wants_cpu_kernels and self.mesh.data_devices == 1
+        losses = classifier_losses(
+            self.network,
+            self.own_loss or optax.softmax_cross_entropy,
+            self.config.augment,
+            self.config.train.label_smoothing,
+            self.dtype,
+            hardware.layer_interceptor(has_kernels),
+            self.mesh,
+        )
+        rule = self.method.rule
+        return ensemble_algorithm(
+            losses, self.optimizer, rule, ids, with_key=True, member_batches=True
+        )
+
+    @functools.cached_property
+    def step(self) -> Any:
+        def key() -> Array:
+            return folded(jax.random.key(self.config.seed), Stream.STEP)
+
+        structure = Structure.of(self.network.shapes.params)
+        return compiled_step(self.algorithm(self._ids), structure, key, self.mesh)
+
+    def init(self, ids: Any) -> State:
+        key = jax.random.key(self.config.seed)
+        state = self.algorithm(ids).init(key, *self.network.init(folded(key, Stream.FROZEN)))
+        totals = dict.fromkeys(TOTAL_NAMES, jnp.zeros(len(ids), jnp.float32))
+        return state._replace(members=with_group(state.members, TOTALS, totals))
+
+    @property
+    def state_shapes(self) -> State:
+        return jax.eval_shape(self.init, self._ids)
+
+    def initial_state(self) -> State:
+        """On the host. It is made a member at a time, since all may not fit on one device."""
+        init = jax.jit(self.init)
+        states = (jax.device_get(init(ids)) for ids in self._ids[:, None])
+        first = next(states)
+        members = [first.members, *(state.members for state in states)]
+        return first._replace(members=jax.tree.map(lambda *x: np.concatenate(x), *members))
+
+    def with_new_optimizer(self, state: State) -> State:
+        fresh = jax.jit(jax.vmap(self.optimizer.init))(state.structure.part(state.members.trained))
+        return state._replace(members=state.members._replace(optimizer_state=fresh))
+
+    @functools.cached_property
+    def train_split(self) -> Split:
+        return self._encoded(self.data.train, "training")
+
+    @functools.cached_property
+    def val_split(self) -> Split | None:
+        return self.data.val and self._encoded(self.data.val, "validation")
+
+    @functools.cached_property
+    def feeder(self) -> Feeder:
+        weights, classes = self.config.train.class_weights, self.network.classes
+        split = with_class_weights(self.train_split, weights, classes)
+        if self.soft_targets:
+            split = replace(split, labels=self.soft_targets())
+        return make_feeder(split, self.mesh)
+
+    @property
+    def steps_per_dispatch(self) -> int:
+        whole_batches = self.timetable.examples // self.timetable.batch_size
+        if self.config.train.steps_per_dispatch:
+            return self.config.train.steps_per_dispatch
+        # On a CPU, convolution gradients inside a compiled loop are very slow.
+        if self.mesh.is_cpu or not is_resident(self.train_split):
+            return 1
+        return dispatch.steps_per_dispatch(whole_batches)
+
+    @property
+    def chunk_sizes(self) -> list[int]:
+        """How many members a device could train at once, from the most down."""
+        most = self.timetable.fewest_members // self.mesh.member_devices
+        return [size for size in range(most, 0, -1) if most % size == 0]
+
+    @property
+    def has_convolutions(self) -> bool:
+        return any(leaf.ndim > 2 for leaf in self.network.shapes.params.values())
+
+    def member_chunk(self, state: State, may_time: bool = True) -> int:
+        """How many members each device trains at once."""
+        memory = hardware.memory()
+        if self.config.train.member_chunk or self.mesh.is_cpu or memory is None:
+            return min(self.config.train.member_chunk or 1, self.chunk_sizes[0])
+        is_timed = may_time and self.timetable.steps >= _LONG_RUN_STEPS
+        if self.has_convolutions and not is_timed:
+            return 1
+        # Beside its share of the members, a device holds a snapshot of them all.
+        held = _bytes(state.frozen) + _bytes(state.members) * (1 + 1 / self.mesh.member_devices)
+        held += len(self.train_split) * self.train_split.image_bytes * is_resident(self.train_split)
+        trial = functools.partial(self.trial, state)
+        return dispatch.choose_chunk(self.chunk_sizes, trial, memory[1] - held, is_timed)
+
+    def trial(self, state: State, size: int) -> dispatch.Trial:
+        """A run's first dispatch for ``size`` members a device, on a copy of the state."""
+        table, slots = self.timetable, np.arange(size * self.mesh.member_devices)
+        first = dispatch.dispatches(0, table.examples, table.batch_size, self.steps_per_dispatch)[0]
+        orders = np.tile(np.arange(table.examples, dtype=np.int32), (len(slots), 1))
+        return dispatch.trial(
+            self.step,
+            self.mesh.replicate(state.frozen),
+            self.mesh.spread_members(take(state.members, slots)),
+            next(self.feeder([dispatch.rows(orders, first, table.batch_size)])),
+            table.clock(0, len(first)),
+        )
+
+    def variables(self, state: State) -> list[Variables]:
+        """Each member as it predicts."""
+        frozen, members = jax.device_put((state.frozen, state.members))
+        return [self.member_variables(frozen, members, slot) for slot in range(len(members.id))]
+
+    @functools.cached_property
+    def member_variables(self) -> Any:
+        def member_variables(frozen: Arrays, members: Any, slot: Array) -> Variables:
+            member = take(members, slot)
+            params = frozen | self.method.rule.weights(frozen, member, None)
+            return Variables(params, member.model_state)
+
+        return jax.jit(member_variables)
+
+    def final_variables(self, state: State) -> list[Variables]:
+        members, train = self.variables(state), self.config.train
+        # In mid-run, BatchNorm's running statistics lag behind masks that still move fast.
+        is_stopped = state.step < self.timetable.steps
+        if train.recompute_batch_norm or self.method.averages_weights or is_stopped:
+            members = batch_norm.recomputed(
+                self.network, members, self.train_split, train.batch_size, self.config.seed
+            )
+        return jax.device_get(members)
+
+    @property
+    def _ids(self) -> np.ndarray:
+        return self.config.method.first_member + np.arange(
+            self.config.method.members, dtype=np.int32
+        )
+
+    @property
+    def _wants_cpu_kernels(self) -> bool:
+        return self.config.train.cpu_kernels and self.devices[0].platform == "cpu"
+
+    def _timetable(self, phases: tuple[Phase, ...]) -> Timetable:
+        train, examples = self.config.train, len(self.data.train)
+        if train.epoch_steps:
+            examples = min(examples, train.epoch_steps * train.batch_size)
+        return Timetable(phases, self.config.method.members, examples, train.batch_size)
+
+    def _encoded(self, split: Split, name: str) -> Split:
+        """The split as the members read it: a shared trunk runs over it once."""
+        if self.network.trunk is None:
+            return split
+        shape, done = (len(split), *self.network.input_shape), 0
+        with tempfile.TemporaryFile() as file, terminal.progress(name, len(split)) as advance:
+            store = np.memmap(file, np.float32, "w+", shape=shape)
+            for block in split.blocks(self.network.batch_size):
+                store[done : done + len(block)] = np.asarray(self.network.encode(block))[
+                    : len(block)
+                ]
+                advance(done := done + len(block))
+        return split.with_store(store)
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
