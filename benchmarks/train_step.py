@@ -8,6 +8,7 @@ Each contender has a new process and an empty compilation cache.
 
 import argparse
 import statistics
+import sys
 import tempfile
 
 from benchmarks.contenders import Contender
@@ -20,8 +21,10 @@ CONTENDERS = {
     "tuned-bfloat16": {"tuned": True, "bfloat16": True},
     "compiled-float32": {"tuned": True, "compiled": True},
     "compiled-bfloat16": {"tuned": True, "bfloat16": True, "compiled": True},
-    "ours-float32": {"train.precision": "float32"},
-    "ours-bfloat16": {"train.precision": "bfloat16"},
+    "ours-float32": {"train.precision": "float32", "train.member_chunk": 1},
+    "ours-bfloat16": {"train.precision": "bfloat16", "train.member_chunk": 1},
+    "ours-together-float32": {"train.precision": "float32", "train.member_chunk": 3},
+    "ours-together-bfloat16": {"train.precision": "bfloat16", "train.member_chunk": 3},
     "ours-xla-float32": {"train.precision": "float32", "train.cpu_kernels": False},
 }
 HEADER = ("Step", "Images/s", "Compile", "Peak memory", "Share of rate", "Against paper")
@@ -62,7 +65,9 @@ def measure(name, model, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", nargs="+", default=["resnet18", "resnet50"])
-    parser.add_argument("--without", nargs="+", default=[], choices=list(CONTENDERS)[1:])
+    usual = [name for name in CONTENDERS if "together" not in name]
+    parser.add_argument("--only", nargs="+", default=usual, choices=CONTENDERS)
+    parser.add_argument("--without", nargs="+", default=[], choices=CONTENDERS)
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
@@ -71,27 +76,40 @@ def main():
         sizes = [process.submit(dense_operations, m, options.batch_size) for m in options.models]
     print(f"{device}; 3 x 5%, batch {options.batch_size}, median of {options.repeats} steps")
     print("Matrix products:", ", ".join(f"{r / 1e9:,.0f} GFLOP/s in {t}" for t, r in rates.items()))
+    names = [name for name in options.only if name not in options.without]
     for model, operations in zip(options.models, sizes, strict=True):
-        steps, rows = {}, []
-        for name in (name for name in CONTENDERS if name not in options.without):
+        steps = compare(model, names, operations.result(), rates, options)
+        if len(steps) < len(names):
+            sys.exit(1)
+
+
+def compare(model, names, operations, rates, options):
+    """Each figure is printed as it comes, and a contender that fails does not stop the others."""
+    steps, rows = {}, {}
+    for name in names:
+        try:
             steps[name], compiling, peak = measure(name, model, options)
-            rate = rates["bfloat16" if "bfloat16" in name else "float32"]
-            rows.append(
-                (
-                    name,
-                    f"{steps[name]:.3g} s",
-                    f"{options.batch_size / steps[name]:,.1f}",
-                    f"{compiling:.0f} s",
-                    f"{peak / 1e9:.1f} GB",
-                    f"{operations.result() / steps[name] / rate:.0%}",
-                    f"{steps['paper'] / steps[name]:.2f}",
-                )
-            )
-        terminal.show_table((model, *HEADER), rows)
-        ours = [step for name, step in steps.items() if "ours" in name]
-        theirs = [step for name, step in steps.items() if "ours" not in name]
-        if ours:
-            print(f"Our best against PyTorch's best: {min(theirs) / min(ours):.2f}", flush=True)
+        except Exception as error:
+            print(f"{model}, {name}: FAILED, {type(error).__name__}: {error}"[:500], flush=True)
+            continue
+        share = operations / steps[name] / rates["bfloat16" if "bfloat16" in name else "float32"]
+        rows[name] = (
+            f"{steps[name]:.3g} s",
+            f"{options.batch_size / steps[name]:,.1f}",
+            f"{compiling:.0f} s",
+            f"{peak / 1e9:.1f} GB",
+            f"{share:.0%}",
+        )
+        cells = (f"{title} {cell}" for title, cell in zip(HEADER, rows[name], strict=False))
+        print(f"{model}, {name}: {', '.join(cells)}", flush=True)
+    paper = steps.get("paper")
+    table = [(n, *rows[n], f"{paper / steps[n]:.2f}" if paper else "") for n in rows]
+    terminal.show_table((model, *HEADER), table)
+    ours = [step for name, step in steps.items() if "ours" in name]
+    theirs = [step for name, step in steps.items() if "ours" not in name]
+    if ours and theirs:
+        print(f"Our best against PyTorch's best: {min(theirs) / min(ours):.2f}", flush=True)
+    return steps
 
 
 if __name__ == "__main__":

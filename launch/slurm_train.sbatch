@@ -1,12 +1,14 @@
 #!/usr/bin/env bash
-# One run on several nodes, with a process for each GPU. The run's folder must be on a shared disk.
+# One run with a process for each GPU. Three members on three GPUs exchange nothing; other numbers
+# of GPUs split each batch, at the cost of an exchange in every BatchNorm layer. On several nodes,
+# the run's folder must be on a shared disk.
 #
-#     sbatch --nodes=3 launch/slurm_train.sbatch --config cifar10 --workdir runs/cifar10
+#     sbatch launch/slurm_train.sbatch --config cifar10 --workdir runs/cifar10
 #
 #SBATCH --job-name=dre-jax
-#SBATCH --nodes=2
-#SBATCH --ntasks-per-node=4
-#SBATCH --gpus-per-node=4
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=3
+#SBATCH --gpus-per-node=3
 #SBATCH --cpus-per-task=4
 #SBATCH --time=04:00:00
 #SBATCH --requeue

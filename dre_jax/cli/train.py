@@ -26,13 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    tune_for_training()
+    place = (options.coordinator, options.processes, options.process_id)
+    is_one_process = not options.distributed and place == (None, None, None)
+    tune_for_training(is_one_process)
 
     from dre_jax import hosts
     from dre_jax.config.loading import given_fields, read_config
 
-    place = (options.coordinator, options.processes, options.process_id)
-    if options.distributed or place != (None, None, None):
+    if not is_one_process:
         hosts.join(*place)
         if not hosts.is_first():
             terminal.silence()

@@ -47,6 +47,9 @@ def cache_compilations() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
-def tune_for_training() -> None:
+def tune_for_training(is_one_process: bool = True) -> None:
     keep_freed_memory()  # First, since each thread keeps the arena that it starts with.
-    cache_compilations()
+    # Only the first process writes a cache. If the others cannot see it, then after a restart they
+    # wait, for up to a day, for its share of the autotuning.
+    if is_one_process:
+        cache_compilations()

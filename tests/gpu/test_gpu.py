@@ -6,33 +6,73 @@ import chex
 import jax
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 import dre_jax
+from dre_jax.core.masks import keep_cut
+from dre_jax.core.search import joint_search
 from tests.helpers import noise, python, trained, trainer
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "gpu" and "DRE_GPU_TESTS_ANYWHERE" not in os.environ,
+    reason="needs an NVIDIA GPU",
+)
 
 
-def one_step():
-    settings = {"model.width": 16, "train.epochs": 1, "train.precision": "float32"}
-    own = trainer(settings, data=noise(8, side=8), module=None)
-    return trained(own).members
+@pytest.fixture
+def as_users_run_it():
+    """The other tests force full precision; by default float32 is TF32 from Ampere on."""
+    with jax.default_matmul_precision("default"):
+        yield
 
 
-def test_a_step_gives_the_result_of_the_cpu(tmp_path):
+def one_step(**train):
+    settings = {"model.width": 16, "train": {"epochs": 1, "precision": "float32", **train}}
+    return trained(trainer(settings, data=noise(8, side=8), module=None)).members
+
+
+def first_losses(precision):
+    settings, records = {"model.width": 16, "train.epochs": 1, "train.precision": precision}, []
+    trained(trainer(settings, data=noise(8, side=8), module=None), epoch_done=records.append)
+    return [member["loss"] for member in records[0]["members"]]
+
+
+@pytest.fixture(scope="module")
+def on_the_cpu(tmp_path_factory):
+    path = tmp_path_factory.mktemp("cpu") / "results"
     code = f"""
 import pathlib, pickle
-from tests.gpu.test_gpu import one_step
-pathlib.Path({str(tmp_path / "cpu")!r}).write_bytes(pickle.dumps(one_step()))
+from tests.gpu.test_gpu import first_losses, one_step
+pathlib.Path({str(path)!r}).write_bytes(pickle.dumps((one_step(), first_losses("float32"))))
 """
     python(code, cwd=Path(__file__).parents[2], env=os.environ | {"JAX_PLATFORMS": "cpu"})
-    expected = pickle.loads((tmp_path / "cpu").read_bytes())
-    chex.assert_trees_all_close(one_step(), expected, rtol=1e-3, atol=1e-3)
+    return pickle.loads(path.read_bytes())
 
 
+@pytest.mark.parametrize("chunk", [1, 3])
+def test_in_full_precision_a_step_gives_the_result_of_the_cpu(on_the_cpu, chunk):
+    chex.assert_trees_all_close(one_step(member_chunk=chunk), on_the_cpu[0], rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.usefixtures("as_users_run_it")
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 5e-3), ("bfloat16", 3e-2)])
+def test_in_the_default_precisions_the_loss_is_near_the_cpus(on_the_cpu, precision, tolerance):
+    assert_allclose(first_losses(precision), on_the_cpu[1], rtol=tolerance)
+
+
+def test_the_largest_layers_keep_the_entries_that_numpy_keeps():
+    scores = [np.float32(np.random.default_rng(0).normal(size=n)) for n in (2_359_296, 1728)]
+    counts = [70_779, 52]
+    cuts = jax.jit(lambda own: joint_search(own, counts))(scores)
+    for own, count, cut in zip(scores, counts, cuts, strict=True):
+        expected = np.sort(np.argsort(-abs(own), kind="stable")[:count])
+        np.testing.assert_array_equal(np.flatnonzero(keep_cut(own, cut)), expected)
+
+
+@pytest.mark.usefixtures("as_users_run_it")
 def test_digits_are_learnt_and_the_saved_model_predicts_the_same(tmp_path):
     ensemble = dre_jax.fit("digits", tmp_path)
     assert ensemble.results["test"]["ensemble"]["accuracy"] >= 0.97
     images = noise(5, side=8).train.images()
     loaded = dre_jax.load(tmp_path).predict_proba(images)
-    np.testing.assert_allclose(loaded, ensemble.predict_proba(images), atol=1e-4)
+    assert_allclose(loaded, ensemble.predict_proba(images), atol=1e-3)
