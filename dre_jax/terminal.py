@@ -24,6 +24,15 @@ def silence() -> None:
     _console.quiet = True
 
 
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    was_quiet, _console.quiet = _console.quiet, True
+    try:
+        yield
+    finally:
+        _console.quiet = was_quiet
+
+
 def printable(text: str) -> str:
     """``text`` with control characters, such as terminal escapes, spelt out."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

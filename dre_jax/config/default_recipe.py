@@ -1,15 +1,22 @@
-"""When `fit` and ``dre-jax train`` use the preset ``auto``. Programs rely on this rule."""
+"""When a run gets the preset ``auto`` or ``photos``. Programs rely on these rules."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from dre_jax import terminal
-from dre_jax.config.fields import differences
+from dre_jax.config.fields import FIELDS, checked, differences
 from dre_jax.config.loading import given_fields, read_config
 from dre_jax.config.schema import Config
 
 # Each of these asks for a method, or for the robust loss.
 _CHOICES = ("method.name", "method.lams", "method.lam_schedule", "method.stop_gradient")
+# Each of these says that the user has a network from scratch in mind.
+_FROM_SCRATCH = (
+    *("model.", "method.", "data.image_size", "data.channels", "data.mean", "data.std"),
+    *("augment.resized_crop", "train.optimizer", "train.learning_rate"),
+)
+_OF_ANY_NETWORK = ("model.depth", "model.revision", "method.members", "method.first_member")
+SMALLEST_PHOTO = 64
 
 
 def recipe_fields(given: Mapping[str, Any], stored: Config | None = None) -> dict[str, Any]:
@@ -27,4 +34,30 @@ def recipe_fields(given: Mapping[str, Any], stored: Config | None = None) -> dic
     if stored and not differences(stored, read_config(given), ["training"]).keys() & recipe:
         return {}
     terminal.say(f"Recipe: the default, which sets {listed}")
+    return recipe
+
+
+def leaves_network_open(given: Mapping[str, Any]) -> bool:
+    """Whether photos would get a pretrained network."""
+    return not any(n.startswith(_FROM_SCRATCH) and n not in _OF_ANY_NETWORK for n in given)
+
+
+def photo_fields(given: Mapping[str, Any]) -> dict[str, Any]:
+    """What a run on a pretrained network takes from the preset ``photos``.
+
+    A config from `get_config` lists every field. If its optimiser is still the schema's, which
+    would ruin the network, the fields at their defaults count as not given.
+    """
+    untouched = {name for name, value in given.items() if value == FIELDS[name].default}
+    is_listing = untouched >= {"train.optimizer", "train.learning_rate"}
+    taken = given.keys() - untouched if is_listing else given.keys()
+    has_method = any(name in given for name in _CHOICES)
+    recipe = {
+        name: checked(name, value)
+        for name, value in given_fields("photos").items()
+        if name not in taken and not (has_method and name.startswith("method."))
+    }
+    if recipe:
+        listed = ", ".join(f"{name}={value}" for name, value in recipe.items())
+        terminal.say(f"Recipe: the default for photos, which sets {listed}")
     return recipe

@@ -44,16 +44,19 @@ class DataConfig:
     dir: str | None = setting(None, stage=None)
     train_size: int | float | None = setting(None, SIZE)
     val_size: int | float | None = setting(None, SIZE_OR_ZERO)
+    out_of_fold: bool = setting(False)
     test_size: int | float | None = setting(None, SIZE)
     mean: tuple[float, ...] | None = setting(None, FINITE)
     std: tuple[float, ...] | None = setting(None, POSITIVE)
     image_size: int | None = setting(None, Range(lambda value: 4 <= value <= 1024, "in [4, 1024]"))
     channels: int | None = setting(None, Range(lambda value: value in (1, 3), "1 or 3"))
+    resample: Literal["bilinear", "bicubic"] | None = setting(None)
     classes: int | None = setting(None, Range(lambda value: value >= 2, "2 or more"))
     imbalance: float = setting(1.0, Range(lambda value: 1 <= value < math.inf, "1 or more"))
     label_noise: float = setting(0.0, BELOW_ONE)
     example_weights: str | None = setting(None)
     skip_unreadable: bool = setting(False, stage=None)
+    cache_gigabytes: float = setting(20.0, POSITIVE, stage=None)
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class AugmentConfig:
     cutout: int = setting(0, NOT_NEGATIVE)
     color_jitter: float = setting(0.0, BELOW_ONE)
     mixup: float = setting(0.0, NOT_NEGATIVE)
+    patch_share: float = setting(1.0, Range(lambda value: 0 < value <= 1, "in (0, 1]"))
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,9 @@ class ModelConfig:
     name: str | None = setting(None)
     width: int | None = setting(None, POSITIVE)
     stem: Literal["cifar", "strided", "imagenet"] | None = setting(None)
+    pretrained: str | None = setting(None)
+    revision: str | None = setting(None)
+    depth: int = setting(2, NOT_NEGATIVE)
 
 
 @dataclass(frozen=True)

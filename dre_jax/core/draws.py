@@ -43,6 +43,14 @@ def initial_scores(key: Array, shapes: Shapes, scale: float, output_axis: int = 
     return _deal(draws, shapes, scale, output_axis)
 
 
+def positive_scores(key: Array, shapes: Shapes, scale: float) -> Arrays:
+    """Scores from U(0.1, 1.1) times ``scale``, so that members drop weights at different times."""
+    return {
+        path: scale * jax.random.uniform(folded(key, index), shapes[path], minval=0.1, maxval=1.1)
+        for index, path in enumerate(sorted(shapes))
+    }
+
+
 def _total_size(shapes: Shapes) -> int:
     return sum(math.prod(shape) for shape in shapes.values())
 

@@ -16,9 +16,16 @@ from jax import Array
 
 from dre_jax.core.algorithm import Algorithm, Context, Losses, Member, Rule, ensemble_algorithm
 from dre_jax.core.allocation import ALLOCATIONS, kept_counts
-from dre_jax.core.draws import DISTRIBUTIONS, Stream, folded, frozen_weights, initial_scores
+from dre_jax.core.draws import (
+    DISTRIBUTIONS,
+    Stream,
+    folded,
+    frozen_weights,
+    initial_scores,
+    positive_scores,
+)
 from dre_jax.core.leaves import Arrays, Filter, Structure, named_arrays
-from dre_jax.core.masks import keep_cut
+from dre_jax.core.masks import keep_cut, keep_positive
 from dre_jax.core.robust_loss import dro_loss
 from dre_jax.core.search import Search, joint_search
 from dre_jax.errors import unknown_name
@@ -35,13 +42,13 @@ def masked_ensemble(
     optimizer: optax.GradientTransformation,
     *,
     lams: Sequence[float | optax.Schedule] = (math.inf, 10.0, 500.0),
-    density: float = 0.3,
+    density: float | None = 0.3,
     masked: Filter = has_two_axes,
     trained: Filter = False,
     allocation: str = "uniform",
     weights: str | None = None,
     output_axis: int = -1,
-    score_scale: float = 0.3,
+    score_scale: float | None = None,
     same_scores: bool = False,
     stop_gradient: bool = False,
     with_key: bool = False,
@@ -62,6 +69,8 @@ def masked_ensemble(
             place of masked leaves and None in place of frozen ones.
         lams: One λ a member: a number, or a function of the step. ``inf`` is the plain mean.
         density: The share of the masked leaves' entries that is kept, summed over members.
+            None, for pretrained ``params``, starts with all, and keeps each while its score is
+            above 0 (Mallya et al. 2018). Adam at about 1e-3 suits that.
         masked: Which floating-point leaves are masked: a function of a leaf's path (such as
             ``"params/Dense_0/kernel"``) and array, or a prefix of the tree with boolean leaves.
         trained: Likewise, the leaves of which each member trains its own copy, unless they are
@@ -69,7 +78,8 @@ def masked_ensemble(
         allocation: How the leaves share a member's density: ``uniform``, ``erk``, ``capped_erk``.
         weights: Redraw the masked leaves, as ``signed_constant`` or ``kaiming_normal``.
         output_axis: The axis of a masked leaf that is not its fan-in: -1 in Flax, 0 in Equinox.
-        score_scale: Scores start in ± this / sqrt(fan-in).
+        score_scale: Scores start in ± this (0.3) / sqrt(fan-in), or without a density in
+            (0.1, 1.1) times this (0.02).
         same_scores: Start all members from the same scores.
         stop_gradient: As in `dro_loss`.
         with_key: Call ``losses`` with ``key=``, a new one for each member and step.
@@ -101,13 +111,13 @@ def masked_ensemble(
 
     rule = masking_rule(
         robust_objective(lams_at, first_member, stop_gradient),
-        density / len(lams),
+        density and density / len(lams),
         masked=masked,
         trained=trained,
         allocation=allocation,
         distribution=weights,
         output_axis=output_axis,
-        score_scale=score_scale,
+        score_scale=(0.3 if density else 0.02) if score_scale is None else score_scale,
         same_scores=same_scores,
     )
     return ensemble_algorithm(
@@ -137,14 +147,14 @@ def robust_objective(
 
 def masking_rule(
     objective: Objective,
-    density: float,
+    density: float | None,
     *,
     masked: Filter,
     trained: Filter,
-    allocation: str,
-    distribution: str | None,
     score_scale: float,
     same_scores: bool,
+    allocation: str = "uniform",
+    distribution: str | None = None,
     output_axis: int = -1,
     search: Search = joint_search,
     fresh_params: Callable[[Array], Any] | None = None,
@@ -178,34 +188,41 @@ def masking_rule(
         shapes, own = split(structure, arrays)
         key = folded(key, Stream.MEMBER, 0 if same_scores else member_id)
         start = named_arrays(fresh_params(key)) if fresh_params and own else arrays
-        scores = initial_scores(key, shapes, score_scale, output_axis)
+        if density is None:
+            scores = positive_scores(key, shapes, score_scale)
+        else:
+            scores = initial_scores(key, shapes, score_scale, output_axis)
         return {path: start[path] for path in own} | scores, {}
 
     def weights(frozen: Arrays, member: Member, context: Context | None) -> Arrays:
         # A leaf with both a frozen and a trained array is masked: the trained one is its scores.
         scores = {path: array for path, array in member.trained.items() if path in frozen}
-        counts = kept_counts({path: own.shape for path, own in scores.items()}, density, allocation)
-        masks = _masks(scores, counts, search)
+        masks = _masks(scores, density, allocation, search)
         return member.trained | {p: frozen[p] * masks[p].astype(frozen[p].dtype) for p in masks}
 
     return Rule(init_frozen, init_member, weights, objective)
 
 
-def _masks(scores: Arrays, counts: dict[str, int], search: Search) -> Arrays:
-    if not scores:
-        return {}
+def _masks(scores: Arrays, density: float | None, allocation: str, search: Search) -> Arrays:
+    if density is None or not scores:
+        return {path: keep_positive(own) for path, own in scores.items()}
+    counts = kept_counts({path: own.shape for path, own in scores.items()}, density, allocation)
     cuts = search(jax.lax.stop_gradient([scores[path] for path in counts]), list(counts.values()))
     return {path: keep_cut(scores[path], cut) for path, cut in zip(counts, cuts, strict=True)}
 
 
 def _check(
-    lams: Sequence[Any], density: float, allocation: str, weights: str | None, chunk: int | None
+    lams: Sequence[Any],
+    density: float | None,
+    allocation: str,
+    weights: str | None,
+    chunk: int | None,
 ) -> None:
     if callable(lams) or isinstance(lams, numbers.Real) or not len(lams):
         raise ValueError(f"lams must list one lam for each member, such as (inf, 10.0); got {lams}")
     if any(isinstance(lam, numbers.Real) and not float(lam) >= 0 for lam in lams):
         raise ValueError(f"Each lam must be 0 or more (inf gives the mean); got {lams}")
-    if not 0 < density <= len(lams):
+    if density is not None and not 0 < density <= len(lams):
         raise ValueError(
             f"density is the share kept, summed over the {len(lams)} members, such as 0.09; got "
             f"{density}"

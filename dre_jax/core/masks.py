@@ -1,4 +1,4 @@
-"""Exact top-k masks without a sort."""
+"""Masks from scores: exact top-k without a sort, or by sign."""
 
 import numbers
 from collections.abc import Callable
@@ -62,6 +62,12 @@ def keep_cut(scores: Array, cut: Cut) -> Array:
     keys = magnitude_bits(scores)
     is_early = jnp.arange(keys.size, dtype=jnp.int32).reshape(keys.shape) <= cut.last
     return _straight_through(scores, (keys > cut.threshold) | ((keys == cut.threshold) & is_early))
+
+
+def keep_positive(scores: Array) -> Array:
+    """The mask of the scores above 0, with the scores' own gradient."""
+    kept = (scores > 0).astype(scores.dtype)
+    return kept + (scores - jax.lax.stop_gradient(scores))
 
 
 def magnitude_bits(scores: Array) -> Array:

@@ -96,3 +96,12 @@ def mixup(key: Array, inputs: Array, targets: Any, alpha: float) -> tuple[Array,
         return share * array + (1 - share) * jnp.roll(array, shift, axis=0)
 
     return blend(inputs), jax.tree.map(blend, targets)
+
+
+def some_patches(key: Array, tokens: Array, share: float) -> Array:
+    """Of (images, tokens, width): the class token, and a random one from each run of patches."""
+    patches = tokens.shape[1] - 1
+    count = max(1, round(share * patches))
+    places = jnp.arange(count)[None] + jax.random.uniform(key, (len(tokens), count))
+    chosen = jnp.minimum(1 + (places * patches / count).astype(jnp.int32), patches)
+    return jnp.take_along_axis(tokens, jnp.pad(chosen, ((0, 0), (1, 0)))[..., None], axis=1)

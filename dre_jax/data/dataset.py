@@ -2,7 +2,8 @@
 
 import functools
 import hashlib
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -45,6 +46,14 @@ class Split:
         """The same examples, from a store that has a row for each, in their order."""
         return replace(self, store=store, rows=np.arange(len(self)))
 
+    def changed(self, change: Callable[[np.ndarray], np.ndarray], size: int) -> "Split":
+        """With ``size`` images at a time changed, in a temporary file."""
+        with tempfile.TemporaryFile() as file:
+            for block in self.blocks(size):
+                file.write((made := change(block)).tobytes())
+            file.flush()
+            return self.with_store(np.memmap(file, made.dtype, "r").reshape(-1, *made.shape[1:]))
+
     def digests(self) -> np.ndarray:
         """A 64-bit number for each image's pixels."""
         images = (image.tobytes() for block in self.blocks() for image in block)
@@ -79,6 +88,23 @@ class TrainingData:
     train: Split
     val: Split | None
     test: Split
+    # In place of a validation split: the slot of the member that leaves out each training example.
+    # Where it is no member's, all learn the example.
+    folds: np.ndarray | None = None
+
+    def rows_of(self, slot: int) -> np.ndarray:
+        """The training examples that a member learns."""
+        rows = np.arange(len(self.train), dtype=np.int32)
+        return rows if self.folds is None else rows[self.folds != slot]
+
+    @property
+    def member_examples(self) -> int:
+        """The fewest that any member learns."""
+        return len(self.rows_of(0))
+
+    @property
+    def calibration_examples(self) -> int:
+        return len(self.val or ()) if self.folds is None else int(np.sum(self.folds >= 0))
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -20,6 +20,7 @@ class Preprocessing:
     mean: tuple[float, ...]  # A value a channel, for pixels in [0, 1].
     std: tuple[float, ...]
     crop_size: int = 0  # If set, the network sees a crop scaled to this side.
+    resample: str = "bilinear"  # Pillow's filter, for images of another size.
 
     def __call__(self, images: Array) -> Array:
         pixels = to_unit_range(images)

@@ -8,18 +8,20 @@ from typing import Any
 
 import numpy as np
 
+from dre_jax import terminal
 from dre_jax.data.dataset import Dataset, Split
 from dre_jax.data.files.arrays import read_arrays
 from dre_jax.data.files.csv_files import list_csv
 from dre_jax.data.files.folders import list_folder
 from dre_jax.data.files.images import conform_batch
-from dre_jax.data.files.listing import decode_files
-from dre_jax.data.named.catalogue import is_named, read_named, with_default_size
+from dre_jax.data.files.listing import Files, decode_files, sample_shapes
+from dre_jax.data.named.catalogue import SOURCES, is_named, own_shape, read_named, with_default_size
 from dre_jax.data.request import Request
 from dre_jax.errors import UserError
 from dre_jax.files import open_npz
 
 _CSV_SUFFIXES = (".csv", ".tsv", ".txt")
+_BLOCK = 64
 
 
 def read_dataset(source: Any, request: Request) -> Dataset:
@@ -35,7 +37,32 @@ def read_dataset(source: Any, request: Request) -> Dataset:
     return _conformed(dataset, request)
 
 
+def usual_side(source: Any, request: Request) -> int:
+    """The median shorter side of a source's images, from a few of their headers."""
+    if isinstance(source, str) and source in SOURCES:
+        return min(own_shape(source)[:2])
+    with terminal.silenced():  # The real reading says it all.
+        if isinstance(source, Dataset):
+            shapes = _shapes(source)
+        elif isinstance(source, str) and is_named(source):
+            shapes = _shapes(read_named(source, request))
+        elif isinstance(found := _list_own(source, request), Dataset):
+            shapes = _shapes(found)
+        else:
+            shapes = sample_shapes([path for files in found.values() for path in files.paths])
+    return int(np.median([min(shape[:2]) for shape in shapes] or [0]))
+
+
+def _shapes(dataset: Dataset) -> list[tuple[int, ...]]:
+    return [split.image_shape for split in dataset.splits().values()][:1]
+
+
 def _read_own(source: Any, request: Request) -> Dataset:
+    found = _list_own(source, request)
+    return found if isinstance(found, Dataset) else decode_files(Path(source), found, request)
+
+
+def _list_own(source: Any, request: Request) -> Dataset | Mapping[str, Files]:
     if isinstance(source, Mapping):
         return read_arrays(source, request.config.example_weights)
     if isinstance(source, tuple | list) and len(source) == 2:
@@ -47,9 +74,9 @@ def _read_own(source: Any, request: Request) -> Dataset:
         )
     path = Path(source)
     if path.is_dir():
-        return decode_files(path, list_folder(path), request)
+        return list_folder(path)
     if path.suffix.lower() in _CSV_SUFFIXES:
-        return decode_files(path, list_csv(path, weights=request.config.example_weights), request)
+        return list_csv(path, weights=request.config.example_weights)
     if path.suffix.lower() != ".npz":
         raise UserError(
             f"{path} is not a folder, a CSV or an .npz file. Unpack an archive first, and save a "
@@ -73,7 +100,7 @@ def _conformed(dataset: Dataset, request: Request) -> Dataset:
         split = split.take(split.labels < classes)
         if split.image_shape == shape or len(split) == 0:
             return split
-        return split.with_store(np.concatenate([conform_batch(b, shape) for b in split.blocks()]))
+        return split.changed(lambda block: conform_batch(block, shape, request.resample), _BLOCK)
 
     conformed = _each_split(Dataset(dataset.class_names[:classes], **splits), conform)
     if not conformed.splits():

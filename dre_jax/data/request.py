@@ -11,7 +11,7 @@ from dre_jax.data.storage import data_dir
 
 Shape = tuple[int, ...]
 
-# Larger images are scaled down by default: these are small networks, trained from scratch.
+# Larger images are scaled down by default for the small networks that train from scratch.
 LARGEST_DEFAULT_SIDE = 96
 SHAPE_SAMPLE = 256
 
@@ -26,6 +26,10 @@ class Request:
     @property
     def root(self) -> Path:
         return data_dir(self.config.dir)
+
+    @property
+    def resample(self) -> str:
+        return self.config.resample or "bilinear"
 
     def wanted(self, splits: Collection[str]) -> list[str]:
         """Which of a source's splits to read, the training split first."""

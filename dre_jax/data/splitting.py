@@ -10,7 +10,8 @@ from dre_jax.errors import UserError
 
 _TEST_SHARE, _MOST_TEST = 0.2, 10_000
 _VAL_SHARE, _MOST_VAL = 0.1, 5_000
-_STREAMS = {"train": 0, "val": 1, "test": 2, "flaws": 3}
+_STREAMS = {"train": 0, "val": 1, "test": 2, "flaws": 3, "folds": 4}
+_FEWEST_FOLDS = 5
 
 
 def stratified_order(
@@ -33,11 +34,16 @@ def stratified_order(
 
 
 def make_splits(
-    dataset: Dataset, config: DataConfig, seed: int, learnt: np.ndarray | None = None
+    dataset: Dataset,
+    config: DataConfig,
+    seed: int,
+    learnt: np.ndarray | None = None,
+    members: int = 1,
 ) -> TrainingData:
     """The run's splits. Missing ones come out of the training split, never the test split.
 
     ``learnt`` has the digests of images that the members know already, and so cannot test them.
+    Several ``members`` can each leave out a fold, in place of a validation split.
     """
     classes, random = len(dataset.class_names), np.random.RandomState([seed, _STREAMS["flaws"]])
     train, val, test = (
@@ -53,7 +59,8 @@ def make_splits(
     else:
         test = subset(test, config.test_size, "test", seed)
 
-    if config.val_size == 0:
+    is_folded = config.out_of_fold and members > 1 and val is learnt is config.val_size is None
+    if config.val_size == 0 or is_folded:
         val = None
     elif val is not None:
         val = subset(val, config.val_size, "val", seed)
@@ -69,7 +76,18 @@ def make_splits(
     if config.label_noise:
         train = mislabelled(train, classes, config.label_noise, random)
         val = val and mislabelled(val, classes, config.label_noise, random)
-    return TrainingData(dataset.class_names, train, val, test)
+    folds = _folds(train.labels, members, seed) if is_folded else None
+    return TrainingData(dataset.class_names, train, val, test, folds)
+
+
+def _folds(labels: np.ndarray, members: int, seed: int) -> np.ndarray | None:
+    """Each class is dealt round the folds. A class's only example is in none."""
+    order = stratified_order(labels, seed, _STREAMS["folds"])
+    order = order[np.bincount(labels)[labels[order]] > 1]
+    order = order[np.argsort(labels[order], kind="stable")]
+    folds = np.full(len(labels), -1)
+    folds[order] = np.arange(len(order)) % max(members, _FEWEST_FOLDS)
+    return np.where(folds < members, folds, -1) if len(order) else None
 
 
 def subset(split: Split, size: float | None, name: str, seed: int) -> Split:

@@ -63,6 +63,7 @@ def assess(predictions: Predictions, recipe: Recipe, bins: int, coverage: float)
         "class_names": predictions.class_names,
         "method": recipe.name,
         "val_examples": len(val.labels) if val else 0,
+        "out_of_fold": predictions.out_of_fold,
         "test": split_figures(test, methods[recipe.name], conformal, bins),
         "methods": methods,
         "ensemble_size": by_size,

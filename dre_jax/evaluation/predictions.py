@@ -27,12 +27,16 @@ class Predictions(NamedTuple):
     test: Scored
     val: Scored | None
     class_names: tuple[str, ...]
+    # Whether val holds training examples, each with the logits of the member that left it out.
+    out_of_fold: bool = False
 
 
 def write_predictions(predictions: Predictions, path: Path) -> None:
     arrays = predictions.test._asdict() | {"class_names": np.array(predictions.class_names)}
     if predictions.val is not None:
         arrays |= {"val_logits": predictions.val.logits, "val_labels": predictions.val.labels}
+    if predictions.out_of_fold:
+        arrays["out_of_fold"] = np.array(True)
     write_npz(path, {"format_version": np.array(FORMAT_VERSION), **arrays})
 
 
@@ -61,7 +65,7 @@ def _predictions(arrays: Mapping[str, np.ndarray]) -> Predictions:
     names = arrays.get("class_names", np.arange(classes))
     if names.shape != (classes,):
         raise UserError(f"class_names has shape {names.shape}, but there are {classes} classes.")
-    return Predictions(test, val, texts(names))
+    return Predictions(test, val, texts(names), bool(np.all(arrays.get("out_of_fold", False))))
 
 
 def _score_name(arrays: Mapping[str, np.ndarray], prefix: str) -> str:

@@ -194,9 +194,12 @@ class Ensemble(Model):
     def split_logits(
         self, split: Split, advance: Callable[[float], None] = lambda done: None
     ) -> np.ndarray:
-        blocks, done, shape = [], 0, self.network.preprocess.image_shape
+        blocks, done, form = [], 0, self.network.preprocess
         for block in split.blocks(self.network.batch_size):
-            blocks.append(self._engine.logits(conform_batch(block, shape)))
+            # A split may hold a trunk's outputs already.
+            is_pixels = block.dtype == np.uint8
+            batch = conform_batch(block, form.image_shape, form.resample) if is_pixels else block
+            blocks.append(self._engine.logits(batch))
             done += len(block)
             advance(done)
         return np.concatenate(blocks, axis=1)
@@ -215,8 +218,8 @@ class Ensemble(Model):
         return ((names, self._engine.logits(batch)) for names, batch in batches)
 
     def _batches(self, images: Any, skip_unreadable: bool = False) -> Iterator[NamedBatch]:
-        shape, size = self.network.preprocess.image_shape, self.network.batch_size
-        return named_batches(images, shape, size, skip_unreadable)
+        network = self.network
+        return named_batches(images, network.preprocess, network.batch_size, skip_unreadable)
 
     def _probs(self, logits: np.ndarray) -> np.ndarray:
         return self.calibrator.predict_proba(logits).astype(np.float32)

@@ -17,15 +17,16 @@ from dre_jax.calibration.abstention import Abstention
 from dre_jax.data.preprocess import Preprocessing
 from dre_jax.errors import UserError, abbreviated
 from dre_jax.files import atomic_write, check_version, to_json
-from dre_jax.inference.packing import pack, unpack
+from dre_jax.inference.packing import common_array, kept_places, pack, unpack
 from dre_jax.models.adapters import OwnModule
 from dre_jax.models.backbones import BACKBONES, Backbone
 from dre_jax.models.network import LOGIT_SCALE, Network, Variables
+from dre_jax.models.pretrained.backbone import FAMILIES, Pretrained
 
-# Version 2 adds the shared trunk. A model without one is still written as version 1.
+# Version 2 adds trunks, pretrained networks and bicubic scaling. Other models are written as 1.
 FORMAT_VERSION = 2
 RUN_MODEL_NAME = "model.safetensors"
-_TRUNK = "trunk"
+_TRUNK, _COMMON = "trunk", "common"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -33,7 +34,7 @@ class Model:
     """What the file holds."""
 
     network: Network
-    backbone: Backbone | None  # None for a user's own module.
+    backbone: Backbone | Pretrained | None  # None for a user's own module.
     members: Sequence[Variables]
     class_names: tuple[str, ...]
     calibrator: Calibrator
@@ -47,17 +48,26 @@ def save_model(model: Model, path: Path) -> None:
 
 
 def serialise(model: Model) -> bytes:
-    trunk = model.network.trunk
-    owners = dict(enumerate(model.members)) | ({_TRUNK: trunk.variables} if trunk else {})
+    trunk, is_pretrained = model.network.trunk, isinstance(model.backbone, Pretrained)
+    members = [_named(member) for member in model.members]
+    common = _common(members) if is_pretrained else {}
+    owners = dict(enumerate(members)) | {
+        _COMMON: common,
+        _TRUNK: _named(trunk.variables) if trunk else {},
+    }
+    backbone = model.backbone and model.backbone._asdict()
     tensors = {
         f"{owner}/{name}/{part}": np.ascontiguousarray(array)
-        for owner, variables in owners.items()
-        for name, whole in _named(variables).items()
-        for part, array in pack(whole).items()
+        for owner, arrays in owners.items()
+        for name, whole in arrays.items()
+        for part, array in pack(whole, is_pretrained).items()
+        # Of an array that is common to all, a member stores only where it has it.
+        if part == "positions" or not (isinstance(owner, int) and name in common)
     }
     header = to_json(
         {
-            "backbone": model.backbone and model.backbone._asdict(),
+            "backbone": None if is_pretrained else backbone,
+            "pretrained": backbone if is_pretrained else None,
             "module": type(model.network.module).__name__,
             "members": len(model.members),
             "shapes": _shapes(model.members[0]),
@@ -69,8 +79,9 @@ def serialise(model: Model) -> bytes:
             "abstention": model.abstention and model.abstention._asdict(),
         }
     )
+    is_as_before = trunk is None and model.network.preprocess.resample == "bilinear"
     metadata = {
-        "format_version": str(FORMAT_VERSION if trunk else 1),
+        "format_version": str(1 if is_as_before else FORMAT_VERSION),
         "dre_jax": header,
         "sha256": _checksum(header, tensors),
     }
@@ -79,21 +90,19 @@ def serialise(model: Model) -> bytes:
 
 def read_model(path: Path, module: OwnModule | None = None) -> Model:
     header, tensors = _read(path)
-    backbone = header["backbone"] and Backbone(**header["backbone"])
-    if module is None and backbone is None:
-        raise UserError(
-            f"{path} was trained on your own Flax module, {header['module']}, and holds no code. "
-            f"Load it from Python: dre_jax.load(path, module={header['module']}(...))."
-        )
-    if module is None and backbone.name not in BACKBONES:
-        raise UserError(f"{path} needs the backbone {backbone.name!r}. Upgrade dre_jax to open it.")
+    backbone = _backbone(path, header, module)
     stored = header["preprocessing"]
     shape, mean, std = (tuple(stored[key]) for key in ("image_shape", "mean", "std"))
-    preprocess = Preprocessing(shape, mean, std, stored["crop_size"])
+    preprocess = Preprocessing(
+        shape, mean, std, stored["crop_size"], stored.get("resample", "bilinear")
+    )
     class_names, parts = tuple(header["class_names"]), _parts(tensors)
     members = [_variables(i, header["shapes"], parts) for i in range(header["members"])]
     trunk = _variables(_TRUNK, header.get("trunk_shapes") or {}, parts)
-    if module is None:
+    if isinstance(backbone, Pretrained):
+        network = backbone.network(preprocess, len(class_names), trunk)
+    elif module is None:
+        assert backbone is not None
         network = Network(backbone.build(), preprocess, len(class_names))
     else:
         network = Network.of_own(module, preprocess, len(class_names))
@@ -137,6 +146,30 @@ def check_shapes(expected: Variables, given: Variables, mistake: str) -> None:
         )
 
 
+def _backbone(
+    path: Path, header: Mapping[str, Any], module: OwnModule | None
+) -> Backbone | Pretrained | None:
+    if header.get("pretrained"):
+        published = Pretrained(**header["pretrained"])
+        if published.family not in FAMILIES:
+            raise UserError(f"{path} holds a {published.family}. Upgrade dre_jax to open it.")
+        return published
+    backbone = header["backbone"] and Backbone(**header["backbone"])
+    if module is None and backbone is None:
+        raise UserError(
+            f"{path} was trained on your own Flax module, {header['module']}, and holds no code. "
+            f"Load it from Python: dre_jax.load(path, module={header['module']}(...))."
+        )
+    if module is None and backbone.name not in BACKBONES:
+        raise UserError(f"{path} needs the backbone {backbone.name!r}. Upgrade dre_jax to open it.")
+    return backbone
+
+
+def _common(members: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+    found = {name: common_array([np.asarray(own[name]) for own in members]) for name in members[0]}
+    return {name: array for name, array in found.items() if array is not None}
+
+
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
@@ -167,7 +200,12 @@ def _variables(owner: object, shapes: Mapping[str, Any], parts: Mapping[str, Any
     variables = Variables({}, {})
     for name, shape in shapes.items():
         collection, _, path = name.partition("/")
-        getattr(variables, collection)[path] = unpack(parts[f"{owner}/{name}"], tuple(shape))
+        own, common = parts[f"{owner}/{name}"], parts[f"{_COMMON}/{name}"]
+        if common and owner != _TRUNK:
+            array = unpack(common, tuple(shape)) * kept_places(own, tuple(shape))
+        else:
+            array = unpack(own, tuple(shape))
+        getattr(variables, collection)[path] = array
     return variables
 
 

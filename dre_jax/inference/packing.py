@@ -2,12 +2,12 @@
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 
-def pack(array: np.ndarray) -> dict[str, np.ndarray]:
+def pack(array: np.ndarray, may_halve: bool = False) -> dict[str, np.ndarray]:
     """Lossless parts: ``positions`` if some values are 0, then ``values`` or their ``signs``."""
     values = np.asarray(array, np.float32).ravel()
     parts = {}
@@ -19,19 +19,34 @@ def pack(array: np.ndarray) -> dict[str, np.ndarray]:
         values = values[values != 0]
     if values.size > 1 and np.all(np.abs(values) == np.abs(values[0])):
         return parts | {"magnitude": np.abs(values[:1]), "signs": np.packbits(values < 0)}
+    if may_halve and np.abs(values).max(initial=0) <= np.finfo(np.float16).max:
+        halved = values.astype(np.float16)
+        values = halved if np.array_equal(halved, values) else values
     return parts | {"values": values}
 
 
-def unpack(parts: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+def common_array(arrays: Sequence[np.ndarray]) -> np.ndarray | None:
+    """An array without zeros of which all these are masked copies, if there is one."""
+    common = np.ones_like(arrays[0])
+    for array in arrays:
+        common = np.where(array != 0, array, common)
+    is_common = all(np.all((array == 0) | (array == common)) for array in arrays)
+    return common if is_common else None
+
+
+def kept_places(parts: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    if "positions" not in parts:
+        return np.ones(shape, bool)
     size = math.prod(shape)
-    kept = np.ones(size, bool)
-    if "positions" in parts:
-        bits = zlib.decompressobj().decompress(parts["positions"].tobytes(), size // 8 + 1)
-        kept = np.unpackbits(np.frombuffer(bits, np.uint8), count=size).view(bool)
-    array = np.zeros(size, np.float32)
+    bits = zlib.decompressobj().decompress(parts["positions"].tobytes(), size // 8 + 1)
+    return np.unpackbits(np.frombuffer(bits, np.uint8), count=size).view(bool).reshape(shape)
+
+
+def unpack(parts: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    array, kept = np.zeros(shape, np.float32), kept_places(parts, shape)
     if "signs" in parts:
         negative = np.unpackbits(parts["signs"], count=int(kept.sum()))
         array[kept] = np.where(negative, -parts["magnitude"], parts["magnitude"])
     else:
         array[kept] = parts["values"]
-    return array.reshape(shape)
+    return array

@@ -45,6 +45,7 @@ class Variables(NamedTuple):
 class Trunk(NamedTuple):
     module: nn.Module
     variables: Variables
+    identity: str | None = None  # If set, it names the outputs, which later runs may reuse.
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +57,7 @@ class Network:
     classes: int
     trunk: Trunk | None = None
     on_cpu: bool = field(default_factory=xla.on_cpu)
+    pretrained: Variables | None = None  # Where training starts, in place of random weights.
 
     @classmethod
     def of_own(
@@ -73,7 +75,7 @@ class Network:
         return network
 
     def init(self, key: Array) -> Variables:
-        return Variables.of(self._init_collections(key))
+        return self.pretrained or Variables.of(self._init_collections(key))
 
     @functools.cached_property
     def shapes(self) -> Variables:

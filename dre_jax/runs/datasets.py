@@ -17,6 +17,7 @@ from dre_jax.data.request import Request
 from dre_jax.data.shifts import BENCHMARKS, SYNTHETIC
 from dre_jax.data.splitting import make_splits
 from dre_jax.errors import UserError, abbreviated, unknown_name
+from dre_jax.methods.table import METHODS, member_count
 
 ARRAYS = "(arrays)"  # What data.name records for data that came from memory.
 
@@ -63,7 +64,9 @@ def load_training_data(
                 f"dictionary, and {config.data.name} is none of these."
             )
         check_classes(dataset.class_names, {n: s.labels for n, s in dataset.splits().items()})
-    return config, make_splits(dataset, config.data, config.seed, learnt)
+    # The other methods look at the whole training set between their phases.
+    members = member_count(config) if METHODS[config.method.name].adapt else 1
+    return config, make_splits(dataset, config.data, config.seed, learnt, members)
 
 
 def only_split(dataset: Dataset) -> Split:

@@ -51,6 +51,11 @@ def distill(
     if workdir is not None and Path(workdir).expanduser().resolve() == folder.path.resolve():
         raise UserError("The student needs a folder of its own, not its teacher's.")
     teacher, results = folder.read_model(module), folder.read_results()
+    if results.get("out_of_fold"):
+        raise UserError(
+            f"The members of {run} learnt all its training images between them, so none is left "
+            "to calibrate a student on. Train the teacher with data.val_size=0.1."
+        )
     given = values_of(folder.read_config()) | _STUDENT | flatten(config or {})
     student = None if workdir is None else RunFolder(Path(workdir).expanduser())
     try:

@@ -246,7 +246,10 @@ class Evaluation:
 
 
 def _request(config: Config, shape: tuple[int, ...]) -> Request:
-    settings = DataConfig(dir=config.data.dir, skip_unreadable=config.data.skip_unreadable)
+    data = config.data
+    settings = DataConfig(
+        dir=data.dir, resample=data.resample, skip_unreadable=data.skip_unreadable
+    )
     return Request(settings, config.seed, shape)
 
 

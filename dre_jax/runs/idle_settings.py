@@ -9,6 +9,7 @@ from dre_jax.models.backbones import has_stem, learns_affine
 from dre_jax.runs.plan import Plan
 
 _OPTIMIZER = ("optimizer", "learning_rate", "schedule", "momentum", "nesterov", "weight_decay")
+_FROM_SCRATCH = ("density", "allocation", "weights", "score_scale", "learned_affine")
 _EVERY_METHOD = ("name", "members", "first_member")
 
 
@@ -35,10 +36,20 @@ def _causes(plan: Plan) -> Iterator[tuple[str, str, tuple[str, ...]]]:
     yield f"on the method {method.name}", "method", tuple(f for f in vars(method) if f not in reads)
     if plan.backbone is None:
         yield "on your own module", "model", tuple(vars(model))
-    elif not has_stem(model.name):
-        yield f"on {model.name}", "model", ("stem",)
-    if plan.backbone and not learns_affine(model.name):
-        yield f"on {model.name}", "method", ("learned_affine",)
+    elif model.pretrained:
+        yield "on a pretrained network", "model", ("width", "stem")
+        yield "on a pretrained network", "method", _FROM_SCRATCH
+    else:
+        yield f"on {model.name}", "model", () if has_stem(model.name) else ("stem",)
+        yield f"on {model.name}", "method", () if learns_affine(model.name) else ("learned_affine",)
+    if not model.pretrained:
+        yield "without model.pretrained", "model", ("depth", "revision")
+        yield "without model.pretrained", "data", ("cache_gigabytes",)
+    if plan.trainer.network.trunk is None or len(plan.trainer.network.input_shape) != 2:
+        yield "unless the members read a transformer's patches", "augment", ("patch_share",)
+    if plan.trainer.data.folds is None:
+        cause = "unless several members of dre, sne or dense lack a validation split"
+        yield cause, "data", ("out_of_fold",)
     if plan.trainer.network.trunk:
         changes = ("pad", "flip", "cutout", "color_jitter")
         yield "with a shared trunk, which sees each image once", "augment", changes
@@ -48,8 +59,9 @@ def _causes(plan: Plan) -> Iterator[tuple[str, str, tuple[str, ...]]]:
         yield "without BatchNorm", "train", ("recompute_batch_norm",)
     if not plan.trainer.mesh.is_cpu:
         yield "on an accelerator", "train", ("cpu_kernels",)
-    if plan.trainer.data.val is None:
+    if not plan.trainer.data.calibration_examples:
         yield "without a validation split", "eval", ("calibrator", "coverage")
+    if plan.trainer.data.val is None:
         yield "without a validation split", "train", ("validate_every",)
     if config.eval.order == "pool":
         yield "with eval.order=pool", "eval", ("calibrator",)

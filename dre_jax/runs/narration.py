@@ -8,6 +8,7 @@ from dre_jax import terminal, xla
 from dre_jax.errors import abbreviated
 from dre_jax.kernels import has_numba
 from dre_jax.methods.table import METHODS, member_lams
+from dre_jax.models.pretrained.backbone import Pretrained
 from dre_jax.runs.plan import Plan
 from dre_jax.training import hardware
 
@@ -19,28 +20,18 @@ _WORTH_AN_INSTALL_SECONDS = 600
 
 def announce(plan: Plan) -> None:
     trainer = plan.trainer
-    config, data, members = trainer.config, trainer.data, trainer.config.method.members
+    config, data = trainer.config, trainer.data
+    calibrating = f", {len(data.val or ()):,} validation"
+    if data.folds is not None:
+        calibrating = f" ({data.calibration_examples:,} of them calibrate, out of fold)"
     terminal.say(
-        f"Data: {config.data.name}; {len(data.train):,} training, {len(data.val or ()):,} "
-        f"validation and {len(data.test):,} test images of "
+        f"Data: {config.data.name}; {len(data.train):,} training{calibrating} "
+        f"and {len(data.test):,} test images of "
         f"{' x '.join(map(str, data.train.image_shape))}; mean {_listed(config.data.mean)}, "
         f"deviation {_listed(config.data.std)}"
     )
     terminal.say(f"Classes ({len(data.class_names)}): {abbreviated(data.class_names)}")
-    model = f"{config.model.name}" + (f" ({config.model.stem} stem)" if config.model.stem else "")
-    if plan.backbone is None:
-        model = type(trainer.network.module).__name__
-    details = [f"{config.method.name}, {members} x {model}"]
-    if "density" in METHODS[config.method.name].reads:
-        share = 100 * config.method.density / members
-        spread = "" if METHODS[config.method.name].trains_weights else config.method.allocation
-        details.append(f"{share:.3g}% of the weights each" + (spread and f" ({spread})"))
-    if (
-        config.method.learned_affine
-        and not METHODS[config.method.name].trains_weights
-        and (plan.backbone is None or plan.backbone.affine)
-    ):
-        details.append("learned scales and biases")
+    details = list(_model_details(plan))
     if any(map(math.isfinite, lams := member_lams(config.method))):
         details.append(f"lam {_listed(lams)} ({config.method.lam_schedule})")
     terminal.say(f"Model: {', '.join(details)}")
@@ -89,6 +80,25 @@ def training_multiply_adds(plan: Plan) -> int:
     return (
         3 * table.member_epochs * table.examples * sum(plan.trainer.network.multiply_adds.values())
     )
+
+
+def _model_details(plan: Plan) -> Iterator[str]:
+    model, method, backbone = plan.config.model, plan.config.method, plan.backbone
+    entry, name = METHODS[method.name], type(plan.trainer.network.module).__name__
+    if backbone is not None:
+        name = backbone.name + (f" ({model.stem} stem)" if model.stem else "")
+    yield f"{method.name}, {method.members} x {name}"
+    if isinstance(backbone, Pretrained):
+        yield f"revision {backbone.revision[:7]}"
+        own = "its own copy of" if entry.trains_weights else "a mask over"
+        top = f"a head and {own} the last {model.depth} of {backbone.blocks} blocks"
+        yield f"each {top if model.depth else 'a head alone'}"
+        return
+    if "density" in entry.reads:
+        spread = "" if entry.trains_weights else f" ({method.allocation})"
+        yield f"{100 * method.density / method.members:.3g}% of the weights each{spread}"
+    if method.learned_affine and not entry.trains_weights and (backbone is None or backbone.affine):
+        yield "learned scales and biases"
 
 
 def _training_details(plan: Plan) -> Iterator[str]:

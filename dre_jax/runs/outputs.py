@@ -9,7 +9,7 @@ from dre_jax import terminal
 from dre_jax.calibration import Calibrator
 from dre_jax.calibration.abstention import Abstention
 from dre_jax.core.algorithm import State
-from dre_jax.data.dataset import Split
+from dre_jax.data.dataset import Split, TrainingData
 from dre_jax.errors import TrainingError
 from dre_jax.evaluation.figures import Figures, assess
 from dre_jax.evaluation.predictions import Predictions, Scored, read_predictions, write_predictions
@@ -37,9 +37,14 @@ def conclude(
     unfitted = Calibrator(plan.recipe, len(members), trainer.network.classes)
     ensemble = Ensemble(trainer.network, plan.backbone, members, data.class_names, unfitted)
     in_xla = dataclasses.replace(ensemble, engine="xla")
-    test = score(in_xla, data.test, "Testing")
-    val = None if data.val is None else score(in_xla, data.val, "Validating")
-    predictions = Predictions(test, val, data.class_names)
+    inputs, is_folded = trainer.inputs, data.folds is not None
+    test = score(in_xla, inputs.test, "Testing")
+    val = (
+        _out_of_fold(in_xla, inputs)
+        if is_folded
+        else inputs.val and score(in_xla, inputs.val, "Validating")
+    )
+    predictions = Predictions(test, val, data.class_names, is_folded)
     ensemble, results = _assessed(plan, ensemble, predictions)
     results["training"] = {
         "examples": len(data.train),
@@ -90,6 +95,19 @@ def score(ensemble: Ensemble, split: Split, label: str) -> Scored:
     if (failed := np.flatnonzero(~np.isfinite(logits).all(axis=(1, 2)))).size:
         raise TrainingError(f"Member {failed[0]} predicts non-finite logits.")
     return Scored(logits, split.labels)
+
+
+def _out_of_fold(ensemble: Ensemble, data: TrainingData) -> Scored:
+    """Each example's logits from the member that left it out, which stands in for every member."""
+    assert data.folds is not None
+    logits, done = np.zeros((len(data.train), len(data.class_names)), np.float32), 0
+    with terminal.progress("Out of fold", data.calibration_examples) as advance:
+        for slot, member in enumerate(ensemble.members):
+            if fold := data.train.take(data.folds == slot):
+                logits[data.folds == slot] = ensemble.network.split_logits([member], fold)[0]
+                advance(done := done + len(fold))
+    stacked = np.stack([logits[data.folds >= 0]] * len(ensemble.members))
+    return Scored(stacked, data.train.labels[data.folds >= 0])
 
 
 def _assessed(plan: Plan, ensemble: Ensemble, predictions: Predictions) -> tuple[Ensemble, Figures]:

@@ -14,15 +14,20 @@ from dre_jax.config.fields import updated
 from dre_jax.config.resolved import Resolved
 from dre_jax.data.dataset import TrainingData
 from dre_jax.data.preprocess import Preprocessing
+from dre_jax.data.request import Request
+from dre_jax.errors import UserError
 from dre_jax.methods.table import METHODS
 from dre_jax.models.backbones import Backbone, learns_affine
 from dre_jax.models.network import Network
+from dre_jax.models.pretrained.backbone import Pretrained, describe, load_network
+from dre_jax.models.pretrained.hub import Files
 from dre_jax.runs.datasets import load_training_data
 from dre_jax.runs.folder import RunFolder
 from dre_jax.runs.own_code import OwnCode, check_own_code, code_fingerprints
 from dre_jax.runs.resolve import Requested, resolved_config
 from dre_jax.runs.warm_start import learnt_before
 from dre_jax.training.batches import with_class_weights
+from dre_jax.training.encoding import trunk_cache
 from dre_jax.training.trainer import Trainer
 
 
@@ -34,7 +39,7 @@ class Teacher(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     trainer: Trainer
-    backbone: Backbone | None  # None for a user's own module.
+    backbone: Backbone | Pretrained | None  # None for a user's own module.
     own: OwnCode
     chosen: frozenset[str]  # The config's fields that the run chose.
     learnt: np.ndarray | None = None  # Digests of the images that the members know at the start.
@@ -78,6 +83,8 @@ def make_plan(
 
     devices = devices or jax.devices()
     backbone, network = _networks(config, splits, own, devices[0].platform == "cpu")
+    if cache := trunk_cache(network, config.data):
+        cache.check_budget(len(splits.train) + len(splits.val or ()) + len(splits.test))
     trainer = Trainer(config, splits, network, devices, own.optimizer, own.loss)
     trainer.method  # noqa: B018 (it is built now, for its errors)
     check_own_code(own, trainer)
@@ -90,11 +97,21 @@ def recipe_of(config: Resolved) -> Recipe:
 
 def _networks(
     config: Resolved, data: TrainingData, own: OwnCode, on_cpu: bool
-) -> tuple[Backbone | None, Network]:
+) -> tuple[Backbone | Pretrained | None, Network]:
     model, classes = config.model, len(data.class_names)
     preprocess = Preprocessing(
-        data.train.image_shape, config.data.mean, config.data.std, config.augment.resized_crop
+        data.train.image_shape,
+        config.data.mean,
+        config.data.std,
+        config.augment.resized_crop,
+        Request(config.data).resample,
     )
+    if model.pretrained:
+        if own.module is not None:
+            raise UserError("module and model.pretrained each choose the network. Drop one.")
+        published = describe(Files(model.pretrained, str(model.revision)), model.depth)
+        network = load_network(published, preprocess, classes)
+        return published, dataclasses.replace(network, on_cpu=on_cpu)
     if own.module is not None:
         return None, Network.of_own(own.module, preprocess, classes, on_cpu=on_cpu)
     is_learned = config.method.learned_affine and learns_affine(model.name)

@@ -1,4 +1,4 @@
-"""From the fields that the user gave to a config without open ones. No other file makes a choice.
+"""From the fields that the user gave to a config without open ones. `photos` helps to choose.
 
 Later layers win: the schema's defaults; the default recipe, or the run to start from; what a run
 that is resumed chose when it began; the given fields. What is still open follows from the data.
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dre_jax.config.default_recipe import recipe_fields
+from dre_jax.config.default_recipe import leaves_network_open, photo_fields, recipe_fields
 from dre_jax.config.fields import FIELDS, checked, updated, values_of
 from dre_jax.config.loading import read_config
 from dre_jax.config.resolved import Resolved
@@ -17,8 +17,10 @@ from dre_jax.config.schema import Config
 from dre_jax.data.dataset import TrainingData
 from dre_jax.data.preprocess import channel_statistics
 from dre_jax.errors import UserError, unknown_name
-from dre_jax.methods.table import METHODS, is_robust
+from dre_jax.methods.table import METHODS, is_robust, member_count
 from dre_jax.models.backbones import BACKBONES, has_stem
+from dre_jax.models.pretrained.hub import absolute_name
+from dre_jax.runs import photos
 from dre_jax.runs.folder import RunFolder, StoredConfig
 from dre_jax.runs.warm_start import inherited_fields
 
@@ -35,18 +37,28 @@ class Requested(NamedTuple):
     chosen: frozenset[str]  # The fields that the user left to the run.
 
 
-def requested_config(given: Mapping[str, Any], stored: StoredConfig | None = None) -> Requested:
-    """All that is known before the data is read."""
+def requested_config(
+    given: Mapping[str, Any],
+    stored: StoredConfig | None = None,
+    data: Any = None,
+    has_own_code: bool = False,
+) -> Requested:
+    """All that is known before the images are decoded."""
     plain = read_config(given)
     given = {name: checked(name, value) for name, value in given.items()}
     set_fields = {name for name, value in given.items() if value is not None}
+    if name := plain.model.pretrained:
+        given["model.pretrained"] = absolute_name(name)
     if start := plain.train.start_from:
         given["train.start_from"] = str(Path(start).expanduser().absolute())
         # A run that is resumed has its own record of these, and the old one may be gone.
         base = stored.choices if stored else inherited_fields(RunFolder.finished(start))
+    elif name or (not has_own_code and _gets_photo_recipe(given, stored, data)):
+        base = photo_fields(given)
+        set_fields -= base.keys()
     else:
         base = recipe_fields(given, stored.config if stored else None)
-    if plain.train.optimizer == "adamw" and base.get("train.optimizer") != "adamw":
+    if plain.train.optimizer == "adamw" and base.get("train.optimizer") != "adamw" and not name:
         base["train.learning_rate"] = _ADAMW_RATE
     config = read_config(base | {name: given[name] for name in set_fields})
     _check_names(config)
@@ -55,7 +67,7 @@ def requested_config(given: Mapping[str, Any], stored: StoredConfig | None = Non
     if stored:
         earlier = _earlier_choices(config, chosen, stored)
         config, chosen = updated(config, earlier), chosen.union(earlier)
-    return Requested(config, chosen)
+    return Requested(updated(config, photos.network_fields(config)), chosen)
 
 
 def resolved_config(config: Config, data: TrainingData) -> Resolved:
@@ -69,18 +81,27 @@ def resolved_config(config: Config, data: TrainingData) -> Resolved:
         "augment.pad": 0 if config.augment.resized_crop else side // 16,
         "model.name": model,
         "model.width": 64 if is_crowded else None,
-        "method.members": entry.members or len(config.method.lams),
+        "method.members": member_count(config),
         "train.batch_size": batch_size,
         "train.epochs": min(max(epochs, _EPOCHS[0]), _EPOCHS[1]),
         "eval.pooling": entry.pooling,
-        "eval.order": "pool" if data.val is None else "pool_then_calibrate",
+        "eval.order": "pool_then_calibrate" if data.calibration_examples else "pool",
     }
+    if config.model.pretrained:
+        choices |= photos.schedule_fields(config, data.member_examples) | {"model.width": None}
     values = values_of(config)
     choices = {name: value for name, value in choices.items() if values[name] is None}
-    choices["model.stem"] = (config.model.stem or _stem(model, side)) if has_stem(model) else None
+    wants_stem = not config.model.pretrained and has_stem(model)
+    choices["model.stem"] = (config.model.stem or _stem(model, side)) if wants_stem else None
     resolved = Resolved.of(updated(config, choices | _normalisation(config, data)))
     _check_combinations(resolved, data)
     return resolved
+
+
+def _gets_photo_recipe(given: Mapping[str, Any], stored: StoredConfig | None, data: Any) -> bool:
+    if stored:
+        return stored.config.model.pretrained is not None and leaves_network_open(given)
+    return photos.gets_photo_recipe(given, data)
 
 
 def _earlier_choices(
@@ -99,7 +120,7 @@ def _earlier_choices(
 def _check_names(config: Config) -> None:
     for kind, name, table in (
         ("method.name", config.method.name, METHODS),
-        ("model.name", config.model.name, BACKBONES),
+        ("model.name", None if config.model.pretrained else config.model.name, BACKBONES),
     ):
         if name is not None and name not in table:
             raise unknown_name(kind, name, table)
@@ -116,7 +137,7 @@ def _check_combinations(config: Resolved, data: TrainingData) -> None:
         raise UserError(
             f"{method.name} weighs single examples, and augment.mixup blends them. Drop one."
         )
-    if config.eval.order != "pool" and data.val is None:
+    if config.eval.order != "pool" and not data.calibration_examples:
         raise UserError(
             f"eval.order={config.eval.order} fits on validation data, and this run has none. Set "
             "data.val_size, or eval.order=pool."

@@ -49,7 +49,7 @@ def fit(
     Args:
         config: A preset's name, a config file, a ConfigDict, or a dictionary of the fields to
             change, nested or dotted. One that names no method and no lams gets the default
-            recipe, the preset ``auto``. Sizes are chosen from the data.
+            recipe: the preset ``photos`` for images of 64 pixels or more, and else ``auto``.
         workdir: The run folder. An unfinished run in it is resumed. A finished one is loaded, and
             calibrated or evaluated again if those settings changed. Without it no run file is
             written.
@@ -77,7 +77,7 @@ def plan_run(
     teacher: RunFolder | None = None,
 ) -> Plan:
     stored = folder.read_stored_config() if folder else None
-    requested = requested_config(given, stored)
+    requested = requested_config(given, stored, data, not (own.module is own.optimizer is None))
     if folder and stored:
         folder.check_same_training(requested.config)
     plan = make_plan(requested, data, own, begun=folder if stored else teacher)

@@ -59,12 +59,11 @@ class _Loop:
 
     def run(self, epoch: Epoch) -> None:
         started, table, chunks = time.monotonic(), self.table, self.chunks
-        seed, examples = self.trainer.config.seed, len(self.trainer.data.train)
-        orders = np.stack([epoch_order(seed, i, epoch.number, examples) for i in chunks.ids])
+        orders = np.stack([self._order(slot, epoch) for slot in range(len(chunks.ids))])
         active = [at for at, own in enumerate(chunks.slots) if own[0] in table.slots(epoch.phase)]
         first, most = self.step % table.steps_per_epoch, self.trainer.steps_per_dispatch
         groups = dispatch.dispatches(first, table.examples, table.batch_size, most)
-        own_orders = [orders[chunks.slots[at], : table.examples] for at in active]
+        own_orders = [orders[chunks.slots[at]] for at in active]
         batches = self.trainer.feeder(
             dispatch.rows(own, group, table.batch_size) for group in groups for own in own_orders
         )
@@ -86,6 +85,11 @@ class _Loop:
         every = self.trainer.config.train.checkpoint_every
         self._save_or_stop(epoch, self._is_turn(epoch, every or len(table.epochs)))
 
+    def _order(self, slot: int, epoch: Epoch) -> np.ndarray:
+        rows, seed = self.trainer.data.rows_of(slot), self.trainer.config.seed
+        order = epoch_order(seed, self.chunks.ids[slot], epoch.number, len(rows))
+        return rows[order[: self.table.examples]]
+
     def _close(self, epoch: Epoch, logged: dict[int, Arrays], started: float) -> None:
         trainer, state = self.trainer, self._checked_snapshot(epoch)
         by_slot = {
@@ -99,9 +103,12 @@ class _Loop:
             state = jax.device_get(trainer.with_new_optimizer(state))
             self.chunks = Chunks(state, trainer.mesh, self.chunk_size)
         self.chunks.reset_totals()
-        if self._is_turn(epoch, trainer.config.train.validate_every) and trainer.val_split:
-            logits = self._logits(state, trainer.val_split)
-            figures = validation_figures(logits, trainer.val_split.labels, trainer.config.eval.bins)
+        if self._is_turn(epoch, trainer.config.train.validate_every) and (
+            val := trainer.inputs.val
+        ):
+            figures = validation_figures(
+                self._logits(state, val), val.labels, trainer.config.eval.bins
+            )
             members = [member | own for member, own in zip(members, figures, strict=True)]
         rate = None if trainer.own_optimizer else self.table.clock(self.step - 1).learning_rate
         seconds = round(time.monotonic() - started, 3)

@@ -7,6 +7,8 @@ import optax
 
 from dre_jax.methods.interface import Clock
 
+_EPSILON = 1e-12  # Many scores on a pretrained network have gradients below Optax's 1e-8.
+
 
 def named_optimizer(
     name: str, momentum: float, nesterov: bool, weight_decay: float
@@ -16,9 +18,8 @@ def named_optimizer(
     rate = ("rate", optax.GradientTransformationExtraArgs(optax.identity().init, _descend))  # type: ignore[arg-type]
     if name == "sgd":
         return optax.named_chain(decay, ("momentum", optax.trace(momentum, nesterov)), rate)
-    return optax.named_chain(
-        ("adam", optax.scale_by_adam(momentum, nesterov=nesterov)), decay, rate
-    )
+    adam = optax.scale_by_adam(momentum, eps=_EPSILON, nesterov=nesterov)
+    return optax.named_chain(("adam", adam), decay, rate)
 
 
 def _descend(updates: Any, state: Any, params: Any = None, *, clock: Clock, **_: Any) -> Any:

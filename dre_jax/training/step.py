@@ -14,7 +14,7 @@ from dre_jax import xla
 from dre_jax.config.schema import AugmentConfig
 from dre_jax.core.algorithm import Algorithm, Losses, Member, State
 from dre_jax.core.leaves import Arrays, Structure
-from dre_jax.data.augment import augment, mixup
+from dre_jax.data.augment import augment, mixup, some_patches
 from dre_jax.methods.extras import group, with_group
 from dre_jax.methods.interface import Clock
 from dre_jax.models.network import Network, Variables
@@ -51,6 +51,8 @@ def classifier_losses(
         inputs, targets, weights = mesh.over_data(batch.images), batch.labels, batch.weights
         if network.trunk is None:
             inputs = augment(augment_key, inputs, changes, network.preprocess)
+        elif inputs.ndim == 3 and changes.patch_share < 1:
+            inputs = some_patches(augment_key, inputs, changes.patch_share)
         if targets.ndim == 1:
             targets = jax.nn.one_hot(targets, network.classes, dtype=jnp.float32)
         targets = optax.smooth_labels(targets, label_smoothing)

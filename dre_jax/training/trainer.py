@@ -1,7 +1,6 @@
 """What one run trains with: its algorithm, data and devices, and what follows from them."""
 
 import functools
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -12,7 +11,6 @@ import numpy as np
 import optax
 from jax import Array
 
-from dre_jax import terminal
 from dre_jax.config.resolved import Resolved
 from dre_jax.core.algorithm import Algorithm, State, ensemble_algorithm, take
 from dre_jax.core.draws import Stream, folded
@@ -25,6 +23,8 @@ from dre_jax.methods.table import METHODS, member_lams
 from dre_jax.models.network import Network, Variables
 from dre_jax.training import batch_norm, dispatch, hardware
 from dre_jax.training.batches import Feeder, is_resident, make_feeder, with_class_weights
+from dre_jax.training.encoding import encoded
+from dre_jax.training.heads import with_probes
 from dre_jax.training.mesh import DeviceMesh
 from dre_jax.training.optimizers import named_optimizer
 from dre_jax.training.step import TOTAL_NAMES, TOTALS, ExampleLoss, classifier_losses, compiled_step
@@ -57,7 +57,8 @@ class Trainer:
         search = hardware.threshold_search(self._wants_cpu_kernels)
         lams, examples = member_lams(settings), len(self.data.train)
         setup = Setup(settings, lams, self.network, phase, steps, examples, search)
-        return METHODS[settings.name].build(setup)
+        entry = METHODS[settings.name]
+        return ((self.network.pretrained and entry.adapt) or entry.build)(setup)
 
     @functools.cached_property
     def timetable(self) -> Timetable:
@@ -121,24 +122,29 @@ class Trainer:
         states = (jax.device_get(init(ids)) for ids in self._ids[:, None])
         first = next(states)
         members = [first.members, *(state.members for state in states)]
-        return first._replace(members=jax.tree.map(lambda *x: np.concatenate(x), *members))
+        state = first._replace(members=jax.tree.map(lambda *x: np.concatenate(x), *members))
+        if self.network.pretrained is None:
+            return state
+        share = self.config.augment.patch_share
+        return with_probes(state, self.network, self.data, self.train_split, share)
 
     def with_new_optimizer(self, state: State) -> State:
         fresh = jax.jit(jax.vmap(self.optimizer.init))(state.structure.part(state.members.trained))
         return state._replace(members=state.members._replace(optimizer_state=fresh))
 
     @functools.cached_property
-    def train_split(self) -> Split:
-        return self._encoded(self.data.train, "training")
+    def inputs(self) -> TrainingData:
+        """The data as the members read it."""
+        return encoded(self.data, self.network, self.config.data)
 
     @functools.cached_property
-    def val_split(self) -> Split | None:
-        return self.data.val and self._encoded(self.data.val, "validation")
+    def train_split(self) -> Split:
+        weights = self.config.train.class_weights
+        return with_class_weights(self.inputs.train, weights, self.network.classes)
 
     @functools.cached_property
     def feeder(self) -> Feeder:
-        weights, classes = self.config.train.class_weights, self.network.classes
-        split = with_class_weights(self.train_split, weights, classes)
+        split = self.train_split
         if self.soft_targets:
             split = replace(split, labels=self.soft_targets())
         return make_feeder(split, self.mesh)
@@ -208,7 +214,8 @@ class Trainer:
         members, train = self.variables(state), self.config.train
         # In mid-run, BatchNorm's running statistics lag behind masks that still move fast.
         is_stopped = state.step < self.timetable.steps
-        if train.recompute_batch_norm or self.method.averages_weights or is_stopped:
+        is_wanted = train.recompute_batch_norm or self.method.averages_weights or is_stopped
+        if is_wanted and self.network.shapes.batch_stats:
             members = batch_norm.recomputed(
                 self.network, members, self.train_split, train.batch_size, self.config.seed
             )
@@ -225,24 +232,10 @@ class Trainer:
         return self.config.train.cpu_kernels and self.devices[0].platform == "cpu"
 
     def _timetable(self, phases: tuple[Phase, ...]) -> Timetable:
-        train, examples = self.config.train, len(self.data.train)
+        train, examples = self.config.train, self.data.member_examples
         if train.epoch_steps:
             examples = min(examples, train.epoch_steps * train.batch_size)
         return Timetable(phases, self.config.method.members, examples, train.batch_size)
-
-    def _encoded(self, split: Split, name: str) -> Split:
-        """The split as the members read it: a shared trunk runs over it once."""
-        if self.network.trunk is None:
-            return split
-        shape, done = (len(split), *self.network.input_shape), 0
-        with tempfile.TemporaryFile() as file, terminal.progress(name, len(split)) as advance:
-            store = np.memmap(file, np.float32, "w+", shape=shape)
-            for block in split.blocks(self.network.batch_size):
-                store[done : done + len(block)] = np.asarray(self.network.encode(block))[
-                    : len(block)
-                ]
-                advance(done := done + len(block))
-        return split.with_store(store)
 
 
 def _bytes(tree: Any) -> int:

@@ -15,11 +15,12 @@ import numpy as np
 
 from dre_jax import terminal, xla
 from dre_jax.data.files.images import UnreadableImage, decoder_identity
+from dre_jax.data.request import Request
 from dre_jax.data.storage import writable
 from dre_jax.errors import UserError
 from dre_jax.files import atomic_write, read_json, write_json
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _BLOCK = 256
 _MOST_THREADS = 16
 
@@ -32,48 +33,56 @@ class Decoded(NamedTuple):
 
 class Job(NamedTuple):
     source: str  # Names the images. A new decoding replaces the source's old one.
-    stamps: Iterable[object]  # Anything that changes when an image does.
-    length: int
+    stamps: Iterable[object]  # For each image, anything that changes when it does.
     items: Iterable[Any]
     # Gives an item's pixels and, if only decoding reveals it, its label.
     read: Callable[[Any], tuple[np.ndarray, int | None]]
 
 
-def decoded(job: Job, shape: tuple[int, ...], root: Path) -> Decoded:
-    """The job's images from the cache under ``root``, decoded first if they have changed."""
-    folder = writable(root) / "decoded" / _digest([job.source, shape])
+def decoded(job: Job, shape: tuple[int, ...], request: Request) -> Decoded:
+    """The job's images from the cache. Those that are new or have changed are decoded first."""
+    folder = writable(request.root) / "decoded" / _digest([job.source, shape, request.resample])
     folder.mkdir(parents=True, exist_ok=True)
-    key = _digest(itertools.chain([_FORMAT_VERSION, decoder_identity()], job.stamps))
-    pixels, notes = folder / f"{key}.bin", folder / f"{key}.json"
-    size = job.length * math.prod(shape)
+    decoder = decoder_identity()
+    stamps = [_digest([decoder, stamp]) for stamp in job.stamps]
+    pixels = folder / f"{_digest([_FORMAT_VERSION, *stamps])}.bin"
     # A second run waits here, and then finds the work done.
     with filelock.FileLock(folder / "lock"):
-        if not (notes.exists() and pixels.exists() and pixels.stat().st_size == size):
-            _make_room(folder, size)
+        if not _is_whole(pixels, shape):
+            known = _known_images(folder, shape)
+            _check_room(folder, len(stamps) * math.prod(shape))
             with atomic_write(pixels) as file:
-                failures, labels = _decode(job, shape, file)
-            content = {"format_version": _FORMAT_VERSION, "failures": failures, "labels": labels}
-            write_json(notes, content)
-        stored = read_json(notes, _FORMAT_VERSION)
+                notes = _decode(job, stamps, known, shape, file)
+            write_json(pixels.with_suffix(".json"), notes)
+            del known
+            _remove_others(pixels)
+        notes = _notes(pixels)
         return Decoded(
-            np.memmap(pixels, np.uint8, "r", shape=(job.length, *shape)),
-            {int(row): cause for row, cause in stored["failures"].items()},
-            np.array(stored["labels"]) if stored["labels"] else None,
+            _mapped(pixels, shape),
+            {int(row): cause for row, cause in notes["failures"].items()},
+            np.array(notes["labels"]) if notes["labels"] else None,
         )
 
 
-def _decode(job: Job, shape: tuple[int, ...], file: IO[bytes]) -> tuple[dict[int, str], list[int]]:
-    failures, labels, done, items = {}, [], 0, iter(job.items)
+def _decode(
+    job: Job,
+    stamps: list[str],
+    known: dict[str, np.ndarray],
+    shape: tuple[int, ...],
+    file: IO[bytes],
+) -> dict[str, Any]:
+    failures, labels, done, items = {}, [], 0, zip(stamps, job.items, strict=True)
 
-    def attempt(item: Any) -> tuple[np.ndarray, int | None] | str:
+    def attempt(pair: tuple[str, Any]) -> tuple[np.ndarray, int | None] | str:
         try:
-            return job.read(item)
+            return (known[pair[0]], None) if pair[0] in known else job.read(pair[1])
         except UnreadableImage as error:
             return str(error)
 
-    terminal.say(f"Decoding {job.length:,} images from {job.source}")
+    new = sum(stamp not in known for stamp in stamps)
+    terminal.say(f"Decoding {new:,} {'new ' if known else ''}images from {job.source}")
     threads = min(xla.cores(), _MOST_THREADS)
-    with ThreadPoolExecutor(threads) as pool, terminal.progress("Decoding", job.length) as advance:
+    with ThreadPoolExecutor(threads) as pool, terminal.progress("Decoding", len(stamps)) as advance:
         while block := list(itertools.islice(items, _BLOCK)):
             for outcome in pool.map(attempt, block):
                 if isinstance(outcome, str):
@@ -83,15 +92,42 @@ def _decode(job: Job, shape: tuple[int, ...], file: IO[bytes]) -> tuple[dict[int
                     labels.append(outcome[1])
                 done += 1
             advance(done)
-    return failures, labels
+    found = {"stamps": stamps, "failures": failures, "labels": labels}
+    return {"format_version": _FORMAT_VERSION, **found}
 
 
-def _make_room(folder: Path, size: int) -> None:
-    for stale in folder.iterdir():
-        if stale.name != "lock":
+def _known_images(folder: Path, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+    """The pixels of the source's last decoding, by stamp."""
+    old = next((path for path in folder.glob("*.bin") if _is_whole(path, shape)), None)
+    if old is None or (notes := _notes(old))["labels"]:
+        return {}
+    rows = enumerate(zip(notes["stamps"], np.asarray(_mapped(old, shape)), strict=True))
+    return {stamp: image for row, (stamp, image) in rows if str(row) not in notes["failures"]}
+
+
+def _is_whole(pixels: Path, shape: tuple[int, ...]) -> bool:
+    if not (pixels.exists() and pixels.with_suffix(".json").exists()):
+        return False
+    return pixels.stat().st_size == len(_notes(pixels)["stamps"]) * math.prod(shape)
+
+
+def _notes(pixels: Path) -> dict[str, Any]:
+    return read_json(pixels.with_suffix(".json"), _FORMAT_VERSION)
+
+
+def _mapped(pixels: Path, shape: tuple[int, ...]) -> np.ndarray:
+    return np.memmap(pixels, np.uint8, "r").reshape(-1, *shape)
+
+
+def _remove_others(pixels: Path) -> None:
+    for stale in pixels.parent.iterdir():
+        if stale.name != "lock" and stale.stem != pixels.stem:
             # A run that still maps the file keeps it; Windows refuses instead.
             with contextlib.suppress(PermissionError):
                 stale.unlink()
+
+
+def _check_room(folder: Path, size: int) -> None:
     if size > (free := shutil.disk_usage(folder).free):
         raise UserError(
             f"The decoded images need {size / 1e9:.1f} GB, and {folder.parent} has "

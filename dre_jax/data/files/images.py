@@ -28,13 +28,13 @@ class UnreadableImage(UserError):
     """Its message is the cause alone, without the file's name."""
 
 
-def read_image(path: Path | str, shape: tuple[int, ...]) -> np.ndarray:
+def read_image(path: Path | str, shape: tuple[int, ...], resample: str = "bilinear") -> np.ndarray:
     """The file's picture, upright, as uint8 of ``shape`` (H, W, C)."""
     with _open(path) as image:
         try:
             # A JPEG decodes several times faster at a fraction of its size.
             image.draft(None, (4 * max(shape[:2]),) * 2)
-            return _conform(ImageOps.exif_transpose(image), shape)
+            return _conform(ImageOps.exif_transpose(image), shape, resample)
         except Exception as error:  # Decoders raise many kinds on damaged files.
             raise UnreadableImage(str(error) or type(error).__name__) from None
 
@@ -45,18 +45,21 @@ def peek(path: Path | str) -> tuple[int, int, int]:
         return image.height, image.width, 1 if image.mode in _GREY_MODES else 3
 
 
-def conform_batch(images: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def conform_batch(
+    images: np.ndarray, shape: tuple[int, ...], resample: str = "bilinear"
+) -> np.ndarray:
     """uint8 images (N, H, W, 1 to 4), each changed as its file would be."""
     if images.shape[1:] == tuple(shape):
         return images
     result = np.empty((len(images), *shape), np.uint8)
     for index, pixels in enumerate(images):
-        result[index] = conform_array(pixels, shape)
+        result[index] = conform_array(pixels, shape, resample)
     return result
 
 
-def conform_array(pixels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    return _conform(Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels), shape)
+def conform_array(pixels: np.ndarray, shape: tuple[int, ...], resample: str) -> np.ndarray:
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+    return _conform(image, shape, resample)
 
 
 def as_batch(images: object, name: str) -> np.ndarray:
@@ -128,14 +131,14 @@ def _open(path: Path | str) -> Image.Image:
     return image
 
 
-def _conform(image: Image.Image, shape: tuple[int, ...]) -> np.ndarray:
+def _conform(image: Image.Image, shape: tuple[int, ...], resample: str) -> np.ndarray:
     height, width, channels = shape
     image = _to_eight_bits(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB" if channels == 3 else "L")
     if image.size != (width, height):
-        image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+        image = ImageOps.fit(image, (width, height), Image.Resampling[resample.upper()])
     return np.asarray(image).reshape(shape)
 
 

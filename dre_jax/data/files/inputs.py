@@ -12,6 +12,7 @@ import numpy as np
 from dre_jax.data.files import images
 from dre_jax.data.files.folders import image_files
 from dre_jax.data.files.listing import report_unreadable
+from dre_jax.data.preprocess import Preprocessing
 from dre_jax.errors import UserError
 
 # The inputs' names, and their uint8 pixels at the model's shape.
@@ -19,7 +20,7 @@ NamedBatch = tuple[list[str], np.ndarray]
 
 
 def named_batches(
-    inputs: Any, shape: tuple[int, ...], size: int, skip_unreadable: bool = False
+    inputs: Any, form: Preprocessing, size: int, skip_unreadable: bool = False
 ) -> Iterator[NamedBatch]:
     """Batches of at most ``size``. Missing paths are refused before the first is read."""
     if isinstance(inputs, str | os.PathLike):
@@ -28,15 +29,15 @@ def named_batches(
         isinstance(each, str | os.PathLike) for each in inputs
     )
     if not is_paths:
-        return _array_batches(images.as_batch(inputs, "images"), "", shape, size)
+        return _array_batches(images.as_batch(inputs, "images"), "", form, size)
     streams = []
     paths = [Path(each).expanduser() for each in inputs]
     for is_array, group in itertools.groupby(paths, lambda path: path.suffix.lower() == ".npy"):
         if is_array:
-            streams += [_array_batches(_mapped(path), str(path), shape, size) for path in group]
+            streams += [_array_batches(_mapped(path), str(path), form, size) for path in group]
         else:
             files = itertools.chain(*map(_files, group))
-            streams.append(_file_batches(files, shape, size, skip_unreadable))
+            streams.append(_file_batches(files, form, size, skip_unreadable))
     return itertools.chain(*streams)
 
 
@@ -63,19 +64,21 @@ def _mapped(path: Path) -> np.ndarray:
 
 
 def _array_batches(
-    array: np.ndarray, name: str, shape: tuple[int, ...], size: int
+    array: np.ndarray, name: str, form: Preprocessing, size: int
 ) -> Iterator[NamedBatch]:
     for start in range(0, len(array), size):
-        batch = images.conform_batch(np.asarray(array[start : start + size]), shape)
+        batch = images.conform_batch(
+            np.asarray(array[start : start + size]), form.image_shape, form.resample
+        )
         yield [f"{name}[{start + row}]" for row in range(len(batch))], batch
 
 
 def _file_batches(
-    paths: Iterator[str], shape: tuple[int, ...], size: int, skip_unreadable: bool
+    paths: Iterator[str], form: Preprocessing, size: int, skip_unreadable: bool
 ) -> Iterator[NamedBatch]:
     def read(path: str) -> np.ndarray | str:
         try:
-            return images.read_image(path, shape)
+            return images.read_image(path, form.image_shape, form.resample)
         except images.UnreadableImage as error:
             return str(error)
 

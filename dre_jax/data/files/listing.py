@@ -42,13 +42,13 @@ def decode_files(source: object, splits: Mapping[str, Files], request: Request) 
     paths = [path for name in wanted for path in splits[name].paths]
     if any(os.path.splitext(path)[1].lower() in images.HEIC_SUFFIXES for path in paths):
         images.require_heic()
-    shape = request.shape(lambda: _sample_shapes(splits[wanted[0]].paths))
+    shape = request.shape(lambda: sample_shapes(splits[wanted[0]].paths))
 
     def read(path: str) -> tuple[np.ndarray, None]:
-        return images.read_image(path, shape), None
+        return images.read_image(path, shape, request.resample), None
 
-    job = Job(f"{source} ({', '.join(wanted)})", map(_stamp, paths), len(paths), paths, read)
-    store, failures, _ = decoded(job, shape, request.root)
+    job = Job(f"{source} ({', '.join(wanted)})", map(_stamp, paths), paths, read)
+    store, failures, _ = decoded(job, shape, request)
     report_unreadable(
         {paths[row]: cause for row, cause in failures.items()}, request.config.skip_unreadable
     )
@@ -88,7 +88,7 @@ def _only(files: Files, labels: set[str]) -> Files:
     return kept
 
 
-def _sample_shapes(paths: list[str]) -> list[Shape]:
+def sample_shapes(paths: list[str]) -> list[Shape]:
     shapes: list[Shape] = []
     for index in spread(len(paths)):
         with contextlib.suppress(images.UnreadableImage):

@@ -73,10 +73,14 @@ _SIZES: Mapping[str, tuple[tuple[int, ...], int, tuple[int, int, int]]] = {
 }
 
 
+def own_shape(name: str) -> tuple[int, ...]:
+    return _SIZES[name][0]
+
+
 def stand_in(config: DataConfig) -> Dataset:
     """Blank images, as many and as large as a named set's, for planning without its files."""
-    own_shape, classes, sizes = _SIZES[config.name]
-    shape = with_default_size(config.name, Request(config)).shape(lambda: [own_shape])
+    _, classes, sizes = _SIZES[config.name]
+    shape = with_default_size(config.name, Request(config)).shape(lambda: [own_shape(config.name)])
     splits = (
         Split.of(np.broadcast_to(np.uint8(0), (size, *shape)), np.arange(size) % classes) or None
         for size in sizes

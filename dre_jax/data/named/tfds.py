@@ -65,15 +65,15 @@ def read_prepared(folder: Path, request: Request) -> Dataset:
     shape = request.shape(sample)
 
     def read(example: dict[str, Any]) -> tuple[np.ndarray, int]:
-        return conform_array(np.atleast_3d(example[image_key]), shape), int(example[label_key])
+        pixels = conform_array(np.atleast_3d(example[image_key]), shape, request.resample)
+        return pixels, int(example[label_key])
 
     def split(name: str) -> Split:
-        stamps = [
-            (p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in sorted(folder.iterdir())
-        ]
-        count = builder.info.splits[name].num_examples
-        job = Job(f"{folder} ({name})", stamps, count, _examples(builder, name), read)
-        store, _, labels = decoded(job, shape, request.root)
+        files = sorted(folder.iterdir())
+        stamp = hash(tuple((path.stat().st_size, path.stat().st_mtime_ns) for path in files))
+        stamps = ((stamp, row) for row in range(builder.info.splits[name].num_examples))
+        job = Job(f"{folder} ({name})", stamps, _examples(builder, name), read)
+        store, _, labels = decoded(job, shape, request)
         assert labels is not None
         return Split.of(store, labels).take(labels >= 0)
 

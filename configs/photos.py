@@ -1,0 +1,20 @@
+"""The default recipe for photos: masks over the last two blocks of DINOv2. See docs/photos.md.
+
+    dre-jax train --data PATH
+
+The epochs are chosen from the data.
+"""
+
+
+def get_config():
+    return {
+        "model.pretrained": "facebook/dinov2-small",
+        "data.out_of_fold": True,
+        "augment.patch_share": 0.25,
+        "method.name": "sne",
+        "train.optimizer": "adamw",
+        "train.learning_rate": 8e-4,
+        "train.schedule": "one_cycle",
+        "train.weight_decay": 0.0,
+        "eval.calibrator": "shrunk_ts",
+    }

@@ -1,0 +1,46 @@
+"""The members of a pretrained network: masks over its top, or its top fine-tuned."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from dre_jax.core.algorithm import Context, Member, Rule
+from dre_jax.core.leaves import Arrays, Structure
+from dre_jax.core.masking import masking_rule
+from dre_jax.methods.interface import Method, Setup
+from dre_jax.models.counts import is_kernel
+from dre_jax.models.pretrained.family import HEAD
+
+# Adam walks a score about as far as the root of the steps. Scores that start that much higher lose
+# a few percent of the weights in a run of any length.
+_SCORE_SCALE_PER_ROOT_STEP = 0.002
+_FINE_TUNING_RATE = 0.1  # As a share of the heads'.
+
+
+def masks(setup: Setup) -> Method:
+    rule = masking_rule(
+        setup.objective,
+        None,
+        masked=lambda path, leaf: is_kernel(path) and not path.startswith(HEAD),
+        trained=lambda path, leaf: path.startswith(HEAD),
+        score_scale=_SCORE_SCALE_PER_ROOT_STEP * math.sqrt(setup.steps),
+        same_scores=setup.settings.same_scores,
+    )
+    return Method(rule, (setup.phase,))
+
+
+def fine_tuning(setup: Setup) -> Method:
+    """A member trains its head, and a change to each other weight."""
+
+    def init_frozen(key: Array, structure: Structure, arrays: Arrays) -> Arrays:
+        return {path: array for path, array in arrays.items() if not path.startswith(HEAD)}
+
+    def init_member(key: Array, _: Structure, arrays: Arrays, __: Array) -> tuple[Arrays, Arrays]:
+        return {path: jnp.zeros_like(array) for path, array in arrays.items()}, {}
+
+    def weights(frozen: Arrays, member: Member, context: Context | None) -> Arrays:
+        own = member.trained
+        return own | {path: start + _FINE_TUNING_RATE * own[path] for path, start in frozen.items()}
+
+    return Method(Rule(init_frozen, init_member, weights, setup.objective), (setup.phase,))

@@ -1,0 +1,118 @@
+"""A published network as a backbone: its family and layout, where it is cut, and its weights."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dre_jax.data.preprocess import Preprocessing
+from dre_jax.errors import UserError, abbreviated
+from dre_jax.models.network import Network, Trunk, Variables
+from dre_jax.models.pretrained.family import HEAD, Family, Pixels
+from dre_jax.models.pretrained.hub import Files
+from dre_jax.models.pretrained.resnet import RESNET
+from dre_jax.models.pretrained.transformer import TRANSFORMER
+
+FAMILIES: Mapping[str, Family] = {"transformer": TRANSFORMER, "resnet": RESNET}
+_SUPPORTED = (
+    "DINOv2 without registers or SwiGLU (facebook/dinov2-small, -base, -large), ViT "
+    "(google/vit-base-patch16-224), and timm's resnet18, 34, 50, 101 and 152 "
+    "(timm/resnet50.a1_in1k)"
+)
+
+
+class Pretrained(NamedTuple):
+    """Plain data, as a model file stores it."""
+
+    name: str
+    revision: str
+    family: str
+    layout: dict[str, Any]
+    depth: int  # How many of the last blocks belong to the members.
+
+    def module(self, parts: range = range(0), classes: int | None = None) -> Any:
+        return FAMILIES[self.family].module(parts, classes, **self.layout)
+
+    @property
+    def blocks(self) -> int:
+        return self.module().blocks
+
+    def network(self, preprocess: Preprocessing, classes: int, trunk: Variables) -> Network:
+        end = self.blocks + 2
+        # With heads alone, the pooling is shared too.
+        cut = end - 1 - self.depth if self.depth else end
+        shared = Trunk(self.module(range(cut)), trunk)
+        return Network(self.module(range(cut, end), classes), preprocess, classes, shared)
+
+
+def describe(files: Files, depth: int) -> Pretrained:
+    with _understood(files):
+        config = files.json("config.json")
+        layouts = {name: family.layout(config) for name, family in FAMILIES.items()}
+    found = [Pretrained(*files, name, layout, depth) for name, layout in layouts.items() if layout]
+    if not found:
+        kind = config.get("model_type") or config.get("architecture") or "unnamed"
+        raise UserError(
+            f"{files.name} is a network of a kind ({kind}) that model.pretrained cannot read. It "
+            f"reads {_SUPPORTED}."
+        )
+    if depth > found[0].blocks:
+        raise UserError(f"model.depth is {depth}, but {files.name} has {found[0].blocks} blocks.")
+    return found[0]
+
+
+def makers_pixels(backbone: Pretrained) -> Pixels:
+    with _understood(files := Files(backbone.name, backbone.revision)):
+        return FAMILIES[backbone.family].pixels(files.json)
+
+
+def check_side(backbone: Pretrained, side: int) -> None:
+    if side % (step := backbone.module().side_step):
+        raise UserError(
+            f"{backbone.name} reads patches of {step} pixels, so data.image_size must be a "
+            f"multiple of that, such as {step * (side // step + 1)}; got {side}."
+        )
+
+
+def load_network(
+    backbone: Pretrained, preprocess: Preprocessing, classes: int, *, is_exact: bool = False
+) -> Network:
+    """Unless ``is_exact``, matrices are rounded to float16, which halves the model file."""
+    with _understood(files := Files(backbone.name, backbone.revision)):
+        convert, side = FAMILIES[backbone.family].parameters, preprocess.image_shape[0]
+        arrays = convert(files.tensors(), backbone.module(), side)
+    for path, array in arrays.items():
+        kept = array if is_exact or array.ndim < 2 else array.astype(np.float16)
+        arrays[path] = np.ascontiguousarray(kept, np.float32)
+
+    def filled(network: Network) -> Variables:
+        shapes = network.shapes.params
+        head = {p: np.zeros(s.shape, s.dtype) for p, s in shapes.items() if p.startswith(HEAD)}
+        known = arrays | head
+        if unlike := [p for p in shapes if np.shape(known.get(p, ())) != shapes[p].shape]:
+            raise UserError(
+                f"The weights of {files.name} do not fit its config.json: {abbreviated(unlike, 3)}."
+            )
+        return Variables({path: known[path] for path in shapes}, {})
+
+    bare = backbone.network(preprocess, classes, Variables({}, {})).trunk
+    assert bare is not None
+    trunk = filled(Network(bare.module, preprocess, classes))
+    network = backbone.network(preprocess, classes, trunk)
+    identity = ascii((backbone.revision, backbone.layout, backbone.depth, preprocess, is_exact))
+    return dataclasses.replace(
+        network, trunk=Trunk(bare.module, trunk, identity), pretrained=filled(network)
+    )
+
+
+@contextmanager
+def _understood(files: Files) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, AttributeError, TypeError) as error:
+        raise UserError(
+            f"The files of {files.name} are not as its makers' library saves them: {error!r}. "
+            f"model.pretrained reads {_SUPPORTED}."
+        ) from None

@@ -1,0 +1,163 @@
+"""DINOv2 (Oquab et al. 2024) and ViT (Dosovitskiy et al. 2021), as `transformers` saves them."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dre_jax.models.pretrained.family import Family, Pixels, Span, Tensors, channels_last
+
+# Our name for each layer of a block, and DINOv2's and ViT's.
+_LAYERS = {
+    "attention_norm": ("norm1", "layernorm_before"),
+    **{name: (f"attention.attention.{name}",) for name in ("query", "key", "value")},
+    "attention_out": ("attention.output.dense",),
+    "mlp_norm": ("norm2", "layernorm_after"),
+    "mlp_in": ("mlp.fc1", "intermediate.dense"),
+    "mlp_out": ("mlp.fc2", "output.dense"),
+}
+_GAINS = {"attention_gain": "layer_scale1.lambda1", "mlp_gain": "layer_scale2.lambda1"}
+_PILLOW_FILTERS = {2: "bilinear", 3: "bicubic"}
+
+
+class Block(nn.Module):
+    heads: int
+    hidden: int
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        # Tokens are the rows of one matrix, since plain products are the fastest on a CPU.
+        (batch, tokens, width), rows = x.shape, x.reshape(-1, x.shape[-1])
+
+        def normed(name: str, rows: Array) -> Array:
+            return nn.LayerNorm(self.epsilon, use_fast_variance=False, name=name)(rows)
+
+        def gain(name: str) -> Array:
+            return self.param(name, nn.initializers.ones, (width,))[None]
+
+        def by_head(name: str, rows: Array) -> Array:
+            projected = nn.Dense(width, name=name)(rows)
+            return projected.reshape(batch, tokens, self.heads, -1).transpose(0, 2, 1, 3)
+
+        y = normed("attention_norm", rows)
+        query, key, value = (by_head(name, y) for name in ("query", "key", "value"))
+        scores = jnp.einsum("bhqd,bhkd->bhqk", query / math.sqrt(query.shape[-1]), key)
+        y = jnp.einsum("bhqk,bhkd->bhqd", jax.nn.softmax(scores), value)
+        y = y.transpose(0, 2, 1, 3).reshape(rows.shape)
+        rows += gain("attention_gain") * nn.Dense(width, name="attention_out")(y)
+        y = nn.Dense(self.hidden, name="mlp_in")(normed("mlp_norm", rows))
+        y = y * (1 + jax.lax.erf(y / math.sqrt(2))) / 2  # nn.gelu's erfc is slower.
+        rows += gain("mlp_gain") * nn.Dense(width, name="mlp_out")(y)
+        return rows.reshape(x.shape)
+
+
+class Transformer(Span):
+    """Its features are the class token beside the mean of the patch tokens."""
+
+    blocks: int
+    width: int
+    heads: int
+    hidden: int
+    patch: int
+    epsilon: float
+
+    @property
+    def side_step(self) -> int:
+        return self.patch
+
+    @nn.compact
+    def __call__(self, x: Array, train: bool) -> Array:
+        for part in self.parts:
+            if part == 0:
+                x = self._tokens(x)
+            elif part <= self.blocks:
+                x = Block(self.heads, self.hidden, self.epsilon, name=f"block{part}")(x)
+            else:
+                x = nn.LayerNorm(self.epsilon, use_fast_variance=False, name="norm")(x)
+                x = jnp.concatenate([x[:, 0], x[:, 1:].mean(axis=1)], axis=-1)
+        return self.headed(x)
+
+    def _tokens(self, images: Array) -> Array:
+        batch, grid = len(images), images.shape[1] // self.patch
+        patches = images.reshape(batch, grid, self.patch, grid, -1).transpose(0, 1, 3, 2, 4)
+        x = nn.Dense(self.width, name="patches")(patches.reshape(batch * grid**2, -1))
+        x = jnp.pad(x.reshape(batch, grid**2, -1), ((0, 0), (1, 0), (0, 0)))
+        # The first position holds the class token too.
+        return x + self.param("positions", nn.initializers.zeros, x.shape[1:])[None]
+
+
+def _layout(config: Mapping[str, Any]) -> dict[str, Any] | None:
+    is_plain = config.get("hidden_act", "gelu") == "gelu" and not config.get("use_swiglu_ffn")
+    if config.get("model_type") not in ("dinov2", "vit") or not is_plain:
+        return None
+    width = config["hidden_size"]
+    is_dino = config["model_type"] == "dinov2"
+    return {
+        "blocks": config["num_hidden_layers"],
+        "width": width,
+        "heads": config["num_attention_heads"],
+        "hidden": int(width * config["mlp_ratio"]) if is_dino else config["intermediate_size"],
+        "patch": config["patch_size"],
+        "epsilon": config["layer_norm_eps"],
+    }
+
+
+def _pixels(read: Callable[[str], Any]) -> Pixels:
+    settings = read("preprocessor_config.json")
+    size = settings["crop_size" if settings.get("do_center_crop") else "size"]
+    return Pixels(
+        size if isinstance(size, int) else min(size.values()),
+        tuple(settings["image_mean"]),
+        tuple(settings["image_std"]),
+        _PILLOW_FILTERS[settings.get("resample", 2)],
+    )
+
+
+def _parameters(tensors: Tensors, module: Transformer, side: int) -> dict[str, np.ndarray]:
+    # A network saved with a classifier has its family's name before each of these.
+    tensors = {k.removeprefix("vit.").removeprefix("dinov2."): v for k, v in tensors.items()}
+    layers = {"patches": "embeddings.patch_embeddings.projection", "norm": "layernorm"}
+    found = {"positions": _positions(tensors, side // module.patch)}
+    for block in range(module.blocks):
+        ours, theirs = f"block{block + 1}/", f"encoder.layer.{block}."
+        for name, names in _LAYERS.items():
+            is_first = f"{theirs}{names[0]}.weight" in tensors
+            layers[ours + name] = theirs + names[0 if is_first else -1]
+        for name, key in _GAINS.items():
+            found[ours + name] = tensors.get(theirs + key, np.ones(module.width))
+    for ours, theirs in layers.items():
+        weight = tensors[f"{theirs}.weight"]
+        found[f"{ours}/bias"] = tensors.get(f"{theirs}.bias", np.zeros(len(weight)))
+        if weight.ndim == 1:
+            found[f"{ours}/scale"] = weight
+        else:
+            found[f"{ours}/kernel"] = channels_last(weight).reshape(-1, len(weight))
+    return found
+
+
+def _positions(tensors: Tensors, grid: int) -> np.ndarray:
+    (positions,) = tensors["embeddings.position_embeddings"]
+    old = math.isqrt(len(positions) - 1)
+    mix, square = _bicubic(old, grid), positions[1:].reshape(old, old, -1)
+    patches = np.einsum("ia,jb,abw->ijw", mix, mix, square, optimize=True).reshape(grid**2, -1)
+    return np.vstack([positions[:1] + tensors["embeddings.cls_token"][0], patches])
+
+
+def _bicubic(old: int, new: int, a: float = -0.75) -> np.ndarray:
+    """Weights (new, old) as PyTorch interpolates. JAX's own cubic has a = -0.5."""
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    taps = np.floor(centres)[:, None] + np.arange(-1, 3)
+    far = np.abs(centres[:, None] - taps)
+    weights = np.where(
+        far <= 1, (a + 2) * far**3 - (a + 3) * far**2 + 1, a * (far - 1) * (far - 2) ** 2
+    )
+    return np.einsum("nt,nto->no", weights, np.eye(old)[np.clip(taps, 0, old - 1).astype(int)])
+
+
+TRANSFORMER = Family(Transformer, _layout, _pixels, _parameters)

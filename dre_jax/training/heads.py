@@ -1,0 +1,77 @@
+"""Where the heads over a pretrained network start: at a linear probe of each member's examples."""
+
+import warnings
+
+import jax
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+
+from dre_jax import terminal
+from dre_jax.core.algorithm import State
+from dre_jax.data.augment import some_patches
+from dre_jax.data.dataset import Split, TrainingData
+from dre_jax.data.splitting import stratified_order
+from dre_jax.models.network import Network, padded
+from dre_jax.models.pretrained.family import HEAD
+
+_MOST_EXAMPLES = 10_000
+_INVERSE_PENALTY = 30.0  # For centred features whose mean square length is 1.
+# A probe that is sure of every training example would leave the masks no gradient.
+_SHARE_UNDER_MASKS = 0.3
+
+
+def with_probes(
+    state: State, network: Network, data: TrainingData, split: Split, patch_share: float
+) -> State:
+    """``split`` is the training split as the members read it, with its weights."""
+    is_alone = all(path.startswith(HEAD) for path in state.members.trained)
+    rows = np.sort(stratified_order(split.labels, 0)[: None if is_alone else _MOST_EXAMPLES])
+    sample = split.take(rows)
+    features = _features(network, sample, patch_share)
+    heads = []
+    for slot in range(len(state.members.id)):
+        if slot == 0 or data.folds is not None:
+            is_own = np.isin(rows, data.rows_of(slot))
+            head = linear_probe(features[is_own], sample.take(is_own), network.classes)
+        heads.append(head)
+    share = 1.0 if is_alone else _SHARE_UNDER_MASKS
+    kernels, biases = (share * np.array(part, np.float32) for part in zip(*heads, strict=True))
+    trained = state.members.trained | {f"{HEAD}/kernel": kernels, f"{HEAD}/bias": biases}
+    return state._replace(members=state.members._replace(trained=trained))  # type: ignore[arg-type]
+
+
+def linear_probe(features: np.ndarray, split: Split, classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """The kernel and bias of a logistic regression."""
+    mean = features.mean(axis=0)
+    scale = np.sqrt(features.var(axis=0).sum()) or 1.0
+    # One faint example of each class at the centre, so that none is missing.
+    inputs = np.vstack([(features - mean) / scale, np.zeros((classes, len(mean)), np.float32)])
+    weights = np.ones(len(split)) if split.weights is None else split.weights
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        fitted = LogisticRegression(C=_INVERSE_PENALTY).fit(
+            inputs, np.r_[split.labels, :classes], np.r_[weights, np.full(classes, 1e-3)]
+        )
+    # For two classes there is one column, the difference of their logits.
+    spread = np.array([[-0.5, 0.5]]) if classes == 2 else np.eye(classes)
+    kernel = fitted.coef_.T @ spread / scale
+    return kernel, fitted.intercept_ @ spread - mean @ kernel
+
+
+def _features(network: Network, split: Split, patch_share: float) -> np.ndarray:
+    if len(split.image_shape) == 1:
+        return split.images().astype(np.float32)
+
+    @jax.jit
+    def seen(number: int, block: jax.Array) -> jax.Array:
+        if block.ndim == 3 and patch_share < 1:
+            block = some_patches(jax.random.key(number), block, patch_share)
+        return network.inputs(block)
+
+    variables, blocks, done = jax.device_put(network.pretrained), [], 0
+    with terminal.progress("Heads", len(split)) as advance:
+        for number, block in enumerate(split.blocks(4 * network.batch_size)):
+            features = network.compiled_features(variables, seen(number, padded(block)))
+            blocks.append(np.asarray(features)[: len(block)])
+            advance(done := done + len(block))
+    return np.concatenate(blocks)
