@@ -5,6 +5,7 @@
 
 import argparse
 import collections
+import dataclasses
 import re
 import sys
 import time
@@ -21,6 +22,7 @@ from benchmarks.measure import own_process
 from dre_jax import xla
 from dre_jax.config.fields import values_of
 from dre_jax.config.loading import read_config
+from dre_jax.data import row_cache
 from dre_jax.data.named.catalogue import stand_in
 from dre_jax.methods.table import METHODS
 from dre_jax.models.backbones import BACKBONES
@@ -81,6 +83,13 @@ def wide_cases():
     yield Case("all options", SMALL | AUGMENTED | {"train.optimizer": "adamw"}, card="A100")
     yield from (Case("resnet8", SMALL, cards=cards) for cards in (3, 4, 6))
     yield Case("cifar10", {}, cards=3)
+    # These download their networks.
+    photos = {"data.name": "imagenette"}
+    resnet = photos | {"model.pretrained": "timm/resnet50.a1_in1k"}
+    yield from (Case("photos", photos, "photos", card, chunk=5) for card in ("H100", "T4"))
+    yield Case("photos", photos, "photos", program="rest")
+    yield Case("photos, dense", photos | {"method.name": "dense"}, "photos")
+    yield from (Case("photos, resnet50", resnet, "photos", program=p) for p in ("steps", "rest"))
 
 
 def check(case):
@@ -89,8 +98,10 @@ def check(case):
         read_config(case.preset, case.fields),
         described_devices(CARDS[case.card], case.cards),
     )
-    plan = make_plan(requested_config(values_of(config)), stand_in(config.data), devices=devices)
-    trainer = plan.trainer
+    requested = requested_config(values_of(config))
+    trainer = make_plan(requested, stand_in(requested.config.data), devices=devices).trainer
+    if trainer.network.trunk:
+        vars(trainer)["inputs"] = blank_inputs(trainer)
     if case.chunk not in trainer.chunk_sizes:
         raise ValueError(f"a run chooses among the chunk sizes {trainer.chunk_sizes}")
     if case.program == "rest":
@@ -113,6 +124,12 @@ def check(case):
     return f"{needed / 1e9:.1f} GB, cuDNN calls {'/'.join(map(str, counts))}", faults
 
 
+def blank_inputs(trainer):
+    train = trainer.data.train
+    store = np.broadcast_to(row_cache.DTYPE(0), (len(train), *trainer.network.input_shape))
+    return dataclasses.replace(trainer.data, train=train.with_store(store))
+
+
 def convolution_faults(trainer, text, calls):
     kernels = [leaf.shape for leaf in trainer.network.shapes.params.values() if leaf.ndim == 4]
     convolutions = [line for line in text.splitlines() if '"__cudnn$conv' in line]
@@ -130,7 +147,8 @@ def lowered_step(trainer, case):
     groups = dispatch.dispatches(0, table.examples, table.batch_size, trainer.steps_per_dispatch)
     group, members = groups[0 if case.program == "steps" else -1], case.chunk * mesh.member_devices
     rows = dispatch.rows(np.zeros((members, table.examples), np.int32), group, table.batch_size)
-    images = jax.ShapeDtypeStruct((*rows.shape, *trainer.data.train.image_shape), np.uint8)
+    store = trainer.inputs.train.store
+    images = jax.ShapeDtypeStruct((*rows.shape, *store.shape[1:]), store.dtype)
     chunk = jax.tree.map(lambda x: x.update(shape=(members, *x.shape[1:])), state.members)
     by_data = (MEMBER, *[None] * (rows.ndim - 2), DATA)
     return trainer.step.lower(
@@ -167,7 +185,7 @@ def placed(tree, mesh, *axes):
 
 def run_bytes(trainer, compiled):
     """On one card: the state, a snapshot and a checkpoint on its way, the images, and the step."""
-    state, train = trainer.state_shapes, trainer.data.train
+    state, train = trainer.state_shapes, trainer.inputs.train
 
     def size(tree):
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -11,6 +11,7 @@ from tests.helpers import TINY
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Known answers are exact only in full precision, which GPUs do not use by default.
 jax.config.update("jax_default_matmul_precision", "highest")
+os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
 # Several test processes share one GPU.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -28,6 +29,7 @@ def _own_folders(tmp_path_factory):
         cache = tmp_path_factory.mktemp("cache")
         patch.setattr("platformdirs.user_cache_path", lambda name: cache / name)
         patch.setenv("XDG_CACHE_HOME", str(cache))
+        patch.setenv("HF_HUB_CACHE", str(cache / "hub"))
         patch.delenv("DRE_DATA_DIR", raising=False)
         # Many tests compile the same functions.
         jax.config.update("jax_compilation_cache_dir", str(cache / "jax"))

@@ -9,7 +9,9 @@ from dre_jax.cli.tuning import tune_for_training
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--config", metavar="FILE_OR_PRESET", help="such as digits or cifar10; default: auto"
+        "--config",
+        metavar="FILE_OR_PRESET",
+        help="such as digits or cifar10; default: photos, or auto for small images",
     )
     parser.add_argument(
         "--data", metavar="PATH", help="a folder of class folders, a CSV, an .npz, or a set's name"

@@ -157,7 +157,14 @@ class Network:
         height, width, _ = self.preprocess.image_shape
         pixels = self.preprocess.crop_size**2 or height * width
         budget = _CPU_BATCH_PIXELS if self.on_cpu else _ACCELERATOR_BATCH_PIXELS
-        return 1 << (int(np.clip(budget // pixels, 8, 1024)).bit_length() - 1)
+        # Attention over large images is fastest while it stays in a CPU's cache.
+        fewest = 8 if self.has_convolutions else 2
+        return 1 << (int(np.clip(budget // pixels, fewest, 1024)).bit_length() - 1)
+
+    @functools.cached_property
+    def has_convolutions(self) -> bool:
+        shared = self.trunk.variables.params if self.trunk else {}
+        return any(len(shape) > 2 for shape in kernel_shapes(shared | self.shapes.params).values())
 
     @functools.cached_property
     def multiply_adds(self) -> dict[str, int]:
@@ -199,7 +206,7 @@ class Network:
             with self._tuned_layers():
                 return function(*arguments)
 
-        return xla.tuned_jit(tuned, self.on_cpu)
+        return xla.tuned_jit(tuned, self.on_cpu and self.has_convolutions)
 
     def _tuned_layers(self) -> contextlib.AbstractContextManager[Any]:
         return (

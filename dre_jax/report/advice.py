@@ -27,6 +27,16 @@ def _calibration_step(results: Results, is_run: bool) -> str:
         return f"hold out validation examples ({where}), so that a temperature can be fitted."
     if figures["order"] == "pool":
         return f"set {prefix}order=pool_then_calibrate."
+    if results.get("out_of_fold") and direction(figures) > 0:
+        return (
+            "the training photos seem easier than the test photos. Look for near-copies among "
+            "them, or give a val folder that is drawn like the test photos."
+        )
+    if results.get("out_of_fold"):
+        return (
+            "the temperature was fitted on single members, out of fold. Add photos and look for "
+            "wrong labels, or hold some out to calibrate the whole ensemble (data.val_size)."
+        )
     if examples < _ENOUGH_VAL_EXAMPLES:
         shrink = (
             "" if figures["calibrator"] == "shrunk_ts" else f", or {prefix}calibrator=shrunk_ts"

@@ -14,6 +14,7 @@ from dre_jax.report.page import SMALL, Section, photo, plotted
 from dre_jax.report.tables import (
     Results,
     Table,
+    calibration_kind,
     conformal_table,
     cost_table,
     detail_table,
@@ -39,12 +40,13 @@ def prediction_sections(
         views.append((test["ensemble"], probs))
     pooled = [(method_title(method, members), method, own) for method, own in views]
 
+    kind = calibration_kind(results)
     if "teacher" in results:
         text = f"This network was distilled from {results['teacher']['run']}."
         yield Section("Beside its teacher", text, [teacher_table(results)])
     yield Section(
         "Members and methods" if members > 1 else "Methods",
-        "All figures are on the test examples, and everything fitted saw validation examples only. "
+        f"All figures are on the test examples, and everything fitted saw {kind} examples only. "
         "The marked row is the saved predictor. “If calibrated” is the ECE that a perfectly "
         "calibrated model would show on this many examples. The gap is mean confidence minus "
         "accuracy, so above 0 is over-confident. TS is temperature scaling, by T. Shrunk TS keeps "
@@ -112,7 +114,7 @@ def run_sections(
         f"predict_proba on the {cost['device']} that finished the run.",
         [cost_table(cost, len(results["test"]["members"])), latency_table(cost)],
     )
-    curves = {"cross_entropy": "training, on augmented images", "accuracy": "training"}
+    curves = {"cross_entropy": "training, on augmented inputs", "accuracy": "training"}
     if any("val_nll" in record["members"][0] for record in history):
         curves |= dict.fromkeys(("val_accuracy", "val_nll", "val_ece"), "validation")
     yield Section(
@@ -162,8 +164,15 @@ def _abstaining(
     if conformal := results["test"]["conformal"]:
         text += (
             f" A prediction set answers with several classes instead, or none, and aims to hold "
-            f"the true one for {100 * conformal['target']:g}% of examples. Half of the validation "
-            "examples fitted the sets' calibrator, and the other half set their threshold."
+            f"the true one for {100 * conformal['target']:g}% of examples. Half of the "
+            f"{calibration_kind(results)} examples fitted the sets' calibrator, and the other half "
+            "set their threshold."
+        )
+    if conformal and results.get("out_of_fold"):
+        text += (
+            " Those are training examples, each judged by the one member that left it out, while "
+            "the sets come from all members. So the aim is not guaranteed, as it is with a "
+            "validation split."
         )
     return Section(
         "Risk and coverage",

@@ -61,6 +61,11 @@ def method_title(method: Results, members: int) -> str:
     }[method["order"]]
 
 
+def calibration_kind(results: Results) -> str:
+    """What the examples are that everything was fitted on."""
+    return "out-of-fold" if results.get("out_of_fold") else "validation"
+
+
 def uncalibrated(results: Results) -> Results:
     """The figures of the chosen pooling without its calibrator."""
     return results["methods"][Recipe(results["test"]["ensemble"]["pooling"], "pool").name]

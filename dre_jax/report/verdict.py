@@ -1,7 +1,7 @@
 """What the figures mean, in plain words."""
 
 from dre_jax.report.advice import advice, direction
-from dre_jax.report.tables import Results, method_title, uncalibrated
+from dre_jax.report.tables import Results, calibration_kind, method_title, uncalibrated
 
 _SLIGHT_ECE = 0.02
 _FEW_EXAMPLES = 200
@@ -84,8 +84,9 @@ def _calibration_sentences(results: Results) -> str:
     title = method_title(after, len(results["test"]["members"]))
     return " ".join(
         [
-            f"Calibration ({title}; fitted on {results['val_examples']:,} validation examples) "
-            f"{outcome}: ECE went from {before['ece']:.2%} to {after['ece']:.2%}, and NLL from "
+            f"Calibration ({title}; fitted on {results['val_examples']:,} "
+            f"{calibration_kind(results)} examples) {outcome}: ECE went from "
+            f"{before['ece']:.2%} to {after['ece']:.2%}, and NLL from "
             f"{before['nll']:.4f} to {after['nll']:.4f}. Before, it was "
             f"{confidence_state(before)}.",
             *after["notes"],

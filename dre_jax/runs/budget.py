@@ -26,7 +26,9 @@ def fitted_to_budget(plan: Plan, state: State, deadline: float) -> Plan:
     image = _prediction_seconds(trainer, state)
     # The step is compiled again for the new schedule, and perhaps for a last partial batch.
     fixed = 2 * compiling + _REPORT_SECONDS
-    fixed += image * (len(trainer.data.test) + len(trainer.data.val or ()))
+    data = trainer.data
+    judges = 1 if data.folds is None else trainer.config.method.members
+    fixed += image * (len(data.test) + data.calibration_examples / judges)
     every = trainer.config.train.validate_every
     validation = image * len(trainer.data.val or ()) / every if every else 0
 
@@ -66,7 +68,8 @@ def _schedule(
 def _prediction_seconds(trainer: Trainer, state: State) -> float:
     """For one image and all members."""
     network, member = trainer.network, trainer.variables(state)[:1]
-    images = np.zeros((network.batch_size, *network.preprocess.image_shape), np.uint8)
+    split = trainer.inputs.train
+    images = split.images(np.arange(network.batch_size) % len(split))
     network.member_logits(member, images)  # Compiles.
     started = time.monotonic()
     network.member_logits(member, images)

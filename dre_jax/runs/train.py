@@ -98,7 +98,11 @@ def carry_out(
     config = plan.config
     _check_ready(plan, folder)
     state = None
-    if not hosts.on_first(lambda: bool(folder and folder.config.exists())):
+    is_new = not hosts.on_first(lambda: bool(folder and folder.config.exists()))
+    # These two can still refuse the run, and should before its folder is made.
+    if is_new and (config.train.minutes or config.train.start_from):
+        if folder:
+            folder.check_empty()
         state = _first_state(plan)
         if config.train.minutes:
             plan = fitted_to_budget(plan, state, started + 60 * config.train.minutes)

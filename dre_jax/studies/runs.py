@@ -48,12 +48,10 @@ def distinct_runs(study: Study, workdir: Path) -> dict[Config, Run]:
 
 def dry_plan(run: Run) -> Plan:
     """The run's plan, with blank images in place of a named set so that nothing is downloaded."""
-    data = run.config.data
     try:
-        return make_plan(
-            requested_config(values_of(run.config)),
-            stand_in(data) if data.name in SOURCES else None,
-        )
+        requested = requested_config(values_of(run.config))
+        data = requested.config.data
+        return make_plan(requested, stand_in(data) if data.name in SOURCES else None)
     except UserError as error:
         raise UserError(f"{run.title}: {error}") from None
 
@@ -64,7 +62,7 @@ def show_plan(study: Study, runs: list[Run]) -> None:
         trainer = (plan := dry_plan(run)).trainer
         work, is_done = training_multiply_adds(plan), is_complete(study, run)
         total += 0 if is_done else work
-        model = f"{trainer.config.method.members} x {trainer.config.model.name}"
+        model = f"{trainer.config.method.members} x {plan.backbone and plan.backbone.name}"
         cells = [
             model,
             str(len(trainer.timetable.epochs)),

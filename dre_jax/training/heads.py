@@ -1,5 +1,6 @@
 """Where the heads over a pretrained network start: at a linear probe of each member's examples."""
 
+import math
 import warnings
 
 import jax
@@ -11,7 +12,6 @@ from dre_jax import terminal
 from dre_jax.core.algorithm import State
 from dre_jax.data.augment import some_patches
 from dre_jax.data.dataset import Split, TrainingData
-from dre_jax.data.splitting import stratified_order
 from dre_jax.models.network import Network, padded
 from dre_jax.models.pretrained.family import HEAD
 
@@ -26,7 +26,7 @@ def with_probes(
 ) -> State:
     """``split`` is the training split as the members read it, with its weights."""
     is_alone = all(path.startswith(HEAD) for path in state.members.trained)
-    rows = np.sort(stratified_order(split.labels, 0)[: None if is_alone else _MOST_EXAMPLES])
+    rows = np.arange(0, len(split), 1 if is_alone else math.ceil(len(split) / _MOST_EXAMPLES))
     sample = split.take(rows)
     features = _features(network, sample, patch_share)
     heads = []

@@ -72,7 +72,9 @@ def classifier_losses(
     return losses
 
 
-def compiled_step(algorithm: Algorithm, structure: Structure, key: Any, mesh: DeviceMesh) -> Any:
+def compiled_step(
+    algorithm: Algorithm, structure: Structure, key: Any, mesh: DeviceMesh, is_tuned: bool
+) -> Any:
     """(frozen, a chunk of members, their batches, clock) -> the chunk, and figures to log.
 
     The chunk's buffers are donated. If the clock has an axis of several steps, the batches have it
@@ -99,4 +101,4 @@ def compiled_step(algorithm: Algorithm, structure: Structure, key: Any, mesh: De
         return chunk, {name: values[-1] for name, values in logged.items()}
 
     options = {"donate_argnums": 1, "out_shardings": mesh.member_sharding}
-    return xla.tuned_jit(mesh.over_members(member_steps), mesh.is_cpu, **options)
+    return xla.tuned_jit(mesh.over_members(member_steps), is_tuned, **options)

@@ -104,7 +104,8 @@ class Trainer:
             return folded(jax.random.key(self.config.seed), Stream.STEP)
 
         structure = Structure.of(self.network.shapes.params)
-        return compiled_step(self.algorithm(self._ids), structure, key, self.mesh)
+        is_tuned = self.mesh.is_cpu and self.network.has_convolutions
+        return compiled_step(self.algorithm(self._ids), structure, key, self.mesh, is_tuned)
 
     def init(self, ids: Any) -> State:
         key = jax.random.key(self.config.seed)
@@ -165,17 +166,13 @@ class Trainer:
         most = self.timetable.fewest_members // self.mesh.member_devices
         return [size for size in range(most, 0, -1) if most % size == 0]
 
-    @property
-    def has_convolutions(self) -> bool:
-        return any(leaf.ndim > 2 for leaf in self.network.shapes.params.values())
-
     def member_chunk(self, state: State, may_time: bool = True) -> int:
         """How many members each device trains at once."""
         memory = hardware.memory()
         if self.config.train.member_chunk or self.mesh.is_cpu or memory is None:
             return min(self.config.train.member_chunk or 1, self.chunk_sizes[0])
         is_timed = may_time and self.timetable.steps >= _LONG_RUN_STEPS
-        if self.has_convolutions and not is_timed:
+        if self.network.has_convolutions and not is_timed:
             return 1
         # Beside its share of the members, a device holds a snapshot of them all.
         held = _bytes(state.frozen) + _bytes(state.members) * (1 + 1 / self.mesh.member_devices)

@@ -64,7 +64,7 @@ def test_the_unsure_flag_holds_on_validation_data(finished_run):
     assert abs(ensemble.predict(images, coverage=0.75).unsure.sum() - 16) <= 1
     found = ensemble.predict(images, risk=0.1)
     assert np.mean(found.label[~found.unsure] != DATA.val.labels[~found.unsure].astype(str)) <= 0.11
-    with pytest.raises(UserError, match="this run had none"):
+    with pytest.raises(UserError, match="calibrator saw none"):
         dataclasses.replace(ensemble, abstention=None).predict(images, risk=0.1)
 
 

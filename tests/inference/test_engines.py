@@ -194,8 +194,8 @@ def test_auto_follows_the_density_and_the_extra(monkeypatch, finished_run, capsy
 def test_new_batch_sizes_rarely_compile(monkeypatch):
     chex.clear_trace_counter()
     ensemble = random_ensemble(Perceptron())
-    counted = jax.jit(chex.assert_max_traces(ensemble.network.forward, 2))
-    monkeypatch.setitem(vars(ensemble.network), "_compiled_forward", counted)
+    counted = jax.jit(chex.assert_max_traces(ensemble.network.logits, 2))
+    monkeypatch.setitem(vars(ensemble.network), "compiled_logits", counted)
     for count in range(9, 33):
         assert len(ensemble.predict_proba(picture(0, (count, 9, 12, 3)))) == count
 
@@ -205,7 +205,8 @@ def test_the_cost_in_the_results(finished_run):
     cost, layers = ensemble.results["cost"], ensemble.results["sparsity"]["layers"]
     kept = sum(np.count_nonzero(array) for m in ensemble.members for array in m.params.values())
     dense = 9 * (4 + 2 * 16 + 32 + 64 + 128 + 256) + (32 + 128) + 160
-    assert cost["parameters"] == {"dense": dense, "kept": kept}
+    dense += 2 * (3 * 4 + 3 * 8 + 3 * 16) + 10  # BatchNorm's scales and biases, and the head's.
+    assert cost["parameters"] == {"dense": dense, "kept": kept, "trunk": 0}
     assert layers[0]["multiply_adds"] == 8 * 8 * 9 * 4
     assert cost["multiply_adds"]["kept"] == sum(
         sum(layer["kept"]) * layer["multiply_adds"] / layer["weights"] for layer in layers

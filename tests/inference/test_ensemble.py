@@ -134,4 +134,4 @@ def test_members_share_a_trunk_in_training_in_the_file_and_in_onnx(tmp_path):
     assert_allclose(in_onnx(loaded, tmp_path / "a.onnx", IMAGES[:9]), expected, atol=1e-4)
     assert [node.op_type for node in onnx.load(tmp_path / "a.onnx").graph.node].count("Tanh") == 1
     with pytest.raises(UserError, match="not the one"):
-        dre_jax.load(tmp_path, module=Head())
+        dre_jax.load(tmp_path, module=SharedTrunk(trunk(weights[:, :9]), Head()))

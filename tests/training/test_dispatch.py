@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from dre_jax.errors import TrainingError
 from dre_jax.training import dispatch, hardware
 from dre_jax.training import trainer as trainer_module
-from dre_jax.training.loop import Hooks
 from dre_jax.training.mesh import DeviceMesh
 from tests.helpers import Perceptron, noise, trained, trainer
 
@@ -58,7 +57,7 @@ def test_the_choices_for_an_accelerator_train_like_single_steps_of_single_member
     def result(settings):
         settings |= {"train.epochs": 1, "augment.pad": 1, "train.cpu_kernels": False}
         own, records = trainer(settings, data=noise(43)), []
-        return own, own.train(own.initial_state(), hooks=Hooks(epoch_done=records.append)), records
+        return own, trained(own, epoch_done=records.append), records
 
     _, *expected = result({"train.member_chunk": 1, "train.steps_per_dispatch": 1})
     monkeypatch.setattr(DeviceMesh, "is_cpu", False)

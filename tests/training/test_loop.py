@@ -125,14 +125,14 @@ def test_prefetching_gives_the_result_of_resident_data(monkeypatch):
 def test_the_host_does_not_wait_at_every_step(monkeypatch):
     monkeypatch.setattr(loop, "_SYNC_SECONDS", 1e9)
     own, waits = trainer({"train.epochs": 1}, data=noise(800)), []
-    own.train(own.initial_state(), hooks=Hooks(progress=waits.append))
+    trained(own, progress=waits.append)
     assert waits == [1, 5, 21, 85]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_first_and_resuming_in_mid_epoch_is_exact(number):
     own, saved, records, expected_records = trainer(data=noise(32)), {}, [], []
-    expected = own.train(own.initial_state(), hooks=Hooks(epoch_done=expected_records.append))
+    expected = trained(own, epoch_done=expected_records.append)
     handler = signal.getsignal(number)
     hooks = Hooks(lambda step: os.kill(os.getpid(), number), records.append, by_step(saved))
     with pytest.raises(Interrupted, match=f"{number.name} in epoch 1. A checkpoint is saved"):
@@ -169,7 +169,7 @@ def test_a_nan_stops_the_run_names_the_member_and_is_not_saved(where):
 def test_lam_and_rate_step_once_an_epoch_in_the_papers_schedule():
     settings = {"method.lam_schedule": "cosine", "train.schedule": "cosine_by_epoch"}
     own, records = trainer(settings | {"train.epochs": 3}), []
-    own.train(own.initial_state(), hooks=Hooks(epoch_done=records.append))
+    trained(own, epoch_done=records.append)
     assert_allclose([r["members"][1]["lam"] for r in records], [10, 7.5, 2.5], rtol=1e-6)
     assert_allclose([r["learning_rate"] for r in records], [0.1, 0.075, 0.025], rtol=1e-6)
 
@@ -178,7 +178,7 @@ def test_lam_and_rate_step_once_an_epoch_in_the_papers_schedule():
 def test_how_often_members_are_validated(every, epochs):
     settings = {"train.epochs": 3, "data.val_size": 3, "train.validate_every": every}
     own, records = trainer(settings, data=noise(19)), []
-    own.train(own.initial_state(), hooks=Hooks(epoch_done=records.append))
+    trained(own, epoch_done=records.append)
     assert [r["epoch"] for r in records if "val_nll" in r["members"][0]] == epochs
     curve = plots.training_curve(records, "val_nll", ax=Figure().subplots()).lines[0]
     assert list(curve.get_xdata()) == epochs

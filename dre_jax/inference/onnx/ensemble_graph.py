@@ -54,7 +54,11 @@ def to_onnx(ensemble: Ensemble) -> bytes:
         opset_imports=[helper.make_opsetid("", _OPSET)],
         producer_name="dre_jax",
     )
-    helper.set_model_props(model, {"class_names": json.dumps(ensemble.class_names)})
+    notes = {
+        "class_names": json.dumps(ensemble.class_names),
+        "resample": network.preprocess.resample,
+    }
+    helper.set_model_props(model, notes)
     return model.SerializeToString()
 
 

@@ -1,0 +1,83 @@
+import json
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from numpy.testing import assert_allclose
+
+from dre_jax.data.preprocess import Preprocessing
+from dre_jax.errors import UserError
+from dre_jax.models.pretrained import backbone, hub
+from tests import published
+from tests.helpers import picture
+
+
+def features(folder, side, depth):
+    """Ours, and the normalised pixels as PyTorch takes them."""
+    described = backbone.describe(hub.locate(str(folder)), depth)
+    _, mean, std, _ = backbone.makers_pixels(described)
+    preprocess, images = Preprocessing((side, side, 3), mean, std), picture(0, (2, side, side, 3))
+    network = backbone.load_network(described, preprocess, 2, is_exact=True)
+    pixels = np.float32((images / 255 - published.MEAN) / published.STD).transpose(0, 3, 1, 2)
+    return network.member_features([network.pretrained], images)[0], pixels
+
+
+@pytest.mark.parametrize("kind", ["dinov2", "vit"])
+def test_transformers_give_their_makers_features_at_any_size_and_depth(tmp_path, kind):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    model = transformers.AutoModel.from_pretrained(published.transformer(tmp_path, kind)).eval()
+    options = {"interpolate_pos_encoding": True} if kind == "vit" else {}
+    for side, depth in ((20, 0), (12, 2), (32, 3)):
+        ours, pixels = features(tmp_path, side, depth)
+        tokens = model(torch.tensor(pixels), **options).last_hidden_state.detach().numpy()
+        assert_allclose(ours, np.hstack([tokens[:, 0], tokens[:, 1:].mean(1)]), atol=2e-5)
+
+
+def test_a_resnet_gives_pytorchs_features(tmp_path):
+    torch = pytest.importorskip("torch")
+    functional = torch.nn.functional
+    ours, pixels = features(published.resnet18(tmp_path), 45, 2)
+    stored = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    weights = {name: torch.tensor(array) for name, array in stored.items()}
+
+    def layer(x, conv, norm, stride=1):
+        kernel = weights[f"{conv}.weight"]
+        parts = (weights[f"{norm}.{n}"] for n in ("running_mean", "running_var", "weight", "bias"))
+        x = functional.conv2d(x, kernel, None, stride, kernel.shape[-1] // 2)
+        return functional.batch_norm(x, *parts)
+
+    x = functional.max_pool2d(layer(torch.tensor(pixels), "conv1", "bn1", 2).relu(), 3, 2, 1)
+    for stage, number in np.ndindex(4, 2):
+        name, stride = f"layer{stage + 1}.{number}", 2 if stage and not number else 1
+        y = layer(x, f"{name}.conv1", f"{name}.bn1", stride).relu()
+        if stride == 2:
+            x = layer(x, f"{name}.downsample.0", f"{name}.downsample.1", 2)
+        x = (x + layer(y, f"{name}.conv2", f"{name}.bn2")).relu()
+    assert_allclose(ours, x.mean((2, 3)).numpy(), rtol=1e-4, atol=1e-4)
+
+
+def changed(**fields):
+    def change(folder):
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | fields))
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (changed(model_type="swin"), r"kind \(swin\).*reads DINOv2"),
+        (changed(use_swiglu_ffn=True), "SwiGLU"),
+        (changed(mlp_ratio=3), "do not fit its config.json: block1/mlp_in"),
+        (changed(num_hidden_layers=4), "encoder.layer.3"),
+        (changed(num_hidden_layers=1), "model.depth is 2, but .* has 1 blocks"),
+        (lambda folder: (folder / "config.json").write_text("{"), "is not JSON"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"1234"), "truncated"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
+    ],
+)
+def test_other_files_are_refused_with_the_cause(tmp_path, damage, cause):
+    damage(published.transformer(tmp_path))
+    with pytest.raises(UserError, match=cause):
+        features(tmp_path, 16, 2)

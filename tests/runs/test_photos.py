@@ -1,0 +1,231 @@
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+from scipy.special import softmax
+from sklearn.linear_model import LogisticRegression
+
+import dre_jax
+from dre_jax.config.loading import given_fields
+from dre_jax.config.schema import DataConfig
+from dre_jax.data.dataset import Dataset, Split
+from dre_jax.data.splitting import make_splits
+from dre_jax.errors import UserError
+from dre_jax.main import main
+from dre_jax.runs.folder import RunFolder
+from dre_jax.runs.plan import make_plan
+from dre_jax.runs.resolve import requested_config
+from dre_jax.training import heads
+from tests import published
+from tests.helpers import trained, write_image
+
+COMMIT = "0123456789" * 4
+
+
+def write_photos(folder, count, seed=0):
+    for number, (image, label) in enumerate(
+        zip(*published.tinted(count, 64, seed=seed), strict=True)
+    ):
+        write_image(folder / "abc"[label] / f"{seed}_{number}.png", image)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    """A tiny network, where the Hub's cache would hold the default one."""
+    cache = tmp_path_factory.mktemp("hub")
+    model = cache / "models--facebook--dinov2-small"
+    (model / "refs").mkdir(parents=True)
+    (model / "refs/main").write_text(COMMIT)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
+        yield published.transformer(model / "snapshots" / COMMIT, width=32)
+
+
+@pytest.fixture(scope="module")
+def run(weights, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("photos")
+    assert (
+        main(["train", f"--data={write_photos(folder / 'data', 201)}", f"--workdir={folder}/run"])
+        == 0
+    )
+    return RunFolder(folder / "run")
+
+
+def trainer_of(run, **fields):
+    return make_plan(requested_config(given_fields(run.config) | fields)).trainer
+
+
+def test_photos_get_masks_over_the_pretrained_network_and_none_is_held_out(run):
+    config, results, ensemble = run.read_config(), run.read_results(), dre_jax.load(run.path)
+    assert (config.model.revision, config.data.resample) == (COMMIT, "bicubic")
+    assert config.data.mean == tuple(published.MEAN)
+    assert results["training"]["examples"] == results["val_examples"] == 161
+    assert results["test"]["ensemble"]["accuracy"] > 0.8
+    assert "not guaranteed" in run.report.read_text()
+    start = trainer_of(run).network.pretrained.params
+    for path in set(start) - {"classifier/kernel", "classifier/bias"}:
+        own = np.stack([member.params[path] for member in ensemble.members])
+        assert np.all((own == start[path]) | (own == 0))
+        if own.ndim == 3:
+            assert 0.5 < np.mean(own != 0) < 1
+            assert (own[0] != own[1]).any()
+
+
+def test_the_file_is_whole_and_holds_the_network_once(run, weights, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "nowhere")
+    again = dre_jax.evaluate(shutil.copytree(run.path, run.path.with_name("copy")))
+    nll = run.read_results()["test"]["ensemble"]["nll"]
+    assert_allclose(again["evaluations"]["test"]["ensemble"]["nll"], nll, atol=2e-3)
+    header = int.from_bytes(run.model.read_bytes()[:8], "little")
+    assert run.model.stat().st_size - header < 0.8 * (weights / "model.safetensors").stat().st_size
+
+
+def test_each_example_is_judged_by_the_member_that_never_saw_it(run):
+    own, ensemble = trainer_of(run), dre_jax.load(run.path)
+    folds, logits = own.data.folds, ensemble.member_logits(own.data.train.images())
+    stored = np.load(run.predictions)["val_logits"]
+    assert_allclose(stored[3], logits[folds, np.arange(len(folds))], atol=5e-3)
+
+    # With the labels of a fold changed, its member ends the same, and the others do not.
+    changed = trainer_of(run)
+    changed.data.train.labels[folds == 2] = 0
+    heads_now = trained(changed).members.trained["classifier/kernel"]
+    before = [member.params["classifier/kernel"] for member in ensemble.members]
+    assert [np.allclose(*pair, atol=1e-6) for pair in zip(heads_now, before, strict=True)] == [
+        slot == 2 for slot in range(5)
+    ]
+
+
+def test_the_docs_lines_take_a_jpeg_through_onnx_as_predict_does(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    photo = Image.fromarray(published.tinted(1, 9)[0][0]).resize((400, 300))
+    photo.save("photo.jpg", exif=exif)
+    assert main(["export", str(run.path), "--onnx", "model.onnx"]) == 0
+    page = (Path(__file__).parents[2] / "docs/shipping.md").read_text()
+    exec(re.search(r"```python\n(import json.*?)```", page, re.DOTALL)[1], names := {})
+    expected = dre_jax.load(run.path).predict("photo.jpg")
+    assert_allclose(names["probs"], expected.probs[0], atol=1e-5)
+    assert names["label"] == expected.label[0]
+    assert [node.op_type for node in onnx.load("model.onnx").graph.node].count("Erf") == 1 + 2 * 5
+
+
+def test_added_photos_alone_are_decoded_and_passed_through_the_trunk(run, tmp_path, capsys):
+    def output(folder):
+        inputs = make_plan(requested_config({"data.name": str(folder)})).trainer.inputs
+        return len(inputs.train) + len(inputs.test), capsys.readouterr().out
+
+    assert "over 30 images" in output(write_photos(tmp_path, 30, seed=1))[1]
+    count, said = output(write_photos(tmp_path, 4, seed=2))
+    assert count == 34
+    assert "Decoding 4 new images" in said
+    assert "over 4 images; 30 more" in said
+
+
+def test_a_run_is_resumed_restaged_and_started_from(run, tmp_path, capsys):
+    given, copy = {"data.name": run.read_config().data.name}, tmp_path / "run"
+    shutil.copytree(run.path, copy, ignore=shutil.ignore_patterns("results.json"))
+    dre_jax.fit(given, copy)
+    assert "Resuming" in capsys.readouterr().out
+    assert_array_equal(*(np.load(f / "predictions.npz")["val_logits"] for f in (copy, run.path)))
+    assert dre_jax.fit(given | {"eval.calibrator": "ets"}, copy).results["out_of_fold"]
+    more = write_photos(shutil.copytree(given["data.name"], tmp_path / "more"), 90, seed=3)
+    later = dre_jax.fit({"train.start_from": copy, "train.epochs": 1}, data=more).results
+    assert not later["out_of_fold"]
+    assert later["test"]["ensemble"]["accuracy"] > 0.8
+    with pytest.raises(UserError, match="none is left to calibrate a student"):
+        dre_jax.distill(run.path)
+
+
+@pytest.mark.parametrize(
+    ("given", "side", "is_pretrained"),
+    [
+        ({}, 64, True),
+        ({"train.epochs": 3, "model.depth": 0, "method.members": 7}, 64, True),
+        ({}, 63, False),
+        ({"model.pretrained": None}, 64, False),
+        ({"model.name": "resnet8"}, 64, False),
+        ({"method.name": "sne"}, 64, False),
+        ({"data.image_size": 64}, 64, False),
+        ({"train.learning_rate": 0.05}, 64, False),
+    ],
+)
+def test_when_the_default_is_pretrained(weights, given, side, is_pretrained):
+    config = requested_config(given, data=published.tinted(6, side)).config
+    assert bool(config.model.pretrained) == is_pretrained
+    assert config.train.optimizer == ("adamw" if is_pretrained else "sgd")
+
+
+def test_offline_a_run_says_so_and_stays_from_scratch_once_begun(weights, tmp_path, capsys):
+    data = published.tinted(12, 64)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+        plan = make_plan(requested_config({}, data=data), data)
+        assert "trains from scratch" in capsys.readouterr().out
+        with pytest.raises(UserError, match="cannot be had from the Hugging Face Hub"):
+            requested_config(given_fields("photos"))
+    (folder := RunFolder(tmp_path)).write_config(plan.config, plan.chosen, {})
+    resumed = requested_config({}, folder.read_stored_config(), data)
+    assert make_plan(resumed, data).config == plan.config
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"method.name": "dre", "method.lams": (2.0, 10.0), "model.depth": 3},
+        {"method.name": "dense", "model.depth": 1},
+        {"method.name": "sne", "model.depth": 0, "data.val_size": 20},
+    ],
+)
+def test_each_method_and_depth_learns_from_a_config_that_lists_every_field(weights, fields):
+    config = dre_jax.get_config(fields | {"model.pretrained": str(weights)})
+    results = dre_jax.fit(config, data=published.tinted(200)).results
+    assert results["test"]["ensemble"]["accuracy"] > 0.8
+    assert results["out_of_fold"] == (fields["method.name"] == "dre")
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"method.name": "rigl"}, "rigl trains from scratch"),
+        ({"model.name": "resnet8"}, "Drop one"),
+        ({"data.image_size": 18}, "such as 20"),
+        ({"data.cache_gigabytes": 1e-6}, "data.cache_gigabytes is 1e-06"),
+        ({"model.revision": "abc"}, "not those of model.revision"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_anything_is_written(weights, tmp_path, fields, cause):
+    with pytest.raises(UserError, match=cause):
+        dre_jax.fit({"model.pretrained": weights} | fields, tmp_path, data=published.tinted(20))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("members", [2, 5, 8])
+def test_folds_share_out_each_class_and_spare_a_lone_example(members):
+    split = Split.of(np.zeros((62, 1, 1, 1), np.uint8), [0] * 41 + [1] * 20 + [2])
+    dataset = Dataset(tuple("abc"), split, None, split)
+    data = make_splits(dataset, DataConfig(out_of_fold=True), 0, members=members)
+    counts = np.array([np.bincount(split.labels[data.folds == m], None, 3) for m in range(members)])
+    assert np.all(np.abs(counts - np.array([[41, 20, 0]]) / max(members, 5)) < 1)
+    assert data.member_examples == min(len(data.rows_of(m)) for m in range(members))
+    with_val = Dataset(tuple("abc"), split, split, split)
+    assert make_splits(with_val, DataConfig(out_of_fold=True), 0, members=members).folds is None
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_head_starts_at_scikit_learns_probe(classes):
+    images, labels = published.tinted(90, classes=classes)
+    features = images.mean(axis=(1, 2))
+    kernel, bias = heads.linear_probe(features, Split.of(images, labels), classes)
+    scaled = (features - features.mean(0)) / np.sqrt(features.var(0).sum())
+    expected = LogisticRegression(C=heads._INVERSE_PENALTY).fit(scaled, labels)
+    assert_allclose(
+        softmax(features @ kernel + bias, -1), expected.predict_proba(scaled), atol=0.01
+    )
