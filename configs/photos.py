@@ -13,7 +13,7 @@ def get_config():
         "augment.patch_share": 0.25,
         "method.name": "sne",
         "train.optimizer": "adamw",
-        "train.learning_rate": 8e-4,
+        "train.learning_rate": 2e-4,
         "train.schedule": "one_cycle",
         "train.weight_decay": 0.0,
         "eval.calibrator": "shrunk_ts",

@@ -13,9 +13,10 @@ from dre_jax.models.counts import is_kernel
 from dre_jax.models.pretrained.family import HEAD
 
 # Adam walks a score about as far as the root of the steps. Scores that start that much higher lose
-# a few percent of the weights in a run of any length.
-_SCORE_SCALE_PER_ROOT_STEP = 0.002
-_FINE_TUNING_RATE = 0.1  # As a share of the heads'.
+# about a percent of the weights in a run of any length.
+_SCORE_SCALE_PER_ROOT_STEP = 0.0012
+_FEWEST_STEPS = 100  # In fewer, all steps point one way, and would drop too many at once.
+_FINE_TUNING_RATE = 0.2  # As a share of the heads'.
 
 
 def masks(setup: Setup) -> Method:
@@ -24,7 +25,7 @@ def masks(setup: Setup) -> Method:
         None,
         masked=lambda path, leaf: is_kernel(path) and not path.startswith(HEAD),
         trained=lambda path, leaf: path.startswith(HEAD),
-        score_scale=_SCORE_SCALE_PER_ROOT_STEP * math.sqrt(setup.steps),
+        score_scale=_SCORE_SCALE_PER_ROOT_STEP * math.sqrt(max(setup.steps, _FEWEST_STEPS)),
         same_scores=setup.settings.same_scores,
     )
     return Method(rule, (setup.phase,))

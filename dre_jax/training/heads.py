@@ -10,33 +10,27 @@ from sklearn.linear_model import LogisticRegression
 
 from dre_jax import terminal
 from dre_jax.core.algorithm import State
-from dre_jax.data.augment import some_patches
 from dre_jax.data.dataset import Split, TrainingData
-from dre_jax.models.network import Network, padded
+from dre_jax.models.network import Network
 from dre_jax.models.pretrained.family import HEAD
 
 _MOST_EXAMPLES = 10_000
 _INVERSE_PENALTY = 30.0  # For centred features whose mean square length is 1.
-# A probe that is sure of every training example would leave the masks no gradient.
-_SHARE_UNDER_MASKS = 0.3
 
 
-def with_probes(
-    state: State, network: Network, data: TrainingData, split: Split, patch_share: float
-) -> State:
+def with_probes(state: State, network: Network, data: TrainingData, split: Split) -> State:
     """``split`` is the training split as the members read it, with its weights."""
     is_alone = all(path.startswith(HEAD) for path in state.members.trained)
     rows = np.arange(0, len(split), 1 if is_alone else math.ceil(len(split) / _MOST_EXAMPLES))
     sample = split.take(rows)
-    features = _features(network, sample, patch_share)
+    features = _features(network, sample)
     heads = []
     for slot in range(len(state.members.id)):
         if slot == 0 or data.folds is not None:
             is_own = np.isin(rows, data.rows_of(slot))
             head = linear_probe(features[is_own], sample.take(is_own), network.classes)
         heads.append(head)
-    share = 1.0 if is_alone else _SHARE_UNDER_MASKS
-    kernels, biases = (share * np.array(part, np.float32) for part in zip(*heads, strict=True))
+    kernels, biases = (np.array(part, np.float32) for part in zip(*heads, strict=True))
     trained = state.members.trained | {f"{HEAD}/kernel": kernels, f"{HEAD}/bias": biases}
     return state._replace(members=state.members._replace(trained=trained))  # type: ignore[arg-type]
 
@@ -58,20 +52,14 @@ def linear_probe(features: np.ndarray, split: Split, classes: int) -> tuple[np.n
     return kernel, fitted.intercept_ @ spread - mean @ kernel
 
 
-def _features(network: Network, split: Split, patch_share: float) -> np.ndarray:
+def _features(network: Network, split: Split) -> np.ndarray:
     if len(split.image_shape) == 1:
         return split.images().astype(np.float32)
 
-    @jax.jit
-    def seen(number: int, block: jax.Array) -> jax.Array:
-        if block.ndim == 3 and patch_share < 1:
-            block = some_patches(jax.random.key(number), block, patch_share)
-        return network.inputs(block)
-
     variables, blocks, done = jax.device_put(network.pretrained), [], 0
     with terminal.progress("Heads", len(split)) as advance:
-        for number, block in enumerate(split.blocks(4 * network.batch_size)):
-            features = network.compiled_features(variables, seen(number, padded(block)))
+        for block in split.blocks(network.batch_size):
+            features = network.compiled_features(variables, network.encode(block))
             blocks.append(np.asarray(features)[: len(block)])
             advance(done := done + len(block))
     return np.concatenate(blocks)

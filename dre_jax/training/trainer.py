@@ -126,8 +126,7 @@ class Trainer:
         state = first._replace(members=jax.tree.map(lambda *x: np.concatenate(x), *members))
         if self.network.pretrained is None:
             return state
-        share = self.config.augment.patch_share
-        return with_probes(state, self.network, self.data, self.train_split, share)
+        return with_probes(state, self.network, self.data, self.train_split)
 
     def with_new_optimizer(self, state: State) -> State:
         fresh = jax.jit(jax.vmap(self.optimizer.init))(state.structure.part(state.members.trained))

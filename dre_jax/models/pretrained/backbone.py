@@ -32,19 +32,19 @@ class Pretrained(NamedTuple):
     layout: dict[str, Any]
     depth: int  # How many of the last blocks belong to the members.
 
-    def module(self, parts: range = range(0), classes: int | None = None) -> Any:
-        return FAMILIES[self.family].module(parts, classes, **self.layout)
+    def module(self, side: int = 0, parts: range = range(0), classes: int | None = None) -> Any:
+        return FAMILIES[self.family].module(side, parts, classes, **self.layout)
 
     @property
     def blocks(self) -> int:
         return self.module().blocks
 
     def network(self, preprocess: Preprocessing, classes: int, trunk: Variables) -> Network:
-        end = self.blocks + 2
+        side, end = preprocess.image_shape[0], self.blocks + 2
         # With heads alone, the pooling is shared too.
         cut = end - 1 - self.depth if self.depth else end
-        shared = Trunk(self.module(range(cut)), trunk)
-        return Network(self.module(range(cut, end), classes), preprocess, classes, shared)
+        shared = Trunk(self.module(side, range(cut)), trunk)
+        return Network(self.module(side, range(cut, end), classes), preprocess, classes, shared)
 
 
 def describe(files: Files, depth: int) -> Pretrained:
@@ -82,7 +82,7 @@ def load_network(
     """Unless ``is_exact``, matrices are rounded to float16, which halves the model file."""
     with _understood(files := Files(backbone.name, backbone.revision)):
         convert, side = FAMILIES[backbone.family].parameters, preprocess.image_shape[0]
-        arrays = convert(files.tensors(), backbone.module(), side)
+        arrays = convert(files.tensors(), backbone.module(side))
     for path, array in arrays.items():
         kept = array if is_exact or array.ndim < 2 else array.astype(np.float16)
         arrays[path] = np.ascontiguousarray(kept, np.float32)

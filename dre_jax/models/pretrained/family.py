@@ -22,6 +22,7 @@ class Pixels(NamedTuple):
 class Span(nn.Module):
     """A stretch of a network's parts. Part 0 is the stem, and the last one pools into features."""
 
+    side: int  # Of the images.
     parts: range
     classes: int | None  # If given, a linear head follows.
 
@@ -38,8 +39,8 @@ class Family(NamedTuple):
     layout: Callable[[Mapping[str, Any]], dict[str, Any] | None]
     # Of a function that reads one of the network's JSON files.
     pixels: Callable[[Callable[[str], Any]], Pixels]
-    # (the file's tensors, the module, the images' side) -> parameters by our paths
-    parameters: Callable[[Tensors, Any, int], dict[str, np.ndarray]]
+    # (the file's tensors, the module) -> parameters by our paths
+    parameters: Callable[[Tensors, Any], dict[str, np.ndarray]]
 
 
 def channels_last(kernel: np.ndarray) -> np.ndarray:

@@ -89,7 +89,7 @@ def _pixels(read: Callable[[str], Any]) -> Pixels:
     return Pixels(settings["input_size"][-1], mean, std, settings["interpolation"])
 
 
-def _parameters(tensors: Tensors, module: ResNet, side: int) -> dict[str, np.ndarray]:
+def _parameters(tensors: Tensors, module: ResNet) -> dict[str, np.ndarray]:
     layers = {"stem": ("conv1", "bn1")}
     for block, (stage, number) in enumerate(module.places, 1):
         theirs = f"layer{stage + 1}.{number}"

@@ -31,7 +31,8 @@ class Block(nn.Module):
     epsilon: float
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, patch_weight: float) -> Array:
+        """Each patch stands for ``patch_weight`` of them."""
         # Tokens are the rows of one matrix, since plain products are the fastest on a CPU.
         (batch, tokens, width), rows = x.shape, x.reshape(-1, x.shape[-1])
 
@@ -48,6 +49,8 @@ class Block(nn.Module):
         y = normed("attention_norm", rows)
         query, key, value = (by_head(name, y) for name in ("query", "key", "value"))
         scores = jnp.einsum("bhqd,bhkd->bhqk", query / math.sqrt(query.shape[-1]), key)
+        if patch_weight != 1:
+            scores -= math.log(patch_weight) * jnp.eye(1, tokens, dtype=x.dtype)[None, None]
         y = jnp.einsum("bhqk,bhkd->bhqd", jax.nn.softmax(scores), value)
         y = y.transpose(0, 2, 1, 3).reshape(rows.shape)
         rows += gain("attention_gain") * nn.Dense(width, name="attention_out")(y)
@@ -77,7 +80,11 @@ class Transformer(Span):
             if part == 0:
                 x = self._tokens(x)
             elif part <= self.blocks:
-                x = Block(self.heads, self.hidden, self.epsilon, name=f"block{part}")(x)
+                # Training sees a sample of the patches, beside which the class token would loom.
+                patch_weight = (self.side // self.patch) ** 2 / (x.shape[1] - 1)
+                x = Block(self.heads, self.hidden, self.epsilon, name=f"block{part}")(
+                    x, patch_weight
+                )
             else:
                 x = nn.LayerNorm(self.epsilon, use_fast_variance=False, name="norm")(x)
                 x = jnp.concatenate([x[:, 0], x[:, 1:].mean(axis=1)], axis=-1)
@@ -119,11 +126,11 @@ def _pixels(read: Callable[[str], Any]) -> Pixels:
     )
 
 
-def _parameters(tensors: Tensors, module: Transformer, side: int) -> dict[str, np.ndarray]:
+def _parameters(tensors: Tensors, module: Transformer) -> dict[str, np.ndarray]:
     # A network saved with a classifier has its family's name before each of these.
     tensors = {k.removeprefix("vit.").removeprefix("dinov2."): v for k, v in tensors.items()}
     layers = {"patches": "embeddings.patch_embeddings.projection", "norm": "layernorm"}
-    found = {"positions": _positions(tensors, side // module.patch)}
+    found = {"positions": _positions(tensors, module.side // module.patch)}
     for block in range(module.blocks):
         ours, theirs = f"block{block + 1}/", f"encoder.layer.{block}."
         for name, names in _LAYERS.items():
