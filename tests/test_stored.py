@@ -61,3 +61,18 @@ def test_a_version_1_run_is_calibrated_anew_and_started_from(tmp_path):
     config.train.start_from, config.train.epochs = str(run), 1
     dre_jax.fit(config, tmp_path / "next")
     assert len(np.load(tmp_path / "next/learnt.npz")["inherited"]) == 256
+
+
+def test_a_version_2_run_that_stopped_ends_as_it_would_have(tmp_path, capsys):
+    run = shutil.copytree(STORED / "half_run_v2", tmp_path / "run")
+    assert len(np.load(run / "learnt.npz")["own"]) == 128
+    dre_jax.fit(run / "config.json", run)
+    assert "Resuming after step 4 of 12" in capsys.readouterr().out
+    expected = np.load(STORED / "half_run_v2_outcome.npz")["logits"]
+    assert_allclose(np.load(run / "predictions.npz")["logits"], expected, atol=1e-3)
+
+
+def test_a_version_2_model_of_a_pretrained_network_gives_its_stored_predictions():
+    stored = np.load(STORED / "model_v2_outcome.npz")
+    found = dre_jax.load(STORED / "model_v2.safetensors").predict_proba(stored["images"])
+    assert_allclose(found, stored["probs"], atol=1e-4)

@@ -9,7 +9,7 @@ import numpy as np
 
 def pack(array: np.ndarray, may_halve: bool = False) -> dict[str, np.ndarray]:
     """Lossless parts: ``positions`` if some values are 0, then ``values`` or their ``signs``."""
-    values = np.asarray(array, np.float32).ravel()
+    values: np.ndarray = np.asarray(array, np.float32).ravel()
     parts = {}
     if not values.all():
         # The bits are independent, so Huffman codes alone beat looking for repeats.

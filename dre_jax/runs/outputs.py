@@ -39,11 +39,8 @@ def conclude(
     in_xla = dataclasses.replace(ensemble, engine="xla")
     inputs, is_folded = trainer.inputs, data.folds is not None
     test = score(in_xla, inputs.test, "Testing")
-    val = (
-        _out_of_fold(in_xla, inputs)
-        if is_folded
-        else inputs.val and score(in_xla, inputs.val, "Validating")
-    )
+    val = None if inputs.val is None else score(in_xla, inputs.val, "Validating")
+    val = _out_of_fold(in_xla, inputs) if is_folded else val
     predictions = Predictions(test, val, data.class_names, is_folded)
     ensemble, results = _assessed(plan, ensemble, predictions)
     results["training"] = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,8 @@ def encoded(data: TrainingData, network: Network, config: DataConfig) -> Trainin
         return data
     splits = {name: split for name in ("train", "val", "test") if (split := getattr(data, name))}
     if (cache := trunk_cache(network, config)) is None:
-        return replace(data, **{n: _for_this_run(split, network) for n, split in splits.items()})
+        changed: dict[str, Any] = {n: _for_this_run(split, network) for n, split in splits.items()}
+        return replace(data, **changed)
     starts = np.cumsum([0, *map(len, splits.values())])
 
     def compute(places: np.ndarray) -> Iterator[np.ndarray]:

@@ -276,3 +276,19 @@ for kind in (AxisType.Auto, AxisType.Explicit):
     chex.assert_trees_all_close(jax.device_get(found), expected, rtol=1e-4, atol=1e-5)
 """
     python(code, env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"})
+
+
+def test_without_a_density_members_start_whole_and_drop_what_hurts():
+    x = jax.random.normal(jax.random.key(0), (64, 4))
+    algorithm = masked_ensemble(
+        lambda params, x: (x @ params["w"][:, 0] - x[:, 0] + x[:, 2]) ** 2,
+        optax.adam(1e-3),
+        density=None,
+    )
+    weights = np.float32([[1], [3], [-1], [-2]])
+    state = algorithm.init(jax.random.key(1), {"w": weights})
+    assert np.all(algorithm.params(state)["w"] == weights[None])
+    state, _ = jax.lax.scan(
+        lambda state, _: algorithm.step(jax.random.key(2), state, x), state, length=200
+    )
+    assert algorithm.params(state)["w"][..., 0].tolist() == [[1, 0, -1, 0]] * 3

@@ -90,7 +90,7 @@ def load_network(
     def filled(network: Network) -> Variables:
         shapes = network.shapes.params
         head = {p: np.zeros(s.shape, s.dtype) for p, s in shapes.items() if p.startswith(HEAD)}
-        known = arrays | head
+        known: dict[str, Any] = arrays | head
         if unlike := [p for p in shapes if np.shape(known.get(p, ())) != shapes[p].shape]:
             raise UserError(
                 f"The weights of {files.name} do not fit its config.json: {abbreviated(unlike, 3)}."
