@@ -7,18 +7,17 @@ import optax
 
 from dre_jax.methods.interface import Clock
 
-_EPSILON = 1e-12  # Many scores on a pretrained network have gradients below Optax's 1e-8.
-
 
 def named_optimizer(
-    name: str, momentum: float, nesterov: bool, weight_decay: float
+    name: str, momentum: float, nesterov: bool, weight_decay: float, is_pretrained: bool
 ) -> optax.GradientTransformation:
     # The parts' names are in the checkpoint's keys.
     decay = ("decay", optax.add_decayed_weights(weight_decay))
     rate = ("rate", optax.GradientTransformationExtraArgs(optax.identity().init, _descend))  # type: ignore[arg-type]
     if name == "sgd":
         return optax.named_chain(decay, ("momentum", optax.trace(momentum, nesterov)), rate)
-    adam = optax.scale_by_adam(momentum, eps=_EPSILON, nesterov=nesterov)
+    # Many scores on a pretrained network have gradients below the usual epsilon.
+    adam = optax.scale_by_adam(momentum, eps=1e-12 if is_pretrained else 1e-8, nesterov=nesterov)
     return optax.named_chain(("adam", adam), decay, rate)
 
 

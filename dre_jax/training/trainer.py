@@ -77,7 +77,11 @@ class Trainer:
         own, train = self.own_optimizer, self.config.train
         if own is None:
             return named_optimizer(
-                train.optimizer, train.momentum, train.nesterov, train.weight_decay
+                train.optimizer,
+                train.momentum,
+                train.nesterov,
+                train.weight_decay,
+                self.network.pretrained is not None,
             )
         return own(train.epochs * self.timetable.steps_per_epoch) if callable(own) else own
 
