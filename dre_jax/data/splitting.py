@@ -59,7 +59,8 @@ def make_splits(
     else:
         test = subset(test, config.test_size, "test", seed)
 
-    is_folded = config.out_of_fold and members > 1 and val is learnt is config.val_size is None
+    leaves_val_open = val is None and config.val_size is None
+    is_folded = config.out_of_fold and members > 1 and leaves_val_open and learnt is None
     if config.val_size == 0 or is_folded:
         val = None
     elif val is not None:

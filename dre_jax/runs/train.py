@@ -77,7 +77,8 @@ def plan_run(
     teacher: RunFolder | None = None,
 ) -> Plan:
     stored = folder.read_stored_config() if folder else None
-    requested = requested_config(given, stored, data, not (own.module is own.optimizer is None))
+    has_own_code = own.module is not None or own.optimizer is not None
+    requested = requested_config(given, stored, data, has_own_code)
     if folder and stored:
         folder.check_same_training(requested.config)
     plan = make_plan(requested, data, own, begun=folder if stored else teacher)

@@ -56,10 +56,9 @@ def _features(network: Network, split: Split) -> np.ndarray:
     if len(split.image_shape) == 1:
         return split.images().astype(np.float32)
 
-    variables, blocks, done = jax.device_put(network.pretrained), [], 0
+    top, blocks, done = jax.device_put([network.pretrained]), [], 0
     with terminal.progress("Heads", len(split)) as advance:
         for block in split.blocks(network.batch_size):
-            features = network.compiled_features(variables, network.encode(block))
-            blocks.append(np.asarray(features)[: len(block)])
+            blocks.append(network.member_features(top, block)[0])
             advance(done := done + len(block))
     return np.concatenate(blocks)
