@@ -1,7 +1,6 @@
 """Compiler settings that depend on the device."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -37,9 +36,12 @@ def device_name() -> str:
     return jax.local_devices()[0].device_kind
 
 
+@functools.cache
 def cores() -> int:
-    """How many CPU cores this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many CPU cores this process may use, by its affinity and any container's quota."""
+    import joblib
+
+    return joblib.cpu_count()
 
 
 def is_out_of_memory(error: Exception) -> bool:
