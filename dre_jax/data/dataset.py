@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -88,9 +88,13 @@ class Split:
 
     def changed(self, change: Callable[[np.ndarray], np.ndarray], size: int) -> "Split":
         """With ``size`` images at a time changed, in a temporary file."""
+        return self.with_blocks(map(change, self.blocks(size)))
+
+    def with_blocks(self, blocks: Iterable[np.ndarray]) -> "Split":
+        """With these in place of its images, in a temporary file."""
         with errors_naming(tempfile.gettempdir()), tempfile.TemporaryFile() as file:
-            for block in self.blocks(size):
-                file.write((made := change(block)).tobytes())
+            for made in blocks:
+                file.write(made.tobytes())
             file.flush()
             return self.with_store(np.memmap(file, made.dtype, "r").reshape(-1, *made.shape[1:]))
 

@@ -1,13 +1,16 @@
 """A run's splits as its members read them: a shared trunk runs over each image once."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from jax import Array
 
 from dre_jax import terminal
 from dre_jax.config.schema import DataConfig
+from dre_jax.data import row_cache
 from dre_jax.data.dataset import Split, TrainingData
 from dre_jax.data.row_cache import RowCache
 from dre_jax.data.storage import data_dir, writable
@@ -26,7 +29,10 @@ def encoded(data: TrainingData, network: Network, config: DataConfig) -> Trainin
         return data
     splits = {name: split for name in ("train", "val", "test") if (split := getattr(data, name))}
     if (cache := trunk_cache(network, config)) is None:
-        changed: dict[str, Any] = {n: _for_this_run(split, network) for n, split in splits.items()}
+        changed: dict[str, Any] = {
+            name: split.with_blocks(trunk_outputs(network, [split], np.float32))
+            for name, split in splits.items()
+        }
         return replace(data, **changed)
     starts = np.cumsum([0, *map(len, splits.values())])
 
@@ -36,30 +42,29 @@ def encoded(data: TrainingData, network: Network, config: DataConfig) -> Trainin
             f"Running the trunk over {len(places):,} images"
             + (f"; {known:,} more need no new pass" if known else "")
         )
-        done = 0
-        with terminal.progress("Trunk", len(places)) as advance:
-            for split, start, end in zip(splits.values(), starts, starts[1:], strict=False):
-                missing = split.take(places[(start <= places) & (places < end)] - start)
-                for block in missing.blocks(network.batch_size):
-                    yield _outputs(network, block)
-                    advance(done := done + len(block))
+        missing = (
+            split.take(places[(start <= places) & (places < end)] - start)
+            for split, start, end in zip(splits.values(), starts, starts[1:], strict=False)
+        )
+        return trunk_outputs(network, list(missing), row_cache.DTYPE)
 
     store, rows = cache.rows(np.concatenate([each.digests() for each in splits.values()]), compute)
     parts = zip(splits.items(), np.split(rows, starts[1:-1]), strict=True)
     return replace(data, **{n: replace(split, store=store, rows=own) for (n, split), own in parts})
 
 
-def _for_this_run(split: Split, network: Network) -> Split:
+def trunk_outputs(network: Network, splits: Sequence[Split], dtype: Any) -> Iterator[np.ndarray]:
+    """In blocks. The device works on each while the host stores the one before."""
+
+    def begun(block: np.ndarray) -> Array:
+        outputs = network.encode(block).astype(dtype)
+        outputs.copy_to_host_async()
+        return outputs
+
+    blocks = (block for split in splits for block in split.blocks(network.batch_size))
+    queued = itertools.chain(((begun(block), len(block)) for block in blocks), [(None, 0)])
     done = 0
-    with terminal.progress("Trunk", len(split)) as advance:
-
-        def change(block: np.ndarray) -> np.ndarray:
-            nonlocal done
-            advance(done := done + len(block))
-            return _outputs(network, block)
-
-        return split.changed(change, network.batch_size)
-
-
-def _outputs(network: Network, block: np.ndarray) -> np.ndarray:
-    return np.asarray(network.encode(block))[: len(block)]
+    with terminal.progress("Trunk", sum(map(len, splits))) as advance:
+        for (outputs, count), _ in itertools.pairwise(queued):
+            yield np.asarray(outputs)[:count]
+            advance(done := done + count)
