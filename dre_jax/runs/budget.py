@@ -2,15 +2,18 @@
 
 import math
 import time
+import timeit
 from typing import Any
 
+import jax
 import numpy as np
 
 from dre_jax import hosts, terminal
 from dre_jax.core.algorithm import State
 from dre_jax.errors import UserError
+from dre_jax.inference.engines import make_engine
 from dre_jax.runs.plan import Plan
-from dre_jax.runs.scoring import CLUSTERED
+from dre_jax.runs.scoring import CLUSTERED, scoring_engine
 from dre_jax.training.trainer import Trainer
 
 _USABLE_SHARE = 0.9
@@ -24,7 +27,7 @@ def fitted_to_budget(plan: Plan, state: State, deadline: float) -> Plan:
     trial = trainer.trial(state, chunk)
     compiling = time.monotonic() - started
     member_step = trial.seconds() / (chunk * trainer.mesh.member_devices)
-    image = _prediction_seconds(trainer, state)
+    image = _prediction_seconds(trainer, state, scoring_engine(trainer))
     # The step is compiled again for the new schedule, and perhaps for a last partial batch.
     fixed = 2 * compiling + _REPORT_SECONDS
     data = trainer.data
@@ -32,8 +35,9 @@ def fitted_to_budget(plan: Plan, state: State, deadline: float) -> Plan:
     # Every example gets a prediction, and the detector learns from some once more.
     judged = len(data.test) + len(data.val or ()) + len(data.train) / judges
     fixed += image * (judged + min(len(data.train), CLUSTERED))
-    every = trainer.config.train.validate_every
-    validation = image * len(trainer.data.val or ()) / every if every else 0
+    every, validation = trainer.config.train.validate_every, 0.0
+    if every and data.val:
+        validation = _prediction_seconds(trainer, state, "xla") * len(data.val) / every
 
     def schedule() -> dict[str, Any]:
         seconds = _USABLE_SHARE * (deadline - time.monotonic() - fixed)
@@ -68,12 +72,11 @@ def _schedule(
     return fields | ({"train.epoch_steps": steps} if steps < whole else {})
 
 
-def _prediction_seconds(trainer: Trainer, state: State) -> float:
+def _prediction_seconds(trainer: Trainer, state: State, engine: str) -> float:
     """For one image and all members."""
-    network, member = trainer.network, trainer.variables(state)[:1]
-    split = trainer.inputs.train
+    network, split = trainer.network, trainer.inputs.train
+    outputs = make_engine(engine, network, jax.device_get(trainer.variables(state)[:1])).outputs
     images = split.images(np.arange(network.batch_size) % len(split))
-    network.member_logits(member, images)  # Compiles.
-    started = time.monotonic()
-    network.member_logits(member, images)
-    return (time.monotonic() - started) * trainer.config.method.members / len(images)
+    outputs(images)  # Compiles.
+    fastest = min(timeit.repeat(lambda: outputs(images), repeat=2, number=1))
+    return fastest * trainer.config.method.members / len(images)

@@ -21,11 +21,20 @@ from dre_jax.training.trainer import Trainer
 # The clusters learn from this many training examples, or so many a class if that is more.
 CLUSTERED, _CLUSTERED_A_CLASS = 2000, 20
 _DAMAGED = 2000
+# A shorter pass, in multiply-adds, is over before the sparse engine has made up for its start.
+_LONG_PASS = 1e12
+
+
+def scoring_engine(trainer: Trainer) -> str:
+    network, data = trainer.network, trainer.data
+    passes = trainer.config.method.members * network.views * (len(data.test) + len(data.val or ()))
+    return "auto" if passes * sum(network.multiply_adds.values()) > _LONG_PASS else "xla"
 
 
 def scored(ensemble: Ensemble, trainer: Trainer) -> tuple[Ensemble, Predictions]:
     """The ensemble with a new detector, and what it makes of the test and calibration examples."""
-    bare, data = dataclasses.replace(ensemble, engine="xla", detector=None), trainer.inputs
+    data = trainer.inputs
+    bare = dataclasses.replace(ensemble, engine=scoring_engine(trainer), detector=None)
     size = max(CLUSTERED, _CLUSTERED_A_CLASS * len(data.class_names))
     sample = stratified_order(data.train.labels, trainer.config.seed)
     if data.folds is not None:

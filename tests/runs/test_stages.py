@@ -14,7 +14,7 @@ import dre_jax
 from dre_jax import UserError
 from dre_jax.errors import Interrupted
 from dre_jax.main import main
-from dre_jax.runs import budget, outputs, resolve
+from dre_jax.runs import budget, outputs, resolve, scoring
 from dre_jax.runs import train as training
 from dre_jax.runs.folder import RunFolder
 from dre_jax.runs.own_code import OwnCode
@@ -183,6 +183,24 @@ def test_the_schedule_fills_the_time_at_a_second_a_member_and_step(settings, sec
         {"train.batch_size": 8, "data.val_size": 0} | settings, noise(80), module=Perceptron()
     )
     assert budget._schedule(own, seconds, member_step=1, validation=0) == expected
+
+
+def test_a_long_pass_is_scored_by_the_sparse_engine_with_the_same_logits(tmp_path, monkeypatch):
+    settings = {"train.epochs": 1, "data.val_size": 6, "method.density": 0.6}
+    given = {"data": noise(24), "module": Perceptron()}
+    engines, passed = [], scoring._outputs
+    monkeypatch.setattr(
+        scoring,
+        "_outputs",
+        lambda own, *rest: engines.append(own.engine_name) or passed(own, *rest),
+    )
+    for name, limit, engine in (("short", scoring._LONG_PASS, "xla"), ("long", 0, "sparse")):
+        engines.clear()
+        monkeypatch.setattr(scoring, "_LONG_PASS", limit)
+        dre_jax.fit(settings, tmp_path / name, **given)
+        assert set(engines) == {engine}
+    short, long = (np.load(tmp_path / name / "predictions.npz") for name in ("short", "long"))
+    np.testing.assert_allclose(long["logits"], short["logits"], atol=1e-4)
 
 
 def test_a_budget_is_planned_once(tmp_path, monkeypatch):
