@@ -85,3 +85,10 @@ def test_a_version_2_detector_and_calibrator_give_their_stored_answers():
     assert_allclose(found.unknown_score, stored["scores"], atol=1e-3)
     assert_allclose(found.probs, stored["probs"], atol=1e-4)
     assert dre_jax.calibration.load_calibrator(STORED / "calibrator_v2.json") == ensemble.calibrator
+
+
+def test_a_version_3_model_with_mirrored_views_gives_its_stored_predictions():
+    stored = np.load(STORED / "model_v3_outcome.npz")
+    ensemble = dre_jax.load(STORED / "model_v3.safetensors")
+    for images in (stored["images"], stored["images"][:, :, ::-1]):
+        assert_allclose(ensemble.member_logits(images), stored["logits"], atol=1e-5)

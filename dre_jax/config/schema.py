@@ -92,6 +92,7 @@ class ModelConfig:
     name: str | None = setting(None)
     width: int | None = setting(None, POSITIVE)
     stem: Literal["cifar", "strided", "imagenet"] | None = setting(None)
+    mirror: bool = setting(False)
     pretrained: str | None = setting(None)
     revision: str | None = setting(None)
     depth: int = setting(2, NOT_NEGATIVE)

@@ -25,6 +25,7 @@ class Preprocessing:
     resample: str = "bilinear"
     pixel_range: tuple[float, ...] | None = None
     stretch: bool = False
+    mirror: bool = False  # Whether a prediction is the mean of those for both mirror images.
 
     @property
     def form(self) -> Form:

@@ -49,8 +49,8 @@ def cost(ensemble: Ensemble) -> dict[str, Any]:
     return {
         "parameters": counts(dense, len(members) * dense - dropped, network.trunk_parameters),
         "multiply_adds": counts(
-            sum(network.multiply_adds.values()),
-            sum(kept_multiply_adds(network, member) for member in members),
+            network.views * sum(network.multiply_adds.values()),
+            network.views * sum(kept_multiply_adds(network, member) for member in members),
             network.trunk_multiply_adds,
         ),
         "file_bytes": len(serialise(ensemble)),

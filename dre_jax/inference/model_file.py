@@ -27,7 +27,8 @@ from dre_jax.models.network import LOGIT_SCALE, Network, Variables
 from dre_jax.models.pretrained.backbone import FAMILIES, Pretrained
 
 # Version 2 adds trunks, pretrained networks, other ways to read images, the detector and more.
-FORMAT_VERSION = 2
+# Version 3 adds mirrored views.
+FORMAT_VERSION = 3
 RUN_MODEL_NAME = "model.safetensors"
 _TRUNK, _COMMON, _DETECTOR = "trunk", "common", "detector"
 
@@ -119,7 +120,8 @@ def _model(
     shape, mean, std = (tuple(stored[key]) for key in ("image_shape", "mean", "std"))
     levels = stored.get("pixel_range") and tuple(stored["pixel_range"])
     reading = (stored.get("resample", "bilinear"), levels, stored.get("stretch", False))
-    preprocess = Preprocessing(shape, mean, std, stored["crop_size"], *reading)
+    mirror = stored.get("mirror", False)
+    preprocess = Preprocessing(shape, mean, std, stored["crop_size"], *reading, mirror)
     class_names, parts = tuple(header["class_names"]), _parts(tensors)
     members = [_variables(i, header["shapes"], parts) for i in range(header["members"])]
     trunk = _variables(_TRUNK, header.get("trunk_shapes") or {}, parts)

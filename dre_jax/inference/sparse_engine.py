@@ -30,7 +30,8 @@ class SparseEngine:
         self._local = threading.local()
 
     def __call__(self, images: np.ndarray) -> Outputs:
-        return self._outputs(np.array(self._network.encode(images))[: len(images)])
+        inputs = np.asarray(self._network.encode(images))[: len(images)]
+        return self._network.over_views(lambda view: self._outputs(view.copy()), inputs)
 
     def warm_up(self) -> None:
         """Compile the loops."""
@@ -62,6 +63,6 @@ class SparseEngine:
 
 def _plan(network: Network, member: Variables) -> Program:
     def joined(inputs: jax.Array) -> jax.Array:
-        return jax.lax.concatenate(network.outputs(jax.device_get(member), inputs), 1)
+        return jax.lax.concatenate(network.view_outputs(jax.device_get(member), inputs), 1)
 
     return make_program(fuse(trace(joined, network.input_shape, np.float32), all_linear=True))

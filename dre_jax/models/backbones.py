@@ -10,6 +10,7 @@ from dre_jax.models.layers import pytorch_default
 from dre_jax.models.resnet import ResNet
 from dre_jax.models.small import FastResNet, MnistNet, ResNet9, RetinopathyNet
 from dre_jax.models.vit import ViT
+from dre_jax.models.whitened import WhitenedNet
 from dre_jax.models.wide_resnet import WideResNet
 
 BACKBONES: Mapping[str, partial[Any]] = {
@@ -22,6 +23,7 @@ BACKBONES: Mapping[str, partial[Any]] = {
     "wide_resnet50_2": partial(ResNet, blocks=(3, 4, 6, 3), bottleneck=True, widening=2),
     "wide_resnet101_2": partial(ResNet, blocks=(3, 4, 23, 3), bottleneck=True, widening=2),
     "wrn28_10": partial(WideResNet),
+    "whitened_net": partial(WhitenedNet),
     "resnet9": partial(ResNet9),
     "fast_resnet": partial(FastResNet),
     "mnist_net": partial(MnistNet),
@@ -33,7 +35,7 @@ BACKBONES: Mapping[str, partial[Any]] = {
 
 def has_stem(name: str) -> bool:
     """Whether ``model.stem`` means anything to the backbone."""
-    return BACKBONES[name].func is ResNet
+    return BACKBONES[name].func in (ResNet, WhitenedNet)
 
 
 def learns_affine(name: str) -> bool:

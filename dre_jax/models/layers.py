@@ -1,6 +1,8 @@
 """The layers that the backbones share."""
 
 import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
 
 kaiming_normal = nn.initializers.variance_scaling(2.0, "fan_in", "normal")
 # With a sixth of that variance, weights before a BatchNorm start turning six times as fast.
@@ -24,13 +26,25 @@ def dense(features: int, bias: bool, *, name: str) -> nn.Dense:
     return nn.Dense(features, use_bias=bias, kernel_init=kaiming_normal, name=name)
 
 
-def batch_norm(train: bool, affine: bool, *, name: str) -> nn.BatchNorm:
+def batch_norm(train: bool, affine: bool, *, name: str, epsilon: float = 1e-5) -> nn.BatchNorm:
     """BatchNorm, with a scale and shift only if ``affine``."""
     return nn.BatchNorm(
         use_running_average=not train,
         momentum=0.9,
-        epsilon=1e-5,
+        epsilon=epsilon,
         use_scale=affine,
         use_bias=affine,
         name=name,
     )
+
+
+def halved(x: Array, train: bool) -> Array:
+    """The maximum of each 2 x 2 pixels."""
+    if not train:
+        return nn.max_pool(x, (2, 2), strides=(2, 2), padding="SAME")
+    # The gradient of max_pool is a slow scatter.
+    count, height, width, channels = x.shape
+    x = jnp.pad(x, ((0, 0), (0, height % 2), (0, width % 2), (0, 0)), constant_values=-jnp.inf)
+    x = x.reshape(count, x.shape[1] // 2, 2, -1, 2, channels)
+    rows = jnp.maximum(x[:, :, 0], x[:, :, 1])
+    return jnp.maximum(rows[:, :, :, 0], rows[:, :, :, 1])

@@ -27,6 +27,8 @@ from dre_jax.models.counts import kernel_shapes, multiply_adds
 LOGIT_SCALE = "dre_jax_logit_scale"
 _CPU_BATCH_PIXELS = 64 * 32 * 32
 _ACCELERATOR_BATCH_PIXELS = 1024 * 32 * 32
+# A trunk scales its images down at once, and a card gets through small batches before the host.
+_ACCELERATOR_TRUNK_PIXELS = 128 * 224 * 224
 
 
 class Variables(NamedTuple):
@@ -118,6 +120,19 @@ class Network:
         return logits.astype(jnp.float32) * scale
 
     def outputs(self, variables: Variables, inputs: Array) -> tuple[Array, Array]:
+        return self.over_views(functools.partial(self.view_outputs, variables), inputs)
+
+    def over_views(self, outputs: Callable[[Any], Any], inputs: Any) -> Any:
+        """The mean of ``outputs`` over the views of the inputs, in NumPy or JAX."""
+        if self.views == 1:
+            return outputs(inputs)
+        return jax.tree.map(lambda a, b: (a + b) / 2, outputs(inputs), outputs(inputs[:, :, ::-1]))
+
+    @property
+    def views(self) -> int:
+        return 2 if self.preprocess.mirror and self.trunk is None else 1
+
+    def view_outputs(self, variables: Variables, inputs: Array) -> tuple[Array, Array]:
         """Logits, and features: what the module's last `nn.Dense` reads, or else the logits."""
         read = []
 
@@ -166,7 +181,8 @@ class Network:
         """For prediction: a power of two that suits the device and the image size."""
         height, width, _ = self.preprocess.image_shape
         pixels = self.preprocess.crop_size**2 or height * width
-        budget = _CPU_BATCH_PIXELS if self.on_cpu else _ACCELERATOR_BATCH_PIXELS
+        budget = _ACCELERATOR_TRUNK_PIXELS if self.trunk else _ACCELERATOR_BATCH_PIXELS
+        budget = _CPU_BATCH_PIXELS if self.on_cpu else budget
         # Attention over large images is fastest while it stays in a core's cache.
         fewest = 8 if self.has_convolutions else 2 * (xla.cores() if self._splits_batches else 1)
         return 1 << (int(np.clip(budget // pixels, fewest, 1024)).bit_length() - 1)

@@ -6,16 +6,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from dre_jax.models.layers import batch_norm, conv, dense, kaiming_normal, pytorch_default
-
-
-def _halved(x: Array, train: bool) -> Array:
-    count, height, width, channels = x.shape
-    if train and height % 2 == width % 2 == 0:  # The gradient of max_pool is a slow scatter.
-        x = x.reshape(count, height // 2, 2, width // 2, 2, channels)
-        rows = jnp.maximum(x[:, :, 0], x[:, :, 1])
-        return jnp.maximum(rows[:, :, :, 0], rows[:, :, :, 1])
-    return nn.max_pool(x, (2, 2), strides=(2, 2), padding="SAME")
+from dre_jax.models.layers import batch_norm, conv, dense, halved, kaiming_normal, pytorch_default
 
 
 def _convolved(
@@ -41,7 +32,7 @@ class ResNet9(nn.Module):
         x = unit(images, self.width, "stem")
         for stage in (1, 2, 3):
             features = self.width * 2**stage
-            x = _halved(unit(x, features, f"stage{stage}"), train)
+            x = halved(unit(x, features, f"stage{stage}"), train)
             if stage != 2:
                 x = x + unit(unit(x, features, f"stage{stage}_a"), features, f"stage{stage}_b")
         x = nn.max_pool(x, x.shape[1:3]).reshape(len(x), -1)
@@ -65,7 +56,7 @@ class FastResNet(nn.Module):
 
         x = unit(unit(images, "stem", 1), "stage1", 2, 5, 2)
         x = x + unit(unit(x, "stage1_a", 2), "stage1_b", 2)
-        x = _halved(unit(x, "stage2", 4), train)
+        x = halved(unit(x, "stage2", 4), train)
         x = x + unit(unit(x, "stage2_a", 4), "stage2_b", 4)
         x = unit(x, "last", 2, is_padded=min(x.shape[1:3]) < 3)
         x = nn.max_pool(x, x.shape[1:3]).reshape(len(x), -1)
@@ -98,7 +89,7 @@ class MnistNet(nn.Module):
             )(x)
             x = activated(x, f"norm{number}")
         linear = partial(nn.Dense, use_bias=self.affine, kernel_init=self.kernel_init)
-        x = linear(4 * self.width, name="hidden")(_halved(x, train).reshape(len(x), -1))
+        x = linear(4 * self.width, name="hidden")(halved(x, train).reshape(len(x), -1))
         return linear(self.classes, name="classifier")(activated(x, "norm3"))
 
 

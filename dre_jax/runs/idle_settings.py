@@ -35,7 +35,7 @@ def _causes(plan: Plan) -> Iterator[tuple[str, str, tuple[str, ...]]]:
         reads += ("robust",)
     yield f"on the method {method.name}", "method", tuple(f for f in vars(method) if f not in reads)
     if plan.backbone is None:
-        yield "on your own module", "model", tuple(vars(model))
+        yield "on your own module", "model", tuple(f for f in vars(model) if f != "mirror")
     elif model.pretrained:
         yield "on a pretrained network", "model", ("width", "stem")
         yield "on a pretrained network", "method", _FROM_SCRATCH
@@ -56,6 +56,7 @@ def _causes(plan: Plan) -> Iterator[tuple[str, str, tuple[str, ...]]]:
     if plan.trainer.network.trunk:
         changes = ("pad", "flip", "cutout", "color_jitter", "tone_jitter")
         yield "with a shared trunk, which sees each image once", "augment", changes
+        yield "with a shared trunk, which sees each image once", "model", ("mirror",)
     for size in ("pad", "cutout"):
         if not getattr(config.augment, size):
             yield f"without augment.{size}", "augment", (f"{size}_fill",)

@@ -116,7 +116,9 @@ def _networks(
 ) -> tuple[Backbone | Pretrained | None, Network]:
     model, classes = config.model, len(data.class_names)
     form, crop = Request(config.data).form(data.train.image_shape), config.augment.resized_crop
-    preprocess = Preprocessing(form.shape, config.data.mean, config.data.std, crop, *form[1:])
+    preprocess = Preprocessing(
+        form.shape, config.data.mean, config.data.std, crop, *form[1:], model.mirror
+    )
     if model.pretrained:
         if own.module is not None:
             raise UserError("module and model.pretrained each choose the network. Drop one.")

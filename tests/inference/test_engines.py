@@ -27,8 +27,8 @@ from dre_jax.models.vit import ViT
 from tests.helpers import Perceptron, picture, refusal
 
 
-def random_ensemble(module, shape=(9, 12, 3), members=2, density=0.25, crop_size=0):
-    network = Network(module, Preprocessing(shape, (0.4,) * 3, (0.3,) * 3, crop_size), 3)
+def random_ensemble(module, shape=(9, 12, 3), members=2, density=0.25, **preprocessing):
+    network = Network(module, Preprocessing(shape, (0.4,) * 3, (0.3,) * 3, **preprocessing), 3)
     random = np.random.default_rng(0)
 
     def draw(path, leaf):
@@ -91,10 +91,19 @@ def test_a_trained_model_is_the_same_in_every_engine(finished_run, tmp_path):
         (Backbone("resnet9", 3, False, 4), {"shape": (21, 32, 3), "members": 1}),
         (Backbone("fast_resnet", 3, True, 8), {"shape": (21, 32, 3), "members": 1, "density": 0.6}),
         (Backbone("mnist_net", 3, False, 4), {"members": 1}),
+        (Backbone("whitened_net", 3, True, 8), {"shape": (21, 32, 3), "mirror": True}),
+        (Backbone("whitened_net", 3, True, 8, "strided"), {"shape": (28, 28, 3), "members": 1}),
     ],
 )
 def test_backbones(backbone, options):
     assert_all_agree(random_ensemble(backbone.build(), **options))
+
+
+def test_mirrored_views_average_the_logits_of_an_image_and_its_mirror_image():
+    images = picture(0, (5, 9, 12, 3))
+    plain, mirrored = (random_ensemble(Perceptron(), mirror=each) for each in (False, True))
+    expected = (plain.member_logits(images) + plain.member_logits(images[:, :, ::-1])) / 2
+    assert_allclose(mirrored.member_logits(images), expected, atol=1e-5)
 
 
 def test_the_retinopathy_network_is_exported():

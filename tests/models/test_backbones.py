@@ -3,16 +3,19 @@ import math
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.fft import dctn
 
 from dre_jax import UserError
 from dre_jax.data.preprocess import Preprocessing
 from dre_jax.kernels import pointwise
 from dre_jax.models.backbones import Backbone
 from dre_jax.models.counts import kernel_shapes
-from dre_jax.models.layers import conv
+from dre_jax.models.layers import conv, halved
 from dre_jax.models.network import Network
+from dre_jax.models.whitened import cosine_filters
 from tests.helpers import Perceptron
 
 
@@ -69,6 +72,19 @@ def test_the_pointwise_product_is_a_convolution(stride):
     with nn.intercept_methods(pointwise.intercept):
         assert_allclose(layer.apply(params, images), plain, atol=1e-5)
         assert "conv" not in str(jax.make_jaxpr(layer.apply)(params, images))
+
+
+def test_the_whitening_filters_are_the_cosine_transform_from_its_smoothest_wave_on():
+    patch = np.random.default_rng(0).normal(size=(4, 4, 3))
+    found, expected = np.tensordot(patch, cosine_filters(4, 3, 48), 3), dctn(patch, norm="ortho")
+    assert_allclose(np.sort(found), np.sort(expected, axis=None), atol=1e-5)
+    assert_allclose(found[:3], [expected[0, 0, 0], expected[0, 1, 0], expected[1, 0, 0]], atol=1e-5)
+
+
+@pytest.mark.parametrize("sides", [(4, 6), (7, 3), (1, 1)])
+def test_pooling_is_the_same_in_training_and_prediction(sides):
+    x = jax.random.normal(jax.random.key(0), (2, *sides, 3))
+    assert_allclose(halved(x, train=True), halved(x, train=False))
 
 
 class WithoutTrain(nn.Module):

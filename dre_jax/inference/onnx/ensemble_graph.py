@@ -63,7 +63,9 @@ def to_onnx(ensemble: Ensemble) -> bytes:
         output("unknown", write("Greater", score, np.float32(detector.threshold)), TensorProto.BOOL)
         output("unknown_score", score, TensorProto.FLOAT)
     images = helper.make_tensor_value_info(INPUT, TensorProto.UINT8, ["batch", *shape])
-    graph = helper.make_graph(write.nodes, "dre_jax", [images], outputs, write.constants)
+    graph = helper.make_graph(
+        write.nodes, "dre_jax", [images], outputs, [*write.constants.values()]
+    )
     model = helper.make_model(
         graph,
         ir_version=_IR_VERSION,

@@ -1,5 +1,6 @@
 """ONNX nodes for the nodes of a fused graph."""
 
+import hashlib
 import math
 import string
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +20,7 @@ class Writer:
 
     def __init__(self) -> None:
         self.nodes: list[Any] = []
-        self.constants: list[Any] = []
+        self.constants: dict[str, Any] = {}  # By content, so that each is stored once.
 
     def __call__(self, op: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> str:
         """Add a node, and return its first output."""
@@ -30,8 +31,10 @@ class Writer:
 
     def _constant(self, value: Any) -> str:
         array = np.array(value, np.int64) if isinstance(value, list | tuple) else np.asarray(value)
-        self.constants.append(numpy_helper.from_array(array, f"constant_{len(self.constants)}"))
-        return self.constants[-1].name
+        content = ascii((array.dtype, array.shape)).encode() + array.tobytes()
+        name = f"constant_{hashlib.sha256(content).hexdigest()[:16]}"
+        self.constants[name] = numpy_helper.from_array(array, name)
+        return name
 
 
 def translate(write: Writer, nodes: Sequence[Node], source: str) -> str:
@@ -142,6 +145,12 @@ def _slice(write: Writer, node: Node, x: str) -> str:
     return write("Slice", x, node.params["start_indices"], ends, list(range(len(ends))), strides)
 
 
+def _reversed(write: Writer, node: Node, x: str) -> str:
+    for axis in node.params["dimensions"]:
+        x = write("Gather", x, list(range(node.shape[axis]))[::-1], axis=axis)
+    return x
+
+
 def _pad(write: Writer, node: Node, x: str, value: Any) -> str:
     if any(between for _, _, between in node.params["padding_config"]):
         raise Unsupported("padding between elements")
@@ -171,6 +180,7 @@ _RULES: Mapping[str, Callable[..., str]] = {
     "broadcast_in_dim": _broadcast,
     "slice": _slice,
     "pad": _pad,
+    "rev": _reversed,
     "transpose": lambda write, node, x: write("Transpose", x, perm=node.params["permutation"]),
     "concatenate": lambda write, node, *xs: write("Concat", *xs, axis=node.params["dimension"]),
     "convert_element_type": lambda write, node, x: write(
