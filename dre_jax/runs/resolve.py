@@ -29,6 +29,7 @@ _STEPS = 3000
 _EPOCHS = (10, 100)
 _MANY_EXAMPLES = 100_000
 _MANY_CLASSES = 20
+_WHITENED_SIDES = range(24, 48)  # Where whitened_net has been compared with resnet8.
 _ADAMW_RATE = 3e-3
 # A run that has begun reads its data as it did then. The mean says in how many channels.
 _HOW_IT_WAS_READ = ("data.keep_copies_together", "data.layout", "data.pixel_range", "data.mean")
@@ -67,6 +68,8 @@ def requested_config(
     base["data.keep_copies_together"] = True
     if stored:
         base |= {name: values_of(stored.config)[name] for name in _HOW_IT_WAS_READ}
+        if not stored.chosen:  # Version 1 does not say that it chose its network.
+            base["model.name"] = stored.config.model.name
     config = read_config(base | {name: given[name] for name in set_fields})
     _check_names(config)
     left_open = {name for name, value in values_of(config).items() if value is None}
@@ -82,12 +85,9 @@ def resolved_config(config: Config, data: TrainingData) -> Resolved:
     side, examples = config.augment.resized_crop or min(height, width), len(data.train)
     batch_size = config.train.batch_size or _batch_size(examples)
     epochs = round(_STEPS / math.ceil(examples / batch_size))
-    model = config.model.name or ("resnet8" if examples < _MANY_EXAMPLES else "resnet18")
-    is_crowded = model == "resnet8" and len(data.class_names) > _MANY_CLASSES
-    choices = {
+    backbone = _backbone_fields(config, data, side)
+    choices = backbone | {
         "augment.pad": 0 if config.augment.resized_crop else side // 16,
-        "model.name": model,
-        "model.width": 64 if is_crowded else None,
         "method.members": member_count(config),
         "train.batch_size": batch_size,
         "train.epochs": min(max(epochs, _EPOCHS[0]), _EPOCHS[1]),
@@ -97,12 +97,25 @@ def resolved_config(config: Config, data: TrainingData) -> Resolved:
     if config.model.pretrained:
         choices |= photos.schedule_fields(config, data.member_examples) | {"model.width": None}
     values = values_of(config)
+    wants_stem = not config.model.pretrained and has_stem(backbone["model.name"])
     choices = {name: value for name, value in choices.items() if values[name] is None}
-    wants_stem = not config.model.pretrained and has_stem(model)
-    choices["model.stem"] = (config.model.stem or _stem(model, side)) if wants_stem else None
+    choices |= {} if wants_stem else {"model.stem": None}
     resolved = Resolved.of(updated(config, choices | _normalisation(config, data)))
     _check_combinations(resolved, data)
     return resolved
+
+
+def _backbone_fields(config: Config, data: TrainingData, side: int) -> dict[str, Any]:
+    model, is_small = config.model, len(data.train) < _MANY_EXAMPLES
+    is_crowded = len(data.class_names) > _MANY_CLASSES
+    # A config that gives a width or a stem has a ResNet in mind.
+    is_open = not (model.name or model.width or model.stem)
+    if is_open and is_small and config.method.learned_affine and side in _WHITENED_SIDES:
+        name, width, stem = "whitened_net", 64 if is_crowded else 32, "strided"
+        return {"model.name": name, "model.width": width, "model.stem": stem}
+    name = model.name or ("resnet8" if is_small else "resnet18")
+    wider = 64 if is_crowded and name == "resnet8" else None
+    return {"model.name": name, "model.width": wider, "model.stem": _stem(name, side)}
 
 
 def _gets_photo_recipe(given: Mapping[str, Any], stored: StoredConfig | None, data: Any) -> bool:

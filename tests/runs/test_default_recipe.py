@@ -8,6 +8,8 @@ from sklearn.calibration import calibration_curve
 import dre_jax
 from dre_jax.config.fields import differences
 from dre_jax.config.loading import given_fields, read_config
+from dre_jax.runs.folder import StoredConfig
+from dre_jax.runs.plan import make_plan
 from dre_jax.runs.resolve import requested_config
 from tests.helpers import Perceptron, noise
 
@@ -32,6 +34,35 @@ def test_given_fields_lie_over_the_recipe():
 def test_a_config_that_chooses_a_method_or_lams_gets_none_of_it(source):
     changed = differences(requested_config(given_fields(source)).config, read_config(source))
     assert list(changed) == ["data.keep_copies_together"]
+
+
+def backbone(given, data, stored=None):
+    config = make_plan(requested_config(given, stored, data), data).config
+    return (config.model.name, config.model.width, config.model.stem), config
+
+
+@pytest.mark.parametrize(
+    ("given", "side", "classes", "expected"),
+    [
+        ({}, 28, 3, ("whitened_net", 32, "strided")),
+        ({}, 32, 21, ("whitened_net", 64, "strided")),
+        ({}, 16, 3, ("resnet8", None, "cifar")),
+        ({}, 48, 21, ("resnet8", 64, "imagenet")),
+        ({"model.width": 8}, 32, 3, ("resnet8", 8, "strided")),
+        ({"method.name": "dre"}, 32, 3, ("resnet8", None, "strided")),
+        ({"model.name": "whitened_net"}, 32, 3, ("whitened_net", None, "cifar")),
+        ({"model.name": "resnet9", "model.stem": "cifar"}, 32, 3, ("resnet9", None, None)),
+    ],
+)
+def test_the_chosen_backbone(given, side, classes, expected):
+    assert backbone(given, noise(63, classes, side))[0] == expected
+
+
+@pytest.mark.parametrize("chosen", [[], ["model.name", "model.width", "model.stem"]])
+def test_a_run_begun_on_resnet8_stays_on_it(chosen):
+    data = noise(63, side=32)
+    begun, config = backbone({"model.name": "resnet8"}, data)
+    assert backbone({}, data, StoredConfig(config, chosen))[0] == begun
 
 
 def test_the_switch_says_what_it_did(capsys):
