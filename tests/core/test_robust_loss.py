@@ -164,3 +164,21 @@ def test_likely_slips_keep_their_result_and_warn():
         assert_allclose(dro_loss(LOSSES[:, None], 1.0), LOSSES)
     with pytest.warns(DreWarning, match="where holds floats"):
         assert dro_loss(LOSSES, np.inf, where=jnp.array([0.0, 0.1, 0.9])) == 1.5
+
+
+@pytest.mark.parametrize(
+    ("lam", "stop_gradient", "temperature"),
+    [(1, True, 2), (2, True, 1.5), (10, True, 1.1), (500, True, 1.002), (50, False, 1 + 2 / 50)],
+)
+def test_at_its_optimum_the_loss_is_a_temperature(lam, stop_gradient, temperature):
+    # Twenty inputs with free logits. Each occurs with every label, as often as that is true.
+    truth = np.random.default_rng(0).normal(size=(20, 4))
+    shares = softmax(truth, axis=-1).ravel()
+
+    def loss(logits):
+        losses = -jax.nn.log_softmax(logits).ravel()
+        return dro_loss(losses, lam, weights=shares, stop_gradient=stop_gradient)
+
+    found = jax.lax.fori_loop(0, 3000, lambda _, z: z - 10 * jax.grad(loss)(z), jnp.zeros((20, 4)))
+    expected = softmax(truth / temperature, axis=-1)
+    assert_allclose(softmax(found, axis=-1), expected, atol=1e-5 if stop_gradient else 1e-3)
