@@ -42,7 +42,7 @@ AUGMENTED = {
     "augment.cutout_fill": "own_mean",
     "augment.pad_fill": "edge",
 }
-GPU_PRESETS = ("cifar10", "cifar10_auto", "cifar100", "tiny_imagenet")
+GPU_PRESETS = ("cifar10", "cifar10_fast", "cifar10_auto", "cifar100", "tiny_imagenet")
 
 
 class Case(NamedTuple):
@@ -62,6 +62,7 @@ class Case(NamedTuple):
 
 def quick_cases():
     yield from (Case("cifar10", {}, chunk=chunk) for chunk in (1, 3))
+    yield from (Case("cifar10_fast", {}, "cifar10_fast", program=p) for p in ("steps", "rest"))
     yield from (
         Case("resnet8 in bfloat16", SMALL, program=each) for each in ("steps", "last", "rest")
     )

@@ -56,7 +56,7 @@ def announce(plan: Plan) -> None:
     if xla.on_cpu() and seconds > _LONG_SECONDS:
         terminal.say(
             f"Warning: on this CPU the run will take roughly {terminal.duration(seconds)}. Use a "
-            "GPU, or the quick preset: --config cifar10_small."
+            "GPU, or the quick preset: --config cifar10_fast."
         )
     if xla.on_cpu() and seconds > _WORTH_AN_INSTALL_SECONDS and not has_numba():
         terminal.say("Note: Numba (pip install numba) makes training on a CPU faster.")

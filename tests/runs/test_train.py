@@ -172,7 +172,7 @@ def test_advice_before_a_long_run(capsys, monkeypatch):
     monkeypatch.setattr(narration, "has_numba", lambda: False)
     narration.announce(plan("cifar10", data))
     shown = capsys.readouterr().out
-    assert "the quick preset: --config cifar10_small" in shown
+    assert "the quick preset: --config cifar10_fast" in shown
     assert "pip install numba" in shown
     narration.announce(plan("digits"))
     assert "Warning" not in capsys.readouterr().out
