@@ -3,14 +3,17 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dre_jax.calibration.calibrator import Calibrator, as_member_logits, fit_calibrator
 from dre_jax.errors import UserError, unknown_name
+from dre_jax.files import PathLike, read_json, write_json
 from dre_jax.metrics.inputs import AnyArray, checked_labels
 
+FORMAT_VERSION = 1
 KINDS = ("threshold", "adaptive", "by_class")
 
 
@@ -37,6 +40,10 @@ class ConformalSets:
             raise UserError(f"Sets {kind} are newer than this model. Calibrate it again.")
         random = np.random.default_rng([seed, 1])
         return _scores(self.calibrator.predict_proba(logits), kind, random) <= self.limits[kind]
+
+    def save(self, path: PathLike) -> None:
+        """Write a JSON file for `load_conformal`."""
+        write_json(Path(path), {"format_version": FORMAT_VERSION, **self.to_dict()})
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"calibrator": self.calibrator.to_dict()}
@@ -73,15 +80,25 @@ def fit_conformal(
     if len(held):
         probs = calibrator.predict_proba(logits[:, held])
         true_scores = {k: _scores(probs, k, random)[np.arange(len(held)), labels] for k in KINDS}
-    limits: dict[str, Any] = {kind: _limit(true_scores[kind], coverage) for kind in KINDS}
+    limits: dict[str, Any] = {kind: conformal_limit(true_scores[kind], coverage) for kind in KINDS}
     limits["by_class"] = [
-        _limit(true_scores["by_class"][labels == label], coverage)
+        conformal_limit(true_scores["by_class"][labels == label], coverage)
         for label in range(calibrator.classes)
     ]
     return ConformalSets(calibrator, coverage, limits)
 
 
-def _limit(scores: np.ndarray, coverage: float) -> float:
+def load_conformal(path: PathLike) -> ConformalSets:
+    """Read what `ConformalSets.save` wrote."""
+    stored = read_json(Path(path), FORMAT_VERSION)
+    try:
+        return ConformalSets.from_dict(stored)
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise UserError(f"{path} is not a file of conformal sets: {error!r}.") from None
+
+
+def conformal_limit(scores: np.ndarray, coverage: float) -> float:
+    """The least limit that a new score stays within with probability ``coverage``."""
     rank = math.ceil(round((len(scores) + 1) * coverage, 9))
     return float(np.sort(scores)[rank - 1]) if rank <= len(scores) else math.inf
 
