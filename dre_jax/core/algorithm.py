@@ -57,7 +57,10 @@ class Context(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """What tells one method from another: pure functions of one member."""
+    """What tells one method from another: pure functions of one member. docs/core.md writes one.
+
+    Arrays come and go as flat dictionaries by path, such as ``"params/Dense_0/kernel"``.
+    """
 
     # (key, structure, the given arrays) -> frozen
     init_frozen: Callable[[Array, Structure, Arrays], Arrays]
@@ -79,6 +82,16 @@ class Algorithm(NamedTuple):
     # state -> like params, with a leading member axis
     params: Callable[[State], Any]
 
+    def masks(self, state: State) -> Any:
+        """Like ``params(state)``, with booleans for the masked leaves and None for the others.
+
+        A masked leaf is a frozen one for which members train scores. Its mask is true where a
+        member keeps the entry, even if that entry is 0.
+        """
+        ones = {p: jnp.ones_like(a) for p, a in state.frozen.items() if p in state.members.trained}
+        kept = named_arrays(self.params(state._replace(frozen=state.frozen | ones)))
+        return state.structure.part({path: kept[path] != 0 for path in ones})
+
 
 def ensemble_algorithm(
     losses: Callable[..., Any],
@@ -90,7 +103,10 @@ def ensemble_algorithm(
     member_batches: bool = False,
     member_chunk: int | None = None,
 ) -> Algorithm:
-    """Train the members ``ids`` by any rule. `masked_ensemble` describes the other arguments."""
+    """Train one member for each of the integers ``ids`` by any `Rule`.
+
+    `masked_ensemble` describes the other arguments and the result.
+    """
     optimizer = optax.with_extra_args_support(optimizer)
 
     def init(key: Array, params: Any, model_state: Any = None) -> State:

@@ -30,6 +30,8 @@ from dre_jax.core.robust_loss import dro_loss
 from dre_jax.core.search import Search, joint_search
 from dre_jax.errors import unknown_name
 
+_PAPER_LAMS = (math.inf, 10.0, 500.0)
+
 Objective = Callable[[Losses, Member, Context], tuple[Array, Arrays]]
 
 
@@ -41,7 +43,8 @@ def masked_ensemble(
     losses: Callable[..., Any],
     optimizer: optax.GradientTransformation,
     *,
-    lams: Sequence[float | optax.Schedule] = (math.inf, 10.0, 500.0),
+    members: int | None = None,
+    lams: Sequence[float | optax.Schedule] | None = None,
     density: float | None = 0.3,
     masked: Filter = has_two_axes,
     trained: Filter = False,
@@ -67,7 +70,9 @@ def masked_ensemble(
             It may also return `Losses`, to add example weights or other outputs.
         optimizer: Any Optax transformation. It sees a tree like ``params``, with the scores in
             place of masked leaves and None in place of frozen ones.
+        members: Train this many members with the mean loss.
         lams: One λ a member: a number, or a function of the step. ``inf`` is the plain mean.
+            Without this and ``members``, there are three, with ``(inf, 10, 500)``.
         density: The share of the masked leaves' entries that is kept, summed over members.
             None, for pretrained ``params``, starts with all, and keeps each while its score is
             above 0 (Mallya et al. 2018). Adam at about 1e-3 suits that.
@@ -92,7 +97,7 @@ def masked_ensemble(
         ``init(key, params, model_state=None)``, which gives the state;
         ``step(key, state, batch)``, which gives the next state and an `Info`, and passes further
         keywords to the optimiser; and ``params(state)``, which gives a tree like ``params``,
-        masked, with a leading member axis.
+        masked, with a leading member axis. Its method ``masks(state)`` gives the masks alone.
 
     >>> x = jax.random.normal(jax.random.key(0), (64, 4))
     >>> def losses(params, x):
@@ -104,6 +109,7 @@ def masked_ensemble(
     >>> algorithm.params(state)["w"][..., 0].tolist()
     [[0.0, 0.0, 1.0, 0.0], [0.0, 0.0, 1.0, 0.0]]
     """
+    lams = _member_lams(members, lams)
     _check(lams, density, allocation, weights, member_chunk)
 
     def lams_at(context: Context) -> Array:
@@ -211,6 +217,18 @@ def _masks(scores: Arrays, density: float | None, allocation: str, search: Searc
     return {path: keep_cut(scores[path], cut) for path, cut in zip(counts, cuts, strict=True)}
 
 
+def _member_lams(members: int | None, lams: Sequence[Any] | None) -> Sequence[Any]:
+    if members is not None and not (isinstance(members, numbers.Integral) and members >= 1):
+        raise ValueError(f"members must be a whole number, 1 or more; got {members!r}")
+    if lams is None:
+        return _PAPER_LAMS if members is None else (math.inf,) * members
+    if callable(lams) or isinstance(lams, numbers.Real) or not len(lams):
+        raise ValueError(f"lams must list one lam for each member, such as (inf, 10.0); got {lams}")
+    if members not in (None, len(lams)):
+        raise ValueError(f"members is {members}, but lams has {len(lams)} values. Drop one.")
+    return lams
+
+
 def _check(
     lams: Sequence[Any],
     density: float | None,
@@ -218,8 +236,6 @@ def _check(
     weights: str | None,
     chunk: int | None,
 ) -> None:
-    if callable(lams) or isinstance(lams, numbers.Real) or not len(lams):
-        raise ValueError(f"lams must list one lam for each member, such as (inf, 10.0); got {lams}")
     if any(isinstance(lam, numbers.Real) and not float(lam) >= 0 for lam in lams):
         raise ValueError(f"Each lam must be 0 or more (inf gives the mean); got {lams}")
     if density is not None and not 0 < density <= len(lams):

@@ -302,3 +302,22 @@ def test_64_bits_give_the_same_masks():
     expected = members()
     with jax.enable_x64(True):
         jax.tree.map(assert_array_equal, members(), expected)
+
+
+def test_members_alone_get_the_mean_loss():
+    _, info = run(masked_ensemble(squares, optax.sgd(0.1), members=5), steps=1)
+    assert info.loss.shape == (1, 5)
+    assert_allclose(info.loss, info.losses.mean(axis=-1), rtol=1e-5)
+    for options in ({"members": 0}, {"members": 2.5}, {"members": 3, "lams": (1.0, 2.0)}):
+        with pytest.raises(ValueError, match=r"^members"):
+            masked_ensemble(squares, optax.sgd(0.1), **options)
+
+
+def test_masks_are_the_largest_scores_even_over_weights_of_zero():
+    algorithm = masked_ensemble(squares, optax.sgd(0.1), members=2, density=1.0, trained=True)
+    init, _, _ = algorithm
+    state = init(KEY, PARAMS | {"out": np.zeros((50, 1), "f")})
+    masks, scores = jax.jit(algorithm.masks)(state), abs(state.members.trained["out"])
+    assert masks["hidden"]["b"] is None
+    expected = np.asarray(scores) > np.median(scores, axis=1, keepdims=True)
+    assert_array_equal(masks["out"], expected, strict=True)
