@@ -13,9 +13,10 @@ from dre_jax.errors import DreWarning, TrainingError, UserError
 if TYPE_CHECKING:
     from dre_jax import calibration, metrics, pooling
     from dre_jax.config.loading import get_config
-    from dre_jax.core.algorithm import Losses
+    from dre_jax.core.algorithm import Losses, Rule, ensemble_algorithm
     from dre_jax.core.masking import masked_ensemble
     from dre_jax.inference.ensemble import Ensemble
+    from dre_jax.inference.members_file import load_members, save_members
     from dre_jax.inference.onnx.export import export_onnx
     from dre_jax.models.adapters import SharedTrunk, as_module
     from dre_jax.report import plots
@@ -32,6 +33,7 @@ __all__ = [
     "DreWarning",
     "Ensemble",
     "Losses",
+    "Rule",
     "SharedTrunk",
     "TrainingError",
     "UserError",
@@ -42,6 +44,7 @@ __all__ = [
     "dro_cross_entropy",
     "dro_loss",
     "dro_weights",
+    "ensemble_algorithm",
     "evaluate",
     "explain",
     "export_onnx",
@@ -49,10 +52,12 @@ __all__ = [
     "fit",
     "get_config",
     "load",
+    "load_members",
     "masked_ensemble",
     "metrics",
     "plots",
     "pooling",
+    "save_members",
     "topk_mask",
 ]
 
@@ -68,6 +73,10 @@ _LAZY_NAMES = {
     "as_module": "models.adapters",
     "finish": "runs.finish",
     "Losses": "core.algorithm",
+    "Rule": "core.algorithm",
+    "ensemble_algorithm": "core.algorithm",
+    "load_members": "inference.members_file",
+    "save_members": "inference.members_file",
     "masked_ensemble": "core.masking",
     "audit": "runs.audit",
     "explain": "runs.explain",

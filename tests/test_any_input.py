@@ -26,7 +26,7 @@ from dre_jax.data.named.download import extract
 from dre_jax.data.reading import read_dataset
 from dre_jax.data.request import Request
 from dre_jax.evaluation.predictions import read_predictions
-from dre_jax.inference import model_file
+from dre_jax.inference import model_file, tensor_file
 from tests.helpers import STORED, picture
 
 many = settings(max_examples=150)
@@ -179,11 +179,11 @@ def altered(draw, value):
 @many
 @given(st.data(), st.booleans())
 def test_model_files(data, has_checksum):
-    header, tensors = model_file._read(MODEL)
+    header, tensors = model_file.FORMAT.read(MODEL)
     with refusable() as folder:
         if has_checksum:
             text = json.dumps(data.draw(altered(header)))
-            notes = {"dre_jax": text, "sha256": model_file._checksum(text, tensors)}
+            notes = {"dre_jax": text, "sha256": tensor_file.checksum(text, tensors)}
             safetensors.numpy.save_file(tensors, folder / "a", notes | {"format_version": "1"})
         else:
             (folder / "a").write_bytes(data.draw(damaged(MODEL.read_bytes())))

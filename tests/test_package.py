@@ -53,3 +53,13 @@ def test_the_docs_list_the_public_interface():
         assert set(package.__all__) <= words
     config = (DOCS / "config.md").read_text(encoding="utf-8")
     assert [name for name in FIELDS if f"`{name}`" not in config] == []
+
+
+def test_the_page_on_the_core_runs_from_top_to_bottom(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page, names = (DOCS / "core.md").read_text(encoding="utf-8"), {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert (names["probs"].argmax(axis=-1) == names["y_test"]).mean() > 0.9
+    assert names["in_set"][range(len(names["y_test"])), names["y_test"]].mean() > 0.85
+    assert 0.83 < names["covered"] < 0.97
+    assert names["deep_info"].loss.max() < 0.5

@@ -92,3 +92,15 @@ def test_a_version_3_model_with_mirrored_views_gives_its_stored_predictions():
     ensemble = dre_jax.load(STORED / "model_v3.safetensors")
     for images in (stored["images"], stored["images"][:, :, ::-1]):
         assert_allclose(ensemble.member_logits(images), stored["logits"], atol=1e-5)
+
+
+def test_version_1_members_sets_and_intervals():
+    members = dre_jax.load_members(STORED / "members_v1.safetensors", {"w": np.zeros((2, 2))})
+    assert members.params["w"].tolist() == [[[0, 2], [3, 0]], [[1, 0], [0, 4]]]
+    sets = dre_jax.calibration.load_conformal(STORED / "conformal_v1.json")
+    assert sets.predict_sets([[9, 0, 0], [9, 9, 0]]).tolist() == [
+        [True, False, False],
+        [True, True, False],
+    ]
+    intervals = dre_jax.calibration.load_intervals(STORED / "intervals_v1.json")
+    assert_allclose(intervals.predict_intervals([[9], [11]]), [[7], [13]])

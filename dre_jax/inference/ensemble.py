@@ -20,7 +20,7 @@ from dre_jax.errors import UserError, abbreviated, unknown_name
 from dre_jax.files import PathLike, check_output, texts
 from dre_jax.inference.engines import Engine, make_engine
 from dre_jax.inference.importing import imported_model
-from dre_jax.inference.model_file import RUN_MODEL_NAME, Model, is_model_file, save_model
+from dre_jax.inference.model_file import FORMAT, RUN_MODEL_NAME, Model, save_model
 from dre_jax.inference.prediction import Columns, Prediction, least_confidence, watched
 from dre_jax.metrics.diversity import example_disagreement
 from dre_jax.metrics.inputs import checked_labels
@@ -155,7 +155,7 @@ class Ensemble(Model):
         path = Path(path).expanduser()
         if path.name == RUN_MODEL_NAME and path.with_name("config.json").exists():
             raise UserError(f"{path} belongs to a run, whose results describe it. Name another.")
-        check_output(path, is_replaceable=path.is_file() and is_model_file(path))
+        check_output(path, is_replaceable=path.is_file() and FORMAT.describes(path))
         save_model(self, path)
 
     def features(self, images: Any) -> np.ndarray:

@@ -2,24 +2,21 @@
 
 import collections
 import dataclasses
-import hashlib
-import json
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from dre_jax.calibration import Calibrator, ConformalSets
 from dre_jax.calibration.abstention import Abstention
 from dre_jax.calibration.unknown import Detector
 from dre_jax.data.preprocess import Preprocessing
 from dre_jax.errors import UserError, abbreviated
-from dre_jax.files import atomic_write, check_version, to_json
+from dre_jax.files import atomic_write
 from dre_jax.inference.packing import common_array, kept_places, pack, unpack
+from dre_jax.inference.tensor_file import DamagedFile, TensorFormat
 from dre_jax.models.adapters import OwnModule
 from dre_jax.models.backbones import BACKBONES, Backbone
 from dre_jax.models.behaviour import OTHER_OUTPUTS, behaves_alike, module_outputs
@@ -28,13 +25,9 @@ from dre_jax.models.pretrained.backbone import FAMILIES, Pretrained
 
 # Version 2 adds trunks, pretrained networks, other ways to read images, the detector and more.
 # Version 3 adds mirrored views.
-FORMAT_VERSION = 3
+FORMAT = TensorFormat("model file", "dre_jax", version=3)
 RUN_MODEL_NAME = "model.safetensors"
 _TRUNK, _COMMON, _DETECTOR = "trunk", "common", "detector"
-
-
-class DamagedModel(UserError):
-    pass
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -76,34 +69,27 @@ def serialise(model: Model) -> bytes:
     }
     if detector := model.detector:
         tensors |= {f"{_DETECTOR}/{name}": array for name, array in detector.arrays.items()}
-    header = to_json(
-        {
-            "backbone": None if is_pretrained else backbone,
-            "pretrained": backbone if is_pretrained else None,
-            "module": type(model.network.module).__name__,
-            "module_outputs": None if model.backbone else module_outputs(model.network),
-            "members": len(model.members),
-            "shapes": _shapes(model.members[0]),
-            "trunk_shapes": trunk and _shapes(trunk.variables),
-            "preprocessing": dataclasses.asdict(model.network.preprocess),
-            "class_names": model.class_names,
-            "calibrator": model.calibrator.to_dict(),
-            "conformal": model.conformal and model.conformal.to_dict(),
-            "abstention": model.abstention and model.abstention._asdict(),
-            "abstention_if_known": (known := model.abstention_if_known) and known._asdict(),
-            "detector": detector and detector.settings,
-        }
-    )
-    metadata = {
-        "format_version": str(FORMAT_VERSION),
-        "dre_jax": header,
-        "sha256": _checksum(header, tensors),
+    header = {
+        "backbone": None if is_pretrained else backbone,
+        "pretrained": backbone if is_pretrained else None,
+        "module": type(model.network.module).__name__,
+        "module_outputs": None if model.backbone else module_outputs(model.network),
+        "members": len(model.members),
+        "shapes": _shapes(model.members[0]),
+        "trunk_shapes": trunk and _shapes(trunk.variables),
+        "preprocessing": dataclasses.asdict(model.network.preprocess),
+        "class_names": model.class_names,
+        "calibrator": model.calibrator.to_dict(),
+        "conformal": model.conformal and model.conformal.to_dict(),
+        "abstention": model.abstention and model.abstention._asdict(),
+        "abstention_if_known": (known := model.abstention_if_known) and known._asdict(),
+        "detector": detector and detector.settings,
     }
-    return safetensors.numpy.save(tensors, metadata)
+    return FORMAT.serialise(header, tensors)
 
 
 def read_model(path: Path, module: OwnModule | None = None) -> Model:
-    header, tensors = _read(path)
+    header, tensors = FORMAT.read(path)
     try:
         return _model(path, header, tensors, module)
     except UserError:
@@ -155,21 +141,13 @@ def _model(
 
 
 def read_image_shape(path: Path) -> tuple[int, ...]:
-    return tuple(_read(path)[0]["preprocessing"]["image_shape"])
+    return tuple(FORMAT.read(path)[0]["preprocessing"]["image_shape"])
 
 
 def is_whole(path: Path) -> bool:
     try:
-        return bool(_read(path))
-    except DamagedModel:
-        return False
-
-
-def is_model_file(path: Path) -> bool:
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            return "dre_jax" in (file.metadata() or {})
-    except (safetensors.SafetensorError, OSError):
+        return bool(FORMAT.read(path))
+    except DamagedFile:
         return False
 
 
@@ -207,24 +185,6 @@ def _common(members: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
     return {name: array for name, array in found.items() if array is not None}
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            if "dre_jax" not in metadata:
-                raise UserError(f"{path} is a safetensors file, but not a dre_jax model.")
-            version = metadata.get("format_version", "")
-            check_version(path, int(version) if version.isdecimal() else None, FORMAT_VERSION)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, OSError) as error:
-        raise DamagedModel(
-            f"{path} is truncated, or not a model file ({error}). Copy it again."
-        ) from None
-    if metadata.get("sha256") != _checksum(metadata["dre_jax"], tensors):
-        raise DamagedModel(f"{path} fails its checksum: it was altered or damaged. Copy it again.")
-    return json.loads(metadata["dre_jax"]), tensors
-
-
 def _parts(tensors: Mapping[str, np.ndarray]) -> dict[str, dict[str, np.ndarray]]:
     parts: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
     for key, array in tensors.items():
@@ -256,11 +216,3 @@ def _named(member: Variables) -> dict[str, Any]:
         for collection, arrays in member._asdict().items()
         for path in arrays
     }
-
-
-def _checksum(header: str, tensors: Mapping[str, np.ndarray]) -> str:
-    digest = hashlib.sha256(header.encode())
-    for name, array in sorted(tensors.items()):
-        digest.update(f"{name} {array.dtype} {array.size}".encode())
-        digest.update(array.tobytes())
-    return digest.hexdigest()
