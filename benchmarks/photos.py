@@ -24,7 +24,7 @@ from dre_jax import metrics
 from dre_jax.calibration import fit_temperature
 from dre_jax.data.files.folders import image_files
 from dre_jax.data.files.images import Form, read_image
-from dre_jax.evaluation.figures import figures
+from dre_jax.evaluation.assessment import figures
 
 BINS = 10
 TIMED_PHOTOS = 48

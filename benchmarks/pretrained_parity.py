@@ -32,7 +32,7 @@ def makers_features(name, pixels):
 
 def difference(name, side):
     published = backbone.describe(hub.locate(name), depth=2)
-    _, mean, std, resample = backbone.makers_pixels(published)
+    _, mean, std, resample = backbone.published_preprocessing(published)
     preprocess = Preprocessing((side, side, 3), mean, std)
     images = conform_batch(
         np.stack(load_sample_images().images), preprocess.form._replace(resample=resample)

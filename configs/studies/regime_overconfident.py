@@ -1,4 +1,4 @@
-"""The default recipe and its rivals where members are over-confident: few images, learnt by heart.
+"""The default recipe and its rivals where members are over-confident: few images, memorised.
 
 dre-jax compare --config regime_overconfident [--small]
 """

@@ -12,7 +12,7 @@ _CLEAN_WEIGHT = 3.0  # Of all the clean examples, against all the damaged ones.
 _PENALTY = 1.0  # On the standardised slopes, against the summed loss.
 
 
-class Seen(NamedTuple):
+class LogitsAndSignals(NamedTuple):
     logits: np.ndarray  # (members, examples, classes)
     signals: np.ndarray  # (examples, signals), the members' mean.
     labels: np.ndarray
@@ -26,7 +26,7 @@ class Softening(NamedTuple):
         return np.logaddexp(0, BEND * (signals @ self.slopes + self.offset)) / BEND
 
 
-def fit_softening(clean: Seen, damaged: Seen) -> Softening:
+def fit_softening(clean: LogitsAndSignals, damaged: LogitsAndSignals) -> Softening:
     """By the likelihood of both, beside one temperature for all that the calibrator fits again."""
     centre, spread = clean.signals.mean(axis=0), np.maximum(clean.signals.std(axis=0), 1e-3)
     signals = (np.vstack([clean.signals, damaged.signals]) - centre) / spread

@@ -22,7 +22,7 @@ SIGNALS = len(_SIGNAL_WEIGHTS)
 _TINY = 1e-12
 
 
-class Judged(NamedTuple):
+class LogitsAndScores(NamedTuple):
     logits: np.ndarray  # (members, examples, classes)
     scores: np.ndarray  # (examples,); NaN without a detector.
 
@@ -99,14 +99,14 @@ class Detector:
     def scores(self, signals: np.ndarray) -> np.ndarray:
         return (signals - np.array(self.centre)) @ np.array(self.weights)
 
-    def judge(self, logits: np.ndarray, features: np.ndarray) -> Judged:
+    def judge(self, logits: np.ndarray, features: np.ndarray) -> LogitsAndScores:
         return self.judge_signals(logits, mean_signals(self.clusters, logits, features))
 
-    def judge_signals(self, logits: np.ndarray, signals: np.ndarray) -> Judged:
+    def judge_signals(self, logits: np.ndarray, signals: np.ndarray) -> LogitsAndScores:
         if self.softening:
             factors = np.exp(-self.softening.log_temperatures(signals))
             logits = logits * factors[:, None].astype(logits.dtype)
-        return Judged(logits, self.scores(signals))
+        return LogitsAndScores(logits, self.scores(signals))
 
     @property
     def arrays(self) -> dict[str, np.ndarray]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from dre_jax.core.draws import folded
+from dre_jax.core.draws import fold_in
 from dre_jax.core.leaves import Arrays, Structure, named_arrays, take
 
 
@@ -124,7 +124,7 @@ def ensemble_algorithm(
 
     def step(key: Array, state: State, batch: Any, **extra: Any) -> tuple[State, Info]:
         def step_member(member: Member, own_batch: Any = batch) -> tuple[Member, Info]:
-            context = Context(state.step, folded(key, member.id, state.step), own_batch, extra)
+            context = Context(state.step, fold_in(key, member.id, state.step), own_batch, extra)
             return _step_member(evaluate, optimizer, rule, state, member, context)
 
         if member_batches:

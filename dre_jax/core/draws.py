@@ -23,7 +23,7 @@ class Stream(enum.IntEnum):
     MASK = 3
 
 
-def folded(key: Array, *indices: ArrayLike) -> Array:
+def fold_in(key: Array, *indices: ArrayLike) -> Array:
     for index in indices:
         key = jax.random.fold_in(key, index)
     return key
@@ -46,7 +46,7 @@ def initial_scores(key: Array, shapes: Shapes, scale: float, output_axis: int = 
 def positive_scores(key: Array, shapes: Shapes, scale: float) -> Arrays:
     """Scores from U(0.1, 1.1) times ``scale``, so that members drop weights at different times."""
     return {
-        path: scale * jax.random.uniform(folded(key, index), shapes[path], jnp.float32, 0.1, 1.1)
+        path: scale * jax.random.uniform(fold_in(key, index), shapes[path], jnp.float32, 0.1, 1.1)
         for index, path in enumerate(sorted(shapes))
     }
 

@@ -19,7 +19,7 @@ from dre_jax.core.allocation import ALLOCATIONS, kept_counts
 from dre_jax.core.draws import (
     DISTRIBUTIONS,
     Stream,
-    folded,
+    fold_in,
     frozen_weights,
     initial_scores,
     positive_scores,
@@ -185,14 +185,14 @@ def masking_rule(
         frozen = {path: array for path, array in arrays.items() if path not in own}
         if distribution is None:
             return frozen
-        drawn = frozen_weights(folded(key, Stream.FROZEN), shapes, distribution, output_axis)
+        drawn = frozen_weights(fold_in(key, Stream.FROZEN), shapes, distribution, output_axis)
         return frozen | {path: drawn[path].astype(frozen[path].dtype) for path in drawn}
 
     def init_member(
         key: Array, structure: Structure, arrays: Arrays, member_id: Array
     ) -> tuple[Arrays, Arrays]:
         shapes, own = split(structure, arrays)
-        key = folded(key, Stream.MEMBER, 0 if same_scores else member_id)
+        key = fold_in(key, Stream.MEMBER, 0 if same_scores else member_id)
         start = named_arrays(fresh_params(key)) if fresh_params and own else arrays
         if density is None:
             scores = positive_scores(key, shapes, score_scale)

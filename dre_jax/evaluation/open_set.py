@@ -3,8 +3,8 @@
 import numpy as np
 
 from dre_jax import metrics
-from dre_jax.calibration.unknown import Judged
-from dre_jax.evaluation.figures import Figures
+from dre_jax.calibration.unknown import LogitsAndScores
+from dre_jax.evaluation.assessment import Metrics
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.pooling import softmax
 
@@ -12,7 +12,9 @@ _CURVE_POINTS = 101
 _HISTOGRAM_BINS = 25
 
 
-def open_set_figures(ensemble: Ensemble, on_known: Judged, on_unknown: Judged) -> Figures:
+def open_set_metrics(
+    ensemble: Ensemble, on_known: LogitsAndScores, on_unknown: LogitsAndScores
+) -> Metrics:
     """Unknown is the positive class."""
     known, unknown, detector = on_known.logits, on_unknown.logits, ensemble.detector
     probs = [ensemble.calibrator.predict_proba(logits) for logits in (known, unknown)]
@@ -54,7 +56,7 @@ def open_set_figures(ensemble: Ensemble, on_known: Judged, on_unknown: Judged) -
     }
 
 
-def _histogram(known: np.ndarray, unknown: np.ndarray) -> Figures:
+def _histogram(known: np.ndarray, unknown: np.ndarray) -> Metrics:
     edges = np.histogram_bin_edges(np.concatenate([known, unknown]), _HISTOGRAM_BINS)
     return {
         "edges": edges,

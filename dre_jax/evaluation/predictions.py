@@ -21,7 +21,7 @@ from dre_jax.metrics.inputs import (
 FORMAT_VERSION = 1
 
 
-class Scored(NamedTuple):
+class LabelledLogits(NamedTuple):
     logits: np.ndarray  # (members, examples, classes)
     labels: np.ndarray
 
@@ -33,8 +33,8 @@ class UnknownScores(NamedTuple):
 
 
 class Predictions(NamedTuple):
-    test: Scored
-    val: Scored | None
+    test: LabelledLogits
+    val: LabelledLogits | None
     class_names: tuple[str, ...]
     # Whether val holds training examples, each with the logits of the member that left it out.
     out_of_fold: bool = False
@@ -84,7 +84,7 @@ def _predictions(arrays: Mapping[str, np.ndarray]) -> Predictions:
 
 
 def _unknown_scores(
-    arrays: Mapping[str, np.ndarray], test: Scored, val: Scored | None
+    arrays: Mapping[str, np.ndarray], test: LabelledLogits, val: LabelledLogits | None
 ) -> UnknownScores | None:
     if "unknown_threshold" not in arrays:
         return None
@@ -105,7 +105,7 @@ def _score_name(arrays: Mapping[str, np.ndarray], prefix: str) -> str:
     return names[0]
 
 
-def _scored(arrays: Mapping[str, np.ndarray], prefix: str) -> Scored:
+def _scored(arrays: Mapping[str, np.ndarray], prefix: str) -> LabelledLogits:
     name = _score_name(arrays, prefix)
     scores, labels = arrays[name], arrays[prefix + "labels"]
     if scores.ndim == 1 and scores.shape == labels.shape:
@@ -118,4 +118,4 @@ def _scored(arrays: Mapping[str, np.ndarray], prefix: str) -> Scored:
     if "format_version" not in arrays:  # A run's logits are what its module gave.
         refuse_probs(scores, name)
     labels = checked_labels(labels, scores, prefix + "labels", name)
-    return Scored(scores if ndim == 3 else scores[None], labels)
+    return LabelledLogits(scores if ndim == 3 else scores[None], labels)

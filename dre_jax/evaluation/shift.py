@@ -6,26 +6,26 @@ import numpy as np
 
 from dre_jax import metrics, terminal
 from dre_jax.data.shifts import FITTED_KINDS, Shift
-from dre_jax.evaluation.figures import Figures, headline_figures
-from dre_jax.evaluation.predictions import Scored
+from dre_jax.evaluation.assessment import Metrics, headline_metrics
+from dre_jax.evaluation.predictions import LabelledLogits
 from dre_jax.inference.ensemble import Ensemble
 
 
-def shift_figures(ensemble: Ensemble, shift: Shift, clean: Scored, bins: int) -> Figures:
-    def measure(scored: Scored) -> Figures:
+def shift_metrics(ensemble: Ensemble, shift: Shift, clean: LabelledLogits, bins: int) -> Metrics:
+    def measure(scored: LabelledLogits) -> Metrics:
         log_probs = ensemble.calibrator.log_probs(scored.logits)
         probs = np.exp(log_probs)
-        return headline_figures(log_probs, scored.labels, bins) | {
+        return headline_metrics(log_probs, scored.labels, bins) | {
             "ece_if_calibrated": metrics.ece_if_calibrated(probs, bins=bins),
             "confidence_gap": metrics.confidence_gap(probs, scored.labels),
         }
 
-    kinds: dict[str, dict[int, Figures]] = collections.defaultdict(dict)
+    kinds: dict[str, dict[int, Metrics]] = collections.defaultdict(dict)
     with terminal.progress("Shifted sets", len(shift.sets)) as advance:
         for done, each in enumerate(shift.sets, start=1):
             split = each.load()
             kinds[each.kind][each.severity] = measure(
-                Scored(ensemble.judge_split(split).logits, split.labels)
+                LabelledLogits(ensemble.judge_split(split).logits, split.labels)
             )
             advance(done)
     counted = [each for each in shift.sets if each.in_mean] or shift.sets
@@ -53,5 +53,5 @@ def shift_figures(ensemble: Ensemble, shift: Shift, clean: Scored, bins: int) ->
     }
 
 
-def _mean(entries: list[Figures]) -> Figures:
+def _mean(entries: list[Metrics]) -> Metrics:
     return {key: np.mean([entry[key] for entry in entries]) for key in entries[0]}

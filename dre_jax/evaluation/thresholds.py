@@ -23,7 +23,7 @@ def fit_abstentions(
     return Abstention.pair(probs, labels, is_known, predictions.out_of_fold)
 
 
-def threshold_figures(
+def threshold_metrics(
     curve: Abstention | None, calibrator: Calibrator, predictions: Predictions
 ) -> list[dict[str, Any]]:
     if curve is None:

@@ -11,7 +11,7 @@ import numpy as np
 from dre_jax.arrays import to_numpy
 from dre_jax.calibration import Calibrator, fit_calibrator, fit_conformal, load_calibrator
 from dre_jax.calibration.abstention import Abstention
-from dre_jax.calibration.unknown import Judged, fit_from_held_out
+from dre_jax.calibration.unknown import LogitsAndScores, fit_from_held_out
 from dre_jax.data.dataset import Split
 from dre_jax.data.files.images import conform_batch
 from dre_jax.data.files.inputs import NamedBatch, named_batches
@@ -241,13 +241,13 @@ class Ensemble(Model):
 
     def judge_split(
         self, split: Split, advance: Callable[[float], None] = lambda done: None
-    ) -> Judged:
+    ) -> LogitsAndScores:
         blocks, done = [], 0
         for outputs in self.split_outputs(split):
             blocks.append(self._judged(outputs))
             advance(done := done + outputs.logits.shape[1])
         logits, scores = zip(*blocks, strict=True)
-        return Judged(np.concatenate(logits, axis=1), np.concatenate(scores))
+        return LogitsAndScores(np.concatenate(logits, axis=1), np.concatenate(scores))
 
     def __repr__(self) -> str:
         name = self.backbone.name if self.backbone else type(self.network.module).__name__
@@ -261,14 +261,14 @@ class Ensemble(Model):
             raise UserError("There are no images.")
         return Outputs(*(np.concatenate(part, axis=1) for part in zip(*blocks, strict=True)))
 
-    def _judged(self, outputs: Outputs) -> Judged:
+    def _judged(self, outputs: Outputs) -> LogitsAndScores:
         if self.detector:
             return self.detector.judge(*outputs)
-        return Judged(outputs.logits, np.full(outputs.logits.shape[1], np.nan))
+        return LogitsAndScores(outputs.logits, np.full(outputs.logits.shape[1], np.nan))
 
     def _named_judged(
         self, images: Any, skip_unreadable: bool = False
-    ) -> Iterator[tuple[list[str], Judged]]:
+    ) -> Iterator[tuple[list[str], LogitsAndScores]]:
         batches = self._batches(images, skip_unreadable)
         return ((names, self._judged(self._engine.outputs(batch))) for names, batch in batches)
 
@@ -280,7 +280,12 @@ class Ensemble(Model):
         return self.calibrator.predict_proba(logits).astype(np.float32)
 
     def _prediction(
-        self, names: list[str], judged: Judged, least: float | None, is_risk: bool, set_kind: str
+        self,
+        names: list[str],
+        judged: LogitsAndScores,
+        least: float | None,
+        is_risk: bool,
+        set_kind: str,
     ) -> Prediction:
         (logits, scores), probs = judged, self.calibrator.predict_proba(judged.logits)
         confidence = probs.max(axis=-1)

@@ -8,7 +8,7 @@ from jax.flatten_util import ravel_pytree
 
 from dre_jax.core.algorithm import Member, Rule
 from dre_jax.core.allocation import Shapes
-from dre_jax.core.draws import Stream, folded, initial_scores
+from dre_jax.core.draws import Stream, fold_in, initial_scores
 from dre_jax.core.leaves import Arrays, Structure
 from dre_jax.core.masks import keep_largest
 from dre_jax.methods.extras import group, named
@@ -21,7 +21,7 @@ def dense(setup: Setup) -> Method:
     """With several members it is a deep ensemble."""
 
     def init_member(key: Array, _: Structure, __: Arrays, member: Array) -> tuple[Arrays, Arrays]:
-        return setup.network.init(folded(key, Stream.MEMBER, member)).params, {}
+        return setup.network.init(fold_in(key, Stream.MEMBER, member)).params, {}
 
     rule = Rule(
         init_frozen=lambda key, structure, arrays: {},
@@ -38,7 +38,7 @@ def masked(setup: Setup, counts: dict[str, int] | None = None) -> Rule:
     def first_masks(key: Array, member_id: Array, trained: Arrays) -> Arrays:
         masks = {path: jnp.ones(shape, bool) for path, shape in setup.shapes.items()}
         if counts:
-            masks |= _random_masks(folded(key, Stream.MASK, member_id), setup.shapes, counts)
+            masks |= _random_masks(fold_in(key, Stream.MASK, member_id), setup.shapes, counts)
         return named(MASK, masks)
 
     rule = with_extras(dense(setup).rule, first_masks)

@@ -9,7 +9,7 @@ import numpy as np
 
 from dre_jax import terminal, xla
 from dre_jax.calibration import Calibrator
-from dre_jax.calibration.unknown import Judged
+from dre_jax.calibration.unknown import LogitsAndScores
 from dre_jax.config.fields import updated
 from dre_jax.config.loading import ConfigLike, given_fields
 from dre_jax.config.schema import Config
@@ -112,7 +112,7 @@ def _doubts(config: Config, examples: Examples) -> tuple[int, list[Finding]]:
     return len(rows), list(model_findings(rows, logits[0], whole.labels[rows], scores))
 
 
-def _judged(plan: Plan, folds: np.ndarray) -> Judged:
+def _judged(plan: Plan, folds: np.ndarray) -> LogitsAndScores:
     trainer, network, data = plan.trainer, plan.trainer.network, plan.trainer.data
     if network.pretrained is not None:
         features = pretrained_features(network, trainer.inputs.train)
@@ -124,7 +124,7 @@ def _judged(plan: Plan, folds: np.ndarray) -> Judged:
         Ensemble(network, plan.backbone, members, data.class_names, unfitted), trainer
     )
     assert found.val and found.unknown and found.unknown.val is not None  # noqa: PT018
-    return Judged(found.val.logits, found.unknown.val)
+    return LogitsAndScores(found.val.logits, found.unknown.val)
 
 
 def _one_split(splits: Mapping[str, Split]) -> Split:

@@ -5,7 +5,7 @@ from pathlib import Path
 from dre_jax import terminal
 from dre_jax.calibration.calibrator import Recipe
 from dre_jax.errors import UserError, counted
-from dre_jax.evaluation.figures import assess, wrong_label_mode
+from dre_jax.evaluation.assessment import assess, wrong_label_mode
 from dre_jax.evaluation.predictions import read_predictions
 from dre_jax.files import make_writable, to_plain, write_json, write_text
 from dre_jax.report.console import show_results

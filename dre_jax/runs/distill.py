@@ -17,7 +17,7 @@ from dre_jax.runs.folder import OtherData, RunFolder
 from dre_jax.runs.own_code import OwnCode
 from dre_jax.runs.plan import Teacher
 from dre_jax.runs.scoring import score
-from dre_jax.runs.train import carry_out, plan_run
+from dre_jax.runs.train import plan_run, run_stages
 
 # The student keeps as many weights as all its teachers together.
 _STUDENT = {
@@ -78,4 +78,4 @@ def distill(
         trainer=dataclasses.replace(plan.trainer, soft_targets=targets),
         teacher=Teacher(hashlib.sha256(folder.model.read_bytes()).hexdigest(), figures),
     )
-    return carry_out(plan, student, started, data)
+    return run_stages(plan, student, started, data)

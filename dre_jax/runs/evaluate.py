@@ -12,7 +12,7 @@ import numpy as np
 
 from dre_jax import metrics, terminal, xla
 from dre_jax.arrays import to_numpy
-from dre_jax.calibration.unknown import Judged
+from dre_jax.calibration.unknown import LogitsAndScores
 from dre_jax.config.fields import checked, updated
 from dre_jax.config.schema import Config
 from dre_jax.data.dataset import Dataset, Split
@@ -23,10 +23,10 @@ from dre_jax.data.reading import read_dataset
 from dre_jax.data.shifts import SYNTHETIC, Shift, stored_shift, synthetic_shift
 from dre_jax.data.splitting import subset
 from dre_jax.errors import UserError, abbreviated, unknown_name
-from dre_jax.evaluation.figures import Figures, figures, split_figures
-from dre_jax.evaluation.open_set import open_set_figures
-from dre_jax.evaluation.predictions import Scored, read_predictions
-from dre_jax.evaluation.shift import shift_figures
+from dre_jax.evaluation.assessment import Metrics, figures, split_metrics
+from dre_jax.evaluation.open_set import open_set_metrics
+from dre_jax.evaluation.predictions import LabelledLogits, read_predictions
+from dre_jax.evaluation.shift import shift_metrics
 from dre_jax.files import PathLike, to_plain, write_json
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.models.adapters import OwnModule
@@ -43,7 +43,7 @@ from dre_jax.runs.report_file import write_report
 from dre_jax.runs.scoring import judge
 
 # Each gives a group of results.json, an entry's name in it, and the entry.
-Job = Callable[[], tuple[str, str, Figures]]
+Job = Callable[[], tuple[str, str, Metrics]]
 
 
 class Options(NamedTuple):
@@ -110,7 +110,7 @@ def record(evaluation: "Evaluation") -> dict[str, Any]:
     return added
 
 
-def requested_by(config: Config, results: Figures) -> Options:
+def requested_by(config: Config, results: Metrics) -> Options:
     """The evaluations that a config asks for after training, and that ``results`` lacks."""
     if not (config.eval.shift or config.eval.open_set):
         raise UserError("eval.after_training needs eval.shift or eval.open_set to name a set.")
@@ -156,34 +156,34 @@ class Evaluation:
             jobs.append(functools.partial(self._on_open_set, source, self.unknown(source)))
         return list(jobs)
 
-    def _on_data(self) -> tuple[str, str, Figures]:
+    def _on_data(self) -> tuple[str, str, Metrics]:
         bins, (logits, labels) = self.config.eval.bins, self._known
         log_probs = self.ensemble.calibrator.log_probs(logits)
         pooled = figures(log_probs, labels, bins, intervals=True)
-        entry = split_figures(self._known, pooled, self.ensemble.conformal, bins)
+        entry = split_metrics(self._known, pooled, self.ensemble.conformal, bins)
         entry["reliability"] = metrics.reliability(np.exp(log_probs), labels, bins=bins)._asdict()
         name = "test" if self.options.data is None else name_of(resolve(self.options.data))
         entry |= {"bins": bins, "left_out": 0 if self.options.data is None else self._tested[1]}
         return "evaluations", self._entry_name(name, on_data=False), self._marked(entry)
 
-    def _on_shift(self, source: str, shift: Shift) -> tuple[str, str, Figures]:
-        entry = shift_figures(self.ensemble, shift, self._known, self.config.eval.bins)
+    def _on_shift(self, source: str, shift: Shift) -> tuple[str, str, Metrics]:
+        entry = shift_metrics(self.ensemble, shift, self._known, self.config.eval.bins)
         return "shift", self._entry_name(source), self._marked(entry)
 
-    def _on_open_set(self, source: Any, unknown: Split) -> tuple[str, str, Figures]:
+    def _on_open_set(self, source: Any, unknown: Split) -> tuple[str, str, Metrics]:
         judged = judge(self.ensemble, unknown, "Unknown classes")
         chosen = self.options.open_set_classes
         name = name_of(source) + (f" ({', '.join(chosen)})" if chosen else "")
-        entry = open_set_figures(self.ensemble, self._judged_known[0], judged)
+        entry = open_set_metrics(self.ensemble, self._judged_known[0], judged)
         return "open_set", self._entry_name(name), self._marked(entry, unknown)
 
     @property
-    def _known(self) -> Scored:
+    def _known(self) -> LabelledLogits:
         judged, labels = self._judged_known
-        return Scored(judged.logits, labels)
+        return LabelledLogits(judged.logits, labels)
 
     @functools.cached_property
-    def _judged_known(self) -> tuple[Judged, np.ndarray]:
+    def _judged_known(self) -> tuple[LogitsAndScores, np.ndarray]:
         if self.options.data is not None:
             return judge(self.ensemble, self.test_split, "Testing"), self.test_split.labels
         stored = read_predictions(self.folder.predictions)
@@ -191,7 +191,7 @@ class Evaluation:
         scores = stored.unknown.test if stored.unknown else np.full(len(labels), np.nan)
         # The subset depends on the labels alone, so these are the rows of `test_split`.
         rows = self._at_most(Split.of(labels, labels)).rows
-        return Judged(logits[:, rows], scores[rows]), labels[rows]
+        return LogitsAndScores(logits[:, rows], scores[rows]), labels[rows]
 
     @property
     def test_split(self) -> Split:
@@ -259,7 +259,7 @@ class Evaluation:
             name += f", {self.config.eval.bins} bins"
         return name
 
-    def _marked(self, entry: Figures, *others: Split) -> Figures:
+    def _marked(self, entry: Metrics, *others: Split) -> Metrics:
         """With a digest of the images that were given for it."""
         given = [*([] if self.options.data is None else [self.test_split]), *others]
         return entry | {"fingerprint": fingerprint(given)} if given else entry
@@ -274,7 +274,7 @@ def fingerprint(splits: Sequence[Split]) -> str:
     return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
-def _with_entry(entries: Figures, name: str, entry: Figures) -> Figures:
+def _with_entry(entries: Metrics, name: str, entry: Metrics) -> Metrics:
     """The newest has the name. An earlier one of other images stays, under a number."""
     if name in entries and entries[name].get("fingerprint") != entry.get("fingerprint"):
         free = (f"{name}, earlier {number}" for number in itertools.count(1))

@@ -8,7 +8,7 @@ from dre_jax.calibration import Calibrator
 from dre_jax.data.dataset import TrainingData
 from dre_jax.data.examples import Examples
 from dre_jax.data.findings import Finding, copy_findings, model_findings, ranked
-from dre_jax.evaluation.figures import Figures, headline_figures
+from dre_jax.evaluation.assessment import Metrics, headline_metrics
 from dre_jax.evaluation.predictions import Predictions
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.pooling import log_softmax, pool
@@ -35,18 +35,18 @@ def run_findings(data: TrainingData, examples: Examples, predictions: Prediction
 
 def overlap(
     data: TrainingData, calibrator: Calibrator, predictions: Predictions, bins: int
-) -> Figures | None:
+) -> Metrics | None:
     """How many test examples have a copy or their group in training, and the others' figures."""
     if not data.test.is_grouped:
         return None
     is_copy, is_shared = (
         np.isin(data.test.numbers(kind), data.train.numbers(kind)) for kind in ("picture", "group")
     )
-    found: Figures = {"examples": is_shared.sum(), "copies": is_copy.sum(), "without": None}
+    found: Metrics = {"examples": is_shared.sum(), "copies": is_copy.sum(), "without": None}
     if is_shared.any() and not is_shared.all():
         logits, labels = predictions.test
         log_probs = calibrator.log_probs(logits[:, ~is_shared])
-        found["without"] = headline_figures(log_probs, labels[~is_shared], bins)
+        found["without"] = headline_metrics(log_probs, labels[~is_shared], bins)
     return found
 
 

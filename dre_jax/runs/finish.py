@@ -45,7 +45,7 @@ def finish(run: PathLike, *, data: Any = None, module: OwnModule | None = None) 
         like = like._replace(members=like.members._replace(optimizer_state=None))
         if (state := checkpoints.restore(folder.checkpoints, like)) is None:
             raise UserError(f"{run} stopped before its first checkpoint. Run its command again.")
-        ensemble = outputs.conclude(plan, state, folder.read_epochs(), folder)
+        ensemble = outputs.finalize(plan, state, folder.read_epochs(), folder)
     assert ensemble.results is not None
     show_results(ensemble.results)
     return ensemble

@@ -25,7 +25,7 @@ from dre_jax.config.resolved import Resolved
 from dre_jax.config.schema import Config
 from dre_jax.data.dataset import TrainingData
 from dre_jax.errors import UserError
-from dre_jax.evaluation.figures import RESULTS_VERSION
+from dre_jax.evaluation.assessment import RESULTS_VERSION
 from dre_jax.files import (
     PathLike,
     check_version,

@@ -12,7 +12,7 @@ from dre_jax.config.fields import differences, updated
 from dre_jax.config.schema import EvalConfig
 from dre_jax.core.algorithm import State
 from dre_jax.data.findings import summary
-from dre_jax.evaluation.figures import Figures, assess
+from dre_jax.evaluation.assessment import Metrics, assess
 from dre_jax.evaluation.predictions import Predictions, read_predictions, write_predictions
 from dre_jax.files import to_plain, write_json
 from dre_jax.inference.cost import cost, sparsity
@@ -31,7 +31,7 @@ _RECORDED = ("discount_wrong_labels", "false_alarms", "soften_unfamiliar")
 _OF_TRAINING = ("training", "sparsity", "cost", "teacher")
 
 
-def conclude(
+def finalize(
     plan: Plan, state: State, history: list[dict[str, Any]], folder: RunFolder | None
 ) -> Ensemble:
     """The ensemble of a state, which may be from before the last step."""
@@ -91,7 +91,7 @@ def redo(plan: Plan, folder: RunFolder, stage: str) -> None:
     _described(plan, folder, results, ensemble, predictions, stage != "evaluation")
 
 
-def _settings(results: Figures) -> dict[str, Any]:
+def _settings(results: Metrics) -> dict[str, Any]:
     """The config's fields that results were made with, as far as they say."""
     test = results["test"]
     fields = {name: test["ensemble"][name] for name in Recipe._fields} | {"bins": results["bins"]}
@@ -100,7 +100,7 @@ def _settings(results: Figures) -> dict[str, Any]:
     return {f"eval.{name}": value for name, value in fields.items()}
 
 
-def _assessed(plan: Plan, ensemble: Ensemble, predictions: Predictions) -> tuple[Ensemble, Figures]:
+def _assessed(plan: Plan, ensemble: Ensemble, predictions: Predictions) -> tuple[Ensemble, Metrics]:
     settings, method = plan.config.eval, plan.config.method
     fitted = assess(
         predictions, plan.recipe, settings.bins, settings.coverage, settings.discount_wrong_labels
@@ -124,7 +124,7 @@ def _assessed(plan: Plan, ensemble: Ensemble, predictions: Predictions) -> tuple
     return dataclasses.replace(ensemble, **fitted), results
 
 
-def _later_evaluations(old: Figures, still_hold: bool) -> Figures:
+def _later_evaluations(old: Metrics, still_hold: bool) -> Metrics:
     """Those of another model or other bins are kept, but no longer shown."""
     if still_hold:
         return {key: old[key] for key in (*_EVALUATIONS, "superseded") if key in old}
@@ -141,11 +141,11 @@ def _later_evaluations(old: Figures, still_hold: bool) -> Figures:
 def _described(
     plan: Plan,
     folder: RunFolder | None,
-    results: Figures,
+    results: Metrics,
     ensemble: Ensemble,
     predictions: Predictions,
     lists_examples: bool = True,
-) -> Figures:
+) -> Metrics:
     """The results with their audit. They are written last, after the files that show them."""
     data = plan.trainer.data
     findings = run_findings(data, examples := examples_of(data), predictions)

@@ -14,7 +14,7 @@ from dre_jax.data.request import Request
 from dre_jax.errors import UserError
 from dre_jax.methods.table import METHODS
 from dre_jax.models.pretrained import hub
-from dre_jax.models.pretrained.backbone import check_side, describe, makers_pixels
+from dre_jax.models.pretrained.backbone import check_side, describe, published_preprocessing
 from dre_jax.runs.datasets import ARRAYS, resolve
 
 # A member sees about this many images, within a range of epochs.
@@ -33,7 +33,7 @@ def gets_photo_recipe(given: Mapping[str, Any], data: Any) -> bool:
     name = str(read_config("photos").model.pretrained)
     try:
         files = hub.locate(name, config.model.revision)
-        makers_pixels(describe(files, config.model.depth))
+        published_preprocessing(describe(files, config.model.depth))
         files.path(hub.WEIGHTS)
     except hub.Unreachable:
         terminal.say(
@@ -52,7 +52,7 @@ def network_fields(config: Config) -> dict[str, Any]:
         return {}
     _check_combinations(config)
     backbone = describe(hub.locate(model.pretrained, model.revision), model.depth)
-    pixels, values = makers_pixels(backbone), values_of(config)
+    pixels, values = published_preprocessing(backbone), values_of(config)
     check_side(backbone, config.data.image_size or pixels.side)
     fields = {
         "data.image_size": pixels.side,

@@ -17,7 +17,7 @@ from dre_jax.data.dataset import TrainingData
 from dre_jax.data.preprocess import Preprocessing
 from dre_jax.data.request import Request
 from dre_jax.errors import UserError, counted
-from dre_jax.evaluation.figures import wrong_label_mode
+from dre_jax.evaluation.assessment import wrong_label_mode
 from dre_jax.methods.table import METHODS
 from dre_jax.models.backbones import Backbone, learns_affine
 from dre_jax.models.network import Network

@@ -9,7 +9,7 @@ import numpy as np
 from dre_jax.calibration import Calibrator
 from dre_jax.data.examples import Examples
 from dre_jax.data.findings import Finding
-from dre_jax.evaluation.figures import Figures
+from dre_jax.evaluation.assessment import Metrics
 from dre_jax.evaluation.predictions import read_predictions
 from dre_jax.files import check_version, open_npz, write_npz, write_text
 from dre_jax.report.evaluations import evaluation_sections
@@ -51,7 +51,7 @@ def write_mistakes(
     write_npz(folder.mistakes, {**arrays, **finding_arrays(findings, examples, _FINDINGS)})
 
 
-def write_report(folder: RunFolder, results: Figures, calibrator: Calibrator) -> None:
+def write_report(folder: RunFolder, results: Metrics, calibrator: Calibrator) -> None:
     test, figures = read_predictions(folder.predictions).test, results["test"]["ensemble"]
     wrong = round(len(test.labels) * (1 - figures["accuracy"]))
     with open_npz(folder.mistakes) as mistakes:
@@ -67,7 +67,7 @@ def write_report(folder: RunFolder, results: Figures, calibrator: Calibrator) ->
     write_text(folder.report, render(folder.path.resolve().name, verdict(results), sections))
 
 
-def _audit_text(results: Figures) -> str:
+def _audit_text(results: Metrics) -> str:
     sentences = [audit_sentences(results["audit"])]
     if not results["audit"]["has_sought_copies"]:
         sentences.append("A public set is not searched for copies.")

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dre_jax import terminal
-from dre_jax.calibration.softening import Seen, fit_softening
-from dre_jax.calibration.unknown import SIGNALS, Clusters, Detector, Judged, mean_signals
+from dre_jax.calibration.softening import LogitsAndSignals, fit_softening
+from dre_jax.calibration.unknown import SIGNALS, Clusters, Detector, LogitsAndScores, mean_signals
 from dre_jax.data.dataset import Split, TrainingData
 from dre_jax.data.shifts import FITTED_KINDS, mixed_corruptions
 from dre_jax.data.splitting import stratified_order
 from dre_jax.errors import TrainingError
-from dre_jax.evaluation.predictions import Predictions, Scored, UnknownScores
+from dre_jax.evaluation.predictions import LabelledLogits, Predictions, UnknownScores
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.models.network import Outputs
 from dre_jax.models.pretrained.backbone import Pretrained
@@ -56,8 +56,8 @@ def scored(ensemble: Ensemble, trainer: Trainer) -> tuple[Ensemble, Predictions]
     test = detector.judge_signals(*_see(bare, clusters, data.test, "Testing")[:2])
     val = detector.judge_signals(*known[:2]) if data.calibration_examples else None
     predictions = Predictions(
-        Scored(test.logits, data.test.labels),
-        val and Scored(val.logits, known.labels),
+        LabelledLogits(test.logits, data.test.labels),
+        val and LabelledLogits(val.logits, known.labels),
         data.class_names,
         data.folds is not None,
         UnknownScores(test.scores, val and val.scores, detector.threshold),
@@ -65,15 +65,15 @@ def scored(ensemble: Ensemble, trainer: Trainer) -> tuple[Ensemble, Predictions]
     return dataclasses.replace(ensemble, detector=detector), predictions
 
 
-def judge(ensemble: Ensemble, split: Split, label: str) -> Judged:
+def judge(ensemble: Ensemble, split: Split, label: str) -> LogitsAndScores:
     with terminal.progress(label, len(split)) as advance:
         judged = ensemble.judge_split(split, advance)
     _check_finite(judged.logits)
     return judged
 
 
-def score(ensemble: Ensemble, split: Split, label: str) -> Scored:
-    return Scored(judge(ensemble, split, label).logits, split.labels)
+def score(ensemble: Ensemble, split: Split, label: str) -> LabelledLogits:
+    return LabelledLogits(judge(ensemble, split, label).logits, split.labels)
 
 
 def _clusters(
@@ -113,15 +113,19 @@ def _fold_seen(
     features: np.ndarray,
     labels: np.ndarray,
     folds: np.ndarray,
-) -> Seen:
+) -> LogitsAndSignals:
     """Of the examples in a fold. The member that left one out stands in for every member."""
     signals, is_held = np.zeros((len(folds), SIGNALS)), folds >= 0
     for slot, own in enumerate(clusters):
         signals[folds == slot] = own.signals(logits[folds == slot], features[folds == slot])
-    return Seen(np.stack([logits[is_held]] * len(clusters)), signals[is_held], labels[is_held])
+    return LogitsAndSignals(
+        np.stack([logits[is_held]] * len(clusters)), signals[is_held], labels[is_held]
+    )
 
 
-def _damaged(ensemble: Ensemble, clusters: Sequence[Clusters], trainer: Trainer) -> Seen:
+def _damaged(
+    ensemble: Ensemble, clusters: Sequence[Clusters], trainer: Trainer
+) -> LogitsAndSignals:
     data, seed = trainer.data, trainer.config.seed
     held = data.val or data.train
     rows = stratified_order(held.labels, seed)
@@ -133,10 +137,12 @@ def _damaged(ensemble: Ensemble, clusters: Sequence[Clusters], trainer: Trainer)
     return _fold_seen(clusters, *outputs, damaged.labels, data.folds[rows])
 
 
-def _see(ensemble: Ensemble, clusters: Sequence[Clusters], split: Split, label: str) -> Seen:
+def _see(
+    ensemble: Ensemble, clusters: Sequence[Clusters], split: Split, label: str
+) -> LogitsAndSignals:
     blocks = [(o.logits, mean_signals(clusters, *o)) for o in _outputs(ensemble, split, label)]
     logits, signals = zip(*blocks, strict=True)
-    return Seen(np.concatenate(logits, axis=1), np.concatenate(signals), split.labels)
+    return LogitsAndSignals(np.concatenate(logits, axis=1), np.concatenate(signals), split.labels)
 
 
 def member_outputs(

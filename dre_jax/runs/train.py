@@ -67,7 +67,7 @@ def fit(
     started = time.monotonic()
     folder = None if workdir is None else RunFolder(Path(workdir).expanduser())
     plan = plan_run(given_fields(config), folder, data, OwnCode(module, optimizer, loss))
-    return carry_out(plan, folder, started, data, callback)
+    return run_stages(plan, folder, started, data, callback)
 
 
 def plan_run(
@@ -89,7 +89,7 @@ def plan_run(
     return plan
 
 
-def carry_out(
+def run_stages(
     plan: Plan,
     folder: RunFolder | None,
     started: float,
@@ -219,6 +219,6 @@ def _train(
     )
     with saving as save, terminal.progress("Training", table.steps) as advance:
         state = train(trainer, state, Hooks(advance, epoch_done, save))
-    ensemble = outputs.conclude(plan, state, history, written)
+    ensemble = outputs.finalize(plan, state, history, written)
     hosts.largest(0)  # No process returns before the files are there.
     return ensemble

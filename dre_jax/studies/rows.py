@@ -10,8 +10,8 @@ from dre_jax import metrics
 from dre_jax.calibration.calibrator import Recipe, completed, fit_recipe
 from dre_jax.config.study import Row, Study
 from dre_jax.errors import UserError, collected_warnings
-from dre_jax.evaluation.figures import Figures, headline_figures, wrong_label_mode
-from dre_jax.evaluation.predictions import Scored, read_predictions
+from dre_jax.evaluation.assessment import Metrics, headline_metrics, wrong_label_mode
+from dre_jax.evaluation.predictions import LabelledLogits, read_predictions
 from dre_jax.pooling import softmax
 from dre_jax.runs.datasets import resolve_shift
 from dre_jax.runs.plan import Plan, recipe_of
@@ -19,7 +19,7 @@ from dre_jax.studies.runs import Run, corrupted_logits, unknown_logits
 
 
 class Draw(NamedTuple):
-    figures: Figures
+    figures: Metrics
     warnings: list[str]  # Of fitting the calibrator.
     probs: np.ndarray
     labels: np.ndarray
@@ -67,7 +67,7 @@ def draws(study: Study, row: Row, runs: Sequence[Run]) -> Iterator[Draw]:
         members = np.sort(random.permutation(places)[: row.size])
         members = members if single is None else np.array([single])
         held = random.permutation(len(val.labels))[: row.val_size]
-        fitting = Scored(val.logits[members][:, held], val.labels[held])
+        fitting = LabelledLogits(val.logits[members][:, held], val.labels[held])
         with collected_warnings() as warned:
             calibrator = fit_recipe(_recipe(row, own), *fitting)
         # A row that names its method gets it as it was published.
@@ -76,7 +76,7 @@ def draws(study: Study, row: Row, runs: Sequence[Run]) -> Iterator[Draw]:
             calibrator = completed(calibrator, *fitting, mode)
         log_probs = calibrator.log_probs(test.logits[members])
         probs, unknown_probs = np.exp(log_probs), None
-        figures = headline_figures(log_probs, test.labels, bins) | {
+        figures = headline_metrics(log_probs, test.labels, bins) | {
             "ece_if_calibrated": metrics.ece_if_calibrated(probs, bins=bins),
             "confidence_gap": metrics.confidence_gap(probs, test.labels),
             "disagreement": metrics.disagreement(softmax(test.logits[members])),
@@ -104,11 +104,11 @@ def _recipe(row: Row, own: Recipe) -> Recipe:
     return Recipe._make(getattr(row, name) or getattr(own, name) for name in Recipe._fields)
 
 
-def _joined(parts: Sequence[Scored]) -> Scored:
-    return Scored(np.concatenate([part.logits for part in parts]), parts[0].labels)
+def _joined(parts: Sequence[LabelledLogits]) -> LabelledLogits:
+    return LabelledLogits(np.concatenate([part.logits for part in parts]), parts[0].labels)
 
 
-def _member_costs(results: Figures) -> np.ndarray:
+def _member_costs(results: Metrics) -> np.ndarray:
     """For each member: kept parameters, kept multiply-adds, and its share of the training time."""
     layers = results["sparsity"]["layers"]
     kept = np.array([layer["kept"] for layer in layers])

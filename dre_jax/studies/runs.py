@@ -16,7 +16,7 @@ from dre_jax.data.dataset import Split
 from dre_jax.data.named.catalogue import SOURCES, stand_in
 from dre_jax.data.shifts import mixed_corruptions
 from dre_jax.errors import UserError
-from dre_jax.evaluation.predictions import Scored
+from dre_jax.evaluation.predictions import LabelledLogits
 from dre_jax.files import open_npz, write_npz
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.runs.datasets import resolve_shift
@@ -133,9 +133,9 @@ def unknown_logits(study: Study, run: Run) -> np.ndarray:
         return arrays["logits"]
 
 
-def corrupted_logits(study: Study, run: Run) -> Scored:
+def corrupted_logits(study: Study, run: Run) -> LabelledLogits:
     with open_npz(_corrupted_path(study, run)) as arrays:
-        return Scored(arrays["logits"], arrays["labels"])
+        return LabelledLogits(arrays["logits"], arrays["labels"])
 
 
 def _unknown(study: Study, run: Run) -> tuple[Ensemble, Split]:

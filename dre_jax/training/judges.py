@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dre_jax.calibration.unknown import SIGNALS, Clusters, Detector, Judged
+from dre_jax.calibration.unknown import SIGNALS, Clusters, Detector, LogitsAndScores
 from dre_jax.data.dataset import Split
 from dre_jax.training.heads import linear_probe
 
@@ -11,7 +11,9 @@ _INVERSE_PENALTY = 3.0
 _MOST_LEARNT = 20_000
 
 
-def probed(features: np.ndarray, labels: np.ndarray, folds: np.ndarray, classes: int) -> Judged:
+def probed(
+    features: np.ndarray, labels: np.ndarray, folds: np.ndarray, classes: int
+) -> LogitsAndScores:
     """Of the examples that are in a fold."""
     logits, signals = np.zeros((len(labels), classes)), np.zeros((len(labels), SIGNALS))
     is_held = folds >= 0
@@ -23,7 +25,7 @@ def probed(features: np.ndarray, labels: np.ndarray, folds: np.ndarray, classes:
         clusters = Clusters.fit(learnt.store, learnt.labels, classes)
         signals[own] = clusters.signals(logits[own], features[own])
     scores = Detector.fit([], signals[is_held], false_alarms=0.05).scores(signals[is_held])
-    return Judged(logits[None, is_held], scores)
+    return LogitsAndScores(logits[None, is_held], scores)
 
 
 def _learnt(is_free: np.ndarray) -> np.ndarray:

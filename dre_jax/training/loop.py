@@ -14,7 +14,7 @@ from dre_jax.training import dispatch
 from dre_jax.training.batches import epoch_order
 from dre_jax.training.chunks import Chunks, non_finite_members
 from dre_jax.training.failures import explained_failures, interrupted, require_finite
-from dre_jax.training.records import training_figures, validation_figures
+from dre_jax.training.records import training_metrics, validation_metrics
 from dre_jax.training.signals import agreed_signal, deferred_signals
 from dre_jax.training.timetable import Epoch
 from dre_jax.training.trainer import Trainer
@@ -97,7 +97,7 @@ class _Loop:
             for at, figures in trainer.mesh.fetch(logged).items()
             for index, slot in enumerate(self.chunks.slots[at])
         }
-        members = training_figures(state.members, by_slot)
+        members = training_metrics(state.members, by_slot)
         if epoch.phase.finish and epoch.ends_phase:
             state = epoch.phase.finish(state, self._predict_training_set)
             state = jax.device_get(trainer.with_new_optimizer(state))
@@ -106,7 +106,7 @@ class _Loop:
         if self._is_turn(epoch, trainer.config.train.validate_every) and (
             val := trainer.inputs.val
         ):
-            figures = validation_figures(
+            figures = validation_metrics(
                 self._logits(state, val), val.labels, trainer.config.eval.bins
             )
             members = [member | own for member, own in zip(members, figures, strict=True)]

@@ -10,7 +10,7 @@ from dre_jax.methods.extras import group
 from dre_jax.training.step import TOTALS
 
 
-def training_figures(members: Member, logged: dict[int, dict[str, float]]) -> list[dict[str, Any]]:
+def training_metrics(members: Member, logged: dict[int, dict[str, float]]) -> list[dict[str, Any]]:
     """``logged`` has the last step's diagnostics of each slot that trained."""
     figures: list[dict[str, Any]] = [{"member": int(i)} for i in np.asarray(members.id)]
     sums = {name: np.asarray(total) for name, total in group(members, TOTALS).items()}
@@ -24,7 +24,7 @@ def training_figures(members: Member, logged: dict[int, dict[str, float]]) -> li
     return figures
 
 
-def validation_figures(logits: np.ndarray, labels: np.ndarray, bins: int) -> list[dict[str, Any]]:
+def validation_metrics(logits: np.ndarray, labels: np.ndarray, bins: int) -> list[dict[str, Any]]:
     return [
         {
             "val_accuracy": metrics.accuracy(probs, labels),

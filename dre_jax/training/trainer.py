@@ -13,7 +13,7 @@ from jax import Array
 
 from dre_jax.config.resolved import Resolved
 from dre_jax.core.algorithm import Algorithm, State, ensemble_algorithm
-from dre_jax.core.draws import Stream, folded
+from dre_jax.core.draws import Stream, fold_in
 from dre_jax.core.leaves import Arrays, Structure, take
 from dre_jax.data.dataset import Split, TrainingData
 from dre_jax.methods.extras import with_group
@@ -109,7 +109,7 @@ class Trainer:
     @functools.cached_property
     def step(self) -> Any:
         def key() -> Array:
-            return folded(jax.random.key(self.config.seed), Stream.STEP)
+            return fold_in(jax.random.key(self.config.seed), Stream.STEP)
 
         structure = Structure.of(self.network.shapes.params)
         is_tuned = self.mesh.is_cpu and self.network.has_convolutions
@@ -117,7 +117,7 @@ class Trainer:
 
     def init(self, ids: Any) -> State:
         key = jax.random.key(self.config.seed)
-        state = self.algorithm(ids).init(key, *self.network.init(folded(key, Stream.FROZEN)))
+        state = self.algorithm(ids).init(key, *self.network.init(fold_in(key, Stream.FROZEN)))
         totals = dict.fromkeys(TOTAL_NAMES, jnp.zeros(len(ids), jnp.float32))
         return state._replace(members=with_group(state.members, TOTALS, totals))
 

@@ -16,7 +16,7 @@ from sklearn.datasets import load_digits
 
 import dre_jax
 from dre_jax import DreWarning, UserError
-from dre_jax.calibration.softening import Seen, fit_softening
+from dre_jax.calibration.softening import LogitsAndSignals, fit_softening
 from dre_jax.calibration.unknown import Clusters, Detector
 from dre_jax.data.corruptions import corrupt
 from dre_jax.main import main
@@ -105,7 +105,7 @@ def test_softening_finds_the_temperatures_that_made_the_labels():
         signals[:, 0] += strangeness
         exact = np.maximum(0, 0.5 * signals[:, 0] - 1)
         noisy = logits * np.exp(-exact)[:, None] + random.gumbel(size=logits.shape)
-        return Seen(logits[None], signals, noisy.argmax(axis=1)), exact
+        return LogitsAndSignals(logits[None], signals, noisy.argmax(axis=1)), exact
 
     (clean, _), (damaged, exact) = seen(0), seen(4)
     assert (

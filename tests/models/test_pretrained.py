@@ -15,7 +15,7 @@ from tests.helpers import picture
 def features(folder, side, depth):
     """Ours, and the normalised pixels as PyTorch takes them."""
     described = backbone.describe(hub.locate(str(folder)), depth)
-    _, mean, std, _ = backbone.makers_pixels(described)
+    _, mean, std, _ = backbone.published_preprocessing(described)
     preprocess, images = Preprocessing((side, side, 3), mean, std), picture(0, (2, side, side, 3))
     network = backbone.load_network(described, preprocess, 2, is_exact=True)
     pixels = np.float32((images / 255 - published.MEAN) / published.STD).transpose(0, 3, 1, 2)

@@ -11,8 +11,8 @@ from sklearn.metrics import confusion_matrix
 
 from dre_jax import DreWarning, plots
 from dre_jax.calibration.calibrator import Recipe
-from dre_jax.evaluation.figures import assess, figures
-from dre_jax.evaluation.predictions import Predictions, Scored
+from dre_jax.evaluation.assessment import assess, figures
+from dre_jax.evaluation.predictions import LabelledLogits, Predictions
 from dre_jax.inference.prediction import Columns, Prediction
 from dre_jax.report.prediction_rows import rows
 from dre_jax.report.verdict import confidence_state, verdict
@@ -75,8 +75,8 @@ def test_the_verdict_names_the_direction(sharpness, state):
 def test_a_miscalibrated_model_gets_advice(
     sharpness, val_sharpness, val_size, order, lam, expected
 ):
-    test = Scored(*ensemble_logits(1, 1500, sharpness=sharpness))
-    val = Scored(*ensemble_logits(1, val_size, sharpness=val_sharpness, seed=1))
+    test = LabelledLogits(*ensemble_logits(1, 1500, sharpness=sharpness))
+    val = LabelledLogits(*ensemble_logits(1, val_size, sharpness=val_sharpness, seed=1))
     predictions = Predictions(test, val if val_size else None, tuple("abcde"))
     results = assess(predictions, Recipe(order=order), 15, 0.9).results
     if lam:

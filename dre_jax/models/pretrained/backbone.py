@@ -72,7 +72,7 @@ def describe(files: Files, depth: int) -> Pretrained:
     return found[0]
 
 
-def makers_pixels(backbone: Pretrained) -> Pixels:
+def published_preprocessing(backbone: Pretrained) -> Pixels:
     with _understood(files := Files(backbone.name, backbone.revision)):
         return FAMILIES[backbone.family].pixels(files.json)
 

@@ -14,13 +14,13 @@ from dre_jax.calibration.abstention import Abstention
 from dre_jax.calibration.calibrator import Recipe, completed, fit_recipe
 from dre_jax.calibration.maps import MAPS
 from dre_jax.errors import collected_warnings
-from dre_jax.evaluation.predictions import Predictions, Scored
-from dre_jax.evaluation.thresholds import fit_abstentions, threshold_figures
+from dre_jax.evaluation.predictions import LabelledLogits, Predictions
+from dre_jax.evaluation.thresholds import fit_abstentions, threshold_metrics
 from dre_jax.metrics.sampling import calibrated_eces, classwise_ece_if_calibrated
 from dre_jax.pooling import POOLINGS, log_softmax, pool_transformed, softmax
 
 RESULTS_VERSION = 1
-Figures = dict[str, Any]
+Metrics = dict[str, Any]
 
 _UNFITTED = tuple(Recipe(pooling, "pool") for pooling in POOLINGS)
 _FITTED = (
@@ -35,7 +35,7 @@ _MOST_THREADS = 2  # Each holds its own copies of the probabilities.
 
 
 class Assessment(NamedTuple):
-    results: Figures
+    results: Metrics
     calibrator: Calibrator
     conformal: ConformalSets | None
     abstention: Abstention | None
@@ -59,7 +59,7 @@ def assess(
         method += "_wrong_labels"
         fitted[method], notes[method] = chosen, []
 
-    def measure(name: str) -> Figures:
+    def measure(name: str) -> Metrics:
         calibrator = fitted[name]
         return (
             calibrator.recipe._asdict()
@@ -83,10 +83,10 @@ def assess(
         "method": method,
         "val_examples": len(val.labels) if val else 0,
         "out_of_fold": predictions.out_of_fold,
-        "test": split_figures(test, methods[method], conformal, bins),
+        "test": split_metrics(test, methods[method], conformal, bins),
         "methods": methods,
         "ensemble_size": by_size,
-        "thresholds": threshold_figures(curves[1] or curves[0], chosen, predictions),
+        "thresholds": threshold_metrics(curves[1] or curves[0], chosen, predictions),
     }
     return Assessment(results, chosen, conformal, *curves)
 
@@ -95,9 +95,9 @@ def wrong_label_mode(discount: bool) -> str:
     return "discount" if discount else "keep"
 
 
-def split_figures(
-    scored: Scored, ensemble: Figures, conformal: ConformalSets | None, bins: int
-) -> Figures:
+def split_metrics(
+    scored: LabelledLogits, ensemble: Metrics, conformal: ConformalSets | None, bins: int
+) -> Metrics:
     """One labelled split's entry in results.json."""
     logits, labels = scored
     members = _in_threads(
@@ -114,11 +114,11 @@ def split_figures(
         "disagreement": metrics.disagreement(member_probs),
         "mutual_information": metrics.mutual_information(member_probs).mean(),
         "deviation_decomposition": metrics.deviation_decomposition(member_probs, labels)._asdict(),
-        "conformal": conformal and _conformal_figures(conformal, scored),
+        "conformal": conformal and _conformal_metrics(conformal, scored),
     }
 
 
-def headline_figures(log_probs: np.ndarray, labels: np.ndarray, bins: int) -> Figures:
+def headline_metrics(log_probs: np.ndarray, labels: np.ndarray, bins: int) -> Metrics:
     probs = np.exp(log_probs)
     return {
         "accuracy": metrics.accuracy(probs, labels),
@@ -130,10 +130,10 @@ def headline_figures(log_probs: np.ndarray, labels: np.ndarray, bins: int) -> Fi
 
 def figures(
     log_probs: np.ndarray, labels: np.ndarray, bins: int, intervals: bool = False
-) -> Figures:
+) -> Metrics:
     probs = np.exp(log_probs)
     if_calibrated = calibrated_eces(probs, bins, "equal_width")
-    found = headline_figures(log_probs, labels, bins) | {
+    found = headline_metrics(log_probs, labels, bins) | {
         "ece_if_calibrated": if_calibrated.mean(),
         "ece_if_calibrated_95": np.quantile(if_calibrated, 0.95),
         "ece_equal_mass": metrics.ece(probs, labels, bins=bins, binning="equal_mass"),
@@ -152,8 +152,8 @@ def figures(
     return found
 
 
-def _conformal_figures(conformal: ConformalSets, scored: Scored) -> Figures:
-    found: Figures = {"target": conformal.coverage}
+def _conformal_metrics(conformal: ConformalSets, scored: LabelledLogits) -> Metrics:
+    found: Metrics = {"target": conformal.coverage}
     counts = np.bincount(scored.labels)
     for kind in conformal.limits:
         sets = conformal.predict_sets(scored.logits, kind)
@@ -169,20 +169,20 @@ def _conformal_figures(conformal: ConformalSets, scored: Scored) -> Figures:
     return found
 
 
-def _by_ensemble_size(predictions: Predictions, pooling: str, bins: int) -> Figures:
+def _by_ensemble_size(predictions: Predictions, pooling: str, bins: int) -> Metrics:
     """For pooling with and without a temperature: each size's mean and deviation over subsets."""
     test, val = predictions.test, predictions.val
     members = len(test.logits)
     sizes = [*(size for size in _ENSEMBLE_SIZES if size < members), members]
     recipes = [Recipe(pooling, "pool"), *([Recipe(pooling)] if val else [])]
 
-    def measure(subset: list[int] | slice) -> list[Figures]:
+    def measure(subset: list[int] | slice) -> list[Metrics]:
         pooled = [pool_transformed(test.logits[subset], pooling)]
         if val:
             pooled.append(fit_recipe(recipes[1], val.logits[subset], val.labels).after(pooled[0]))
-        return [headline_figures(log_probs, test.labels, bins) for log_probs in pooled]
+        return [headline_metrics(log_probs, test.labels, bins) for log_probs in pooled]
 
-    def summary(size: int, runs: list[Figures]) -> Figures:
+    def summary(size: int, runs: list[Metrics]) -> Metrics:
         columns = {name: [run[name] for run in runs] for name in runs[0]}
         spread = {f"{name}_deviation": np.std(values) for name, values in columns.items()}
         return {"size": size} | {name: np.mean(v) for name, v in columns.items()} | spread
