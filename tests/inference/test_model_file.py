@@ -55,7 +55,7 @@ def test_three_3_percent_resnet50s_take_under_4_mb(finished_run):
         (lambda content: b"", "truncated"),
         (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "checksum"),
         (lambda content: content.replace(b'\\"7\\"', b'\\"8\\"'), "checksum"),
-        (lambda content: content.replace(b'version":"2"', b'version":"9"'), "Upgrade dre_jax"),
+        (lambda content: content.replace(b'version":"3"', b'version":"9"'), "Upgrade dre_jax"),
         (lambda content: safetensors.numpy.save({"a": np.ones(1)}), "not a dre_jax model"),
     ],
 )
