@@ -2,7 +2,7 @@
 
     python -m dre_jax.main --config configs/cifar10.py
 
-It needs a GPU: 200 epochs take weeks on two CPU cores. For a CPU, use cifar10_small.
+It needs a GPU: 200 epochs take weeks on two CPU cores. For a CPU, use cifar10_fast.
 """
 
 import math

@@ -1,9 +1,8 @@
 """CIFAR-10 from scratch, tuned for time to accuracy: three 10% masks over a small random network.
 
     dre-jax train --config cifar10_fast
-    dre-jax train --config cifar10_fast --config.train.minutes=10
 
-docs/results.md has its times, and what was tried.
+docs/results.md has its figures, and the flags that suit a budget of ten minutes.
 """
 
 import dre_jax
