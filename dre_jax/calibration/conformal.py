@@ -69,8 +69,7 @@ def fit_conformal(
         seed: Picks the halves.
         **recipe: ``pooling``, ``order`` and ``calibrator``, as in `fit_calibrator`.
     """
-    if not 0 < coverage < 1:
-        raise UserError(f"coverage must be in (0, 1); got {coverage}.")
+    check_coverage(coverage)
     logits = as_member_logits(logits)
     labels = checked_labels(labels, logits, scores_name="logits")
     random = np.random.default_rng([seed, 0])
@@ -95,6 +94,11 @@ def load_conformal(path: PathLike) -> ConformalSets:
         return ConformalSets.from_dict(stored)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise UserError(f"{path} is not a file of conformal sets: {error!r}.") from None
+
+
+def check_coverage(coverage: float) -> None:
+    if not 0 < coverage < 1:
+        raise UserError(f"coverage must be in (0, 1); got {coverage}.")
 
 
 def conformal_limit(scores: np.ndarray, coverage: float) -> float:

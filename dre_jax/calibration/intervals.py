@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dre_jax.calibration.conformal import conformal_limit
+from dre_jax.calibration.conformal import check_coverage, conformal_limit
 from dre_jax.errors import UserError
 from dre_jax.files import PathLike, read_json, write_json
 from dre_jax.metrics.inputs import AnyArray, as_array
@@ -68,8 +68,7 @@ def fit_intervals(
     >>> [end.tolist() for end in intervals.predict_intervals([[100.0]])]
     [[92.0], [108.0]]
     """
-    if not 0 < coverage < 1:
-        raise UserError(f"coverage must be in (0, 1); got {coverage}.")
+    check_coverage(coverage)
     predictions = _checked(predictions, "predictions", ndim=2)
     targets = _checked(targets, "targets", ndim=1)
     if predictions.shape[1] != len(targets):

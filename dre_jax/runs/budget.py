@@ -1,5 +1,6 @@
 """`train.minutes`: timing the step, and choosing as many as there is time for."""
 
+import functools
 import math
 import time
 import timeit
@@ -27,7 +28,8 @@ def fitted_to_budget(plan: Plan, state: State, deadline: float) -> Plan:
     trial = trainer.trial(state, chunk)
     compiling = time.monotonic() - started
     member_step = trial.seconds() / (chunk * trainer.mesh.member_devices)
-    image = _prediction_seconds(trainer, state, scoring_engine(trainer))
+    image_seconds = functools.cache(functools.partial(_prediction_seconds, trainer, state))
+    image = image_seconds(scoring_engine(trainer))
     # The step is compiled again for the new schedule, and perhaps for a last partial batch.
     fixed = 2 * compiling + _REPORT_SECONDS
     data = trainer.data
@@ -35,9 +37,8 @@ def fitted_to_budget(plan: Plan, state: State, deadline: float) -> Plan:
     # Every example gets a prediction, and the detector learns from some once more.
     judged = len(data.test) + len(data.val or ()) + len(data.train) / judges
     fixed += image * (judged + min(len(data.train), CLUSTERED))
-    every, validation = trainer.config.train.validate_every, 0.0
-    if every and data.val:
-        validation = _prediction_seconds(trainer, state, "xla") * len(data.val) / every
+    every = trainer.config.train.validate_every
+    validation = image_seconds("xla") * len(data.val) / every if every and data.val else 0
 
     def schedule() -> dict[str, Any]:
         seconds = _USABLE_SHARE * (deadline - time.monotonic() - fixed)

@@ -97,9 +97,9 @@ def resolved_config(config: Config, data: TrainingData) -> Resolved:
     if config.model.pretrained:
         choices |= photos.schedule_fields(config, data.member_examples) | {"model.width": None}
     values = values_of(config)
-    wants_stem = not config.model.pretrained and has_stem(backbone["model.name"])
     choices = {name: value for name, value in choices.items() if values[name] is None}
-    choices |= {} if wants_stem else {"model.stem": None}
+    if config.model.pretrained or not has_stem(backbone["model.name"]):
+        choices["model.stem"] = None
     resolved = Resolved.of(updated(config, choices | _normalisation(config, data)))
     _check_combinations(resolved, data)
     return resolved
