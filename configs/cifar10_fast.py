@@ -2,7 +2,7 @@
 
     dre-jax train --config cifar10_fast
 
-docs/results.md has its figures, and the flags that suit a budget of ten minutes.
+docs/results.md has its figures. A short train.minutes gets a narrower network.
 """
 
 import dre_jax
@@ -21,7 +21,7 @@ def get_config():
     config.model.mirror = True
     config.method.density = 0.3
 
-    config.train.epochs = 8
+    config.train.epochs = 14
     config.train.batch_size = 128
     config.train.learning_rate = 0.4
     config.train.schedule = "linear_cycle"

@@ -21,6 +21,7 @@ _ROBUST = {
 def get_config(small=False):
     def config(changes):
         result = dre_jax.get_config("cifar10_fast")
+        result.train.epochs = 8
         result.update_from_flattened_dict(changes | (_SMALL if small else {}))
         return result
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dre_jax import xla
 from dre_jax.config.default_recipe import leaves_network_open, photo_fields, recipe_fields
 from dre_jax.config.fields import FIELDS, checked, updated, values_of
 from dre_jax.config.loading import read_config
@@ -30,6 +31,7 @@ _EPOCHS = (10, 100)
 _MANY_EXAMPLES = 100_000
 _MANY_CLASSES = 20
 _WHITENED_SIDES = range(24, 48)  # Where whitened_net has been compared with resnet8.
+_IMAGES_A_CORE_MINUTE = 5000  # That can be learnt twice, with the time for predictions.
 _ADAMW_RATE = 3e-3
 # A run that has begun reads its data as it did then. The mean says in how many channels.
 _HOW_IT_WAS_READ = ("data.keep_copies_together", "data.layout", "data.pixel_range", "data.mean")
@@ -113,9 +115,23 @@ def _backbone_fields(config: Config, data: TrainingData, side: int) -> dict[str,
     if is_open and is_small and config.method.learned_affine and side in _WHITENED_SIDES:
         name, width, stem = "whitened_net", 64 if is_crowded else 32, "strided"
         return {"model.name": name, "model.width": width, "model.stem": stem}
+    if (
+        model.name == "whitened_net"
+        and not (model.width or model.stem)
+        and _is_hurried(config, data)
+    ):
+        return {"model.name": model.name, "model.width": 32, "model.stem": "strided"}
     name = model.name or ("resnet8" if is_small else "resnet18")
     wider = 64 if is_crowded and name == "resnet8" else None
     return {"model.name": name, "model.width": wider, "model.stem": _stem(name, side)}
+
+
+def _is_hurried(config: Config, data: TrainingData) -> bool:
+    """Whether a CPU's time budget would give masks over the full whitened_net under two epochs."""
+    if not (config.train.minutes and xla.on_cpu()) or METHODS[config.method.name].trains_weights:
+        return False
+    images = len(data.train) * member_count(config)
+    return images > _IMAGES_A_CORE_MINUTE * config.train.minutes * xla.cores()
 
 
 def _gets_photo_recipe(given: Mapping[str, Any], stored: StoredConfig | None, data: Any) -> bool:

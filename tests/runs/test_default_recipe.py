@@ -51,6 +51,18 @@ def backbone(given, data, stored=None):
         ({"model.width": 8}, 32, 3, ("resnet8", 8, "strided")),
         ({"method.name": "dre"}, 32, 3, ("resnet8", None, "strided")),
         ({"model.name": "whitened_net"}, 32, 3, ("whitened_net", None, "cifar")),
+        (
+            {"model.name": "whitened_net", "train.minutes": 9},
+            32,
+            3,
+            ("whitened_net", None, "cifar"),
+        ),
+        (
+            {"model.name": "whitened_net", "train.minutes": 1e-5},
+            32,
+            3,
+            ("whitened_net", 32, "strided"),
+        ),
         ({"model.name": "resnet9", "model.stem": "cifar"}, 32, 3, ("resnet9", None, None)),
     ],
 )
