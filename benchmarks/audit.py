@@ -13,9 +13,9 @@ from PIL import Image, ImageOps
 
 from benchmarks.features import features_of, folds_of, with_wrong_labels
 from dre_jax.calibration import fit_calibrator
-from dre_jax.data.copies import near_copies
-from dre_jax.data.files.folders import image_files
 from dre_jax.data.findings import model_findings
+from dre_jax.data.listing.folders import image_files
+from dre_jax.data.splitting.copies import near_copies
 from dre_jax.training.judges import probed
 
 PLANTED, SIDE = 200, 224

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dre_jax.data.dataset import Split
-from dre_jax.data.flaws import mislabelled
-from dre_jax.data.splitting import stratified_order
-from dre_jax.runs.plan import make_plan
-from dre_jax.runs.resolve import requested_config
+from dre_jax.data.splitting.flaws import mislabelled
+from dre_jax.data.splitting.splits import stratified_order
+from dre_jax.runs.planning.plan import make_plan
+from dre_jax.runs.planning.resolve import requested_config
 from dre_jax.training.heads import pretrained_features
 
 

@@ -22,12 +22,12 @@ from benchmarks.measure import own_process
 from dre_jax import xla
 from dre_jax.config.fields import values_of
 from dre_jax.config.loading import read_config
-from dre_jax.data import row_cache
+from dre_jax.data import cache as row_cache
 from dre_jax.data.named.catalogue import stand_in
 from dre_jax.methods.table import METHODS
 from dre_jax.models.backbones import BACKBONES
-from dre_jax.runs.plan import make_plan
-from dre_jax.runs.resolve import requested_config
+from dre_jax.runs.planning.plan import make_plan
+from dre_jax.runs.planning.resolve import requested_config
 from dre_jax.training import dispatch
 from dre_jax.training.mesh import DATA, MEMBER
 from dre_jax.training.step import Batch

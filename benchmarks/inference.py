@@ -24,8 +24,8 @@ from dre_jax.data.dataset import Dataset, Split
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.model_file import serialise
 from dre_jax.inference.onnx.ensemble_graph import to_onnx
-from dre_jax.runs.plan import make_plan
-from dre_jax.runs.resolve import requested_config
+from dre_jax.runs.planning.plan import make_plan
+from dre_jax.runs.planning.resolve import requested_config
 
 IMAGES = np.random.default_rng(0).integers(256, size=(32, 32, 32, 3), dtype=np.uint8)
 

@@ -22,8 +22,8 @@ from benchmarks.features import features_of
 from benchmarks.measure import own_process, seconds, usage
 from dre_jax import metrics
 from dre_jax.calibration import fit_temperature
-from dre_jax.data.files.folders import image_files
-from dre_jax.data.files.images import Form, read_image
+from dre_jax.data.decoding.images import Form, read_image
+from dre_jax.data.listing.folders import image_files
 from dre_jax.evaluation.assessment import figures
 
 BINS = 10

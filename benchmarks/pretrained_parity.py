@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from sklearn.datasets import load_sample_images
 
-from dre_jax.data.files.images import conform_batch
-from dre_jax.data.preprocess import Preprocessing
+from dre_jax.data.decoding.images import conform_batch
+from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.models.pretrained import backbone, hub
 
 TOLERANCE = 1e-4

@@ -29,8 +29,8 @@ from dre_jax.config.loading import read_config
 from dre_jax.data.dataset import Dataset, Split
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.kernels import integers
-from dre_jax.runs.plan import make_plan
-from dre_jax.runs.resolve import requested_config
+from dre_jax.runs.planning.plan import make_plan
+from dre_jax.runs.planning.resolve import requested_config
 
 IMAGES = np.random.default_rng(0).integers(256, size=(40, 224, 224, 3), dtype=np.uint8)
 PASSED, ROUNDS = 8, 5

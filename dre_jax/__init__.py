@@ -18,15 +18,15 @@ if TYPE_CHECKING:
     from dre_jax.inference.ensemble import Ensemble
     from dre_jax.inference.members_file import load_members, save_members
     from dre_jax.inference.onnx.export import export_onnx
+    from dre_jax.jobs.audit import audit
+    from dre_jax.jobs.distill import distill
+    from dre_jax.jobs.evaluate import evaluate
+    from dre_jax.jobs.explain import explain
+    from dre_jax.jobs.finish import finish
+    from dre_jax.jobs.fit import fit
+    from dre_jax.jobs.load import load
     from dre_jax.models.adapters import SharedTrunk, as_module
     from dre_jax.report import plots
-    from dre_jax.runs.audit import audit
-    from dre_jax.runs.distill import distill
-    from dre_jax.runs.evaluate import evaluate
-    from dre_jax.runs.explain import explain
-    from dre_jax.runs.finish import finish
-    from dre_jax.runs.load import load
-    from dre_jax.runs.train import fit
 
 __version__ = "0.1.0"
 __all__ = [
@@ -71,21 +71,21 @@ _LAZY_NAMES = {
     "Ensemble": "inference.ensemble",
     "SharedTrunk": "models.adapters",
     "as_module": "models.adapters",
-    "finish": "runs.finish",
+    "finish": "jobs.finish",
     "Losses": "core.algorithm",
     "Rule": "core.algorithm",
     "ensemble_algorithm": "core.algorithm",
     "load_members": "inference.members_file",
     "save_members": "inference.members_file",
     "masked_ensemble": "core.masking",
-    "audit": "runs.audit",
-    "explain": "runs.explain",
-    "distill": "runs.distill",
+    "audit": "jobs.audit",
+    "explain": "jobs.explain",
+    "distill": "jobs.distill",
     "export_onnx": "inference.onnx.export",
-    "evaluate": "runs.evaluate",
-    "fit": "runs.train",
+    "evaluate": "jobs.evaluate",
+    "fit": "jobs.fit",
     "get_config": "config.loading",
-    "load": "runs.load",
+    "load": "jobs.load",
 }
 
 

@@ -16,9 +16,9 @@ from dre_jax.config.loading import read_config
 from dre_jax.data.dataset import Dataset, Split
 from dre_jax.main import main
 from dre_jax.report import page
-from dre_jax.runs.own_code import OwnCode
-from dre_jax.runs.plan import make_plan
-from dre_jax.runs.resolve import requested_config
+from dre_jax.runs.planning.own_code import OwnCode
+from dre_jax.runs.planning.plan import make_plan
+from dre_jax.runs.planning.resolve import requested_config
 from dre_jax.training.loop import Hooks, train
 
 STORED = Path(__file__).parent / "stored"

@@ -19,9 +19,9 @@ from PIL import Image
 from dre_jax import UserError
 from dre_jax.calibration import load_calibrator
 from dre_jax.config.schema import DataConfig
-from dre_jax.data.files.csv_table import read_columns
-from dre_jax.data.files.images import Form, read_image, try_each
-from dre_jax.data.files.layout import list_images
+from dre_jax.data.decoding.images import Form, read_image, try_each
+from dre_jax.data.listing.csv_table import read_columns
+from dre_jax.data.listing.layout import list_images
 from dre_jax.data.named.download import extract
 from dre_jax.data.reading import read_dataset
 from dre_jax.data.request import Request

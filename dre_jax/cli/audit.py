@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     tune_for_training()
 
-    from dre_jax.runs.audit import audit
+    from dre_jax.jobs.audit import audit
 
     skipping = {"data.skip_unreadable": True} if options.skip_unreadable else {}
     audit(options.data, options.out, config=options.overrides | skipping)

@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     settings = {name: checked(f"eval.{name}", getattr(options, name)) for name in _SETTINGS}
 
-    from dre_jax.runs.calibrate import calibrate
+    from dre_jax.jobs.calibrate import calibrate
 
     keep_freed_memory()
     discount = options.discount_wrong_labels

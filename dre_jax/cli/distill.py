@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     tune_for_training()
 
-    from dre_jax.runs.distill import distill
+    from dre_jax.jobs.distill import distill
 
     distill(options.run, options.workdir, config=options.overrides)
     terminal.say(f"Report: {Path(options.workdir, 'report.html')}")

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from dre_jax.runs.evaluate import evaluate
+    from dre_jax.jobs.evaluate import evaluate
 
     evaluate(
         **{

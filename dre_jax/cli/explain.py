@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from dre_jax.runs.explain import explain
+    from dre_jax.jobs.explain import explain
 
     explain(options.model, options.inputs, options.out, data=options.data)
     terminal.say(f"Report: {options.out / 'explain.html'}")

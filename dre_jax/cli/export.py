@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from dre_jax.inference.onnx.export import export_onnx
-    from dre_jax.runs.load import load
+    from dre_jax.jobs.load import load
 
     ensemble = load(options.model)
     if options.class_shares:

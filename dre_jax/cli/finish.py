@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from dre_jax.runs.finish import finish
+    from dre_jax.jobs.finish import finish
 
     finish(options.run, data=options.data)
     terminal.say(f"Report: {Path(options.run, 'report.html')}")

@@ -45,8 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from dre_jax.runs.load import load
-    from dre_jax.runs.predict import predict
+    from dre_jax.jobs.load import load
+    from dre_jax.jobs.predict import predict
 
     cache_compilations()
     options.set |= options.set_kind is not None

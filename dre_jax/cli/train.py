@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> None:
     name = _run_name(options.config, read_config(fields).data.name)
     workdir = Path(options.workdir or Path("runs", name))
 
-    from dre_jax.runs.train import fit
+    from dre_jax.jobs.fit import fit
 
     fit(fields, workdir)
     terminal.say(f"Report: {workdir / 'report.html'}")

@@ -10,8 +10,8 @@ import numpy as np
 
 from dre_jax import terminal
 from dre_jax.data.dataset import Dataset, Split
-from dre_jax.data.files.csv_table import read_columns
 from dre_jax.data.labels import tidy
+from dre_jax.data.listing.csv_table import read_columns
 from dre_jax.errors import UserError, counted, unknown_name
 
 DROP, RELABEL = "drop", "relabel"

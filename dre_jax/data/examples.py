@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dre_jax.data.dataset import Split, array_tags
-from dre_jax.data.files.images import Form, conform_batch
+from dre_jax.data.decoding.images import Form, conform_batch
 
 _SHOWN_SIDE = 160
 

@@ -10,14 +10,14 @@ import numpy as np
 
 from dre_jax import terminal
 from dre_jax.data.dataset import Dataset, Split, array_tags
-from dre_jax.data.files.arrays import read_arrays
-from dre_jax.data.files.images import Form, conform_batch, read_image, try_each
-from dre_jax.data.files.layout import is_listable, list_images
-from dre_jax.data.files.listing import Files, decode_files, report_unreadable
-from dre_jax.data.files.survey import form_for, sample_headers
-from dre_jax.data.groups import subjects_in_paths
+from dre_jax.data.decoding.arrays import read_arrays
+from dre_jax.data.decoding.files import Files, decode_files, report_unreadable
+from dre_jax.data.decoding.images import Form, conform_batch, read_image, try_each
+from dre_jax.data.decoding.survey import form_for, sample_headers
+from dre_jax.data.listing.layout import is_listable, list_images
 from dre_jax.data.named.catalogue import SOURCES, is_named, own_shape, read_named, with_default_size
 from dre_jax.data.request import Request
+from dre_jax.data.splitting.groups import subjects_in_paths
 from dre_jax.errors import UserError
 from dre_jax.files import open_npz
 

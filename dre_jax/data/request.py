@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from dre_jax.config.schema import DataConfig
-from dre_jax.data.files.images import Form
+from dre_jax.data.decoding.images import Form
 from dre_jax.data.storage import data_dir
 
 Shape = tuple[int, ...]

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from dre_jax import terminal
-from dre_jax.data.files.csv_columns import LABEL_HEADERS, SPLIT_HEADERS
-from dre_jax.data.files.csv_files import label_names
-from dre_jax.data.files.csv_table import (
+from dre_jax.data.labels import SPLIT_NAMES
+from dre_jax.data.listing.csv_columns import LABEL_HEADERS, SPLIT_HEADERS
+from dre_jax.data.listing.csv_files import label_names
+from dre_jax.data.listing.csv_table import (
     PATH_HEADERS,
     Row,
     header_key,
@@ -17,7 +18,6 @@ from dre_jax.data.files.csv_table import (
     read_rows,
     rows_below,
 )
-from dre_jax.data.labels import SPLIT_NAMES
 from dre_jax.errors import UserError, abbreviated
 
 _TRUTH_HEADERS = (

@@ -5,7 +5,7 @@ import collections
 import numpy as np
 
 from dre_jax import metrics, terminal
-from dre_jax.data.shifts import FITTED_KINDS, Shift
+from dre_jax.data.transforms.shifts import FITTED_KINDS, Shift
 from dre_jax.evaluation.assessment import Metrics, headline_metrics
 from dre_jax.evaluation.predictions import LabelledLogits
 from dre_jax.inference.ensemble import Ensemble

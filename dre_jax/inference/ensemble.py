@@ -13,8 +13,8 @@ from dre_jax.calibration import Calibrator, fit_calibrator, fit_conformal, load_
 from dre_jax.calibration.abstention import Abstention
 from dre_jax.calibration.unknown import LogitsAndScores, fit_from_held_out
 from dre_jax.data.dataset import Split
-from dre_jax.data.files.images import conform_batch
-from dre_jax.data.files.inputs import NamedBatch, named_batches
+from dre_jax.data.decoding.images import conform_batch
+from dre_jax.data.decoding.inputs import NamedBatch, named_batches
 from dre_jax.data.labels import numbered
 from dre_jax.errors import UserError, abbreviated, unknown_name
 from dre_jax.files import PathLike, check_output, texts

@@ -8,7 +8,7 @@ import numpy as np
 
 from dre_jax.calibration.calibrator import Calibrator, Recipe
 from dre_jax.core.leaves import take
-from dre_jax.data.preprocess import Preprocessing
+from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.errors import UserError
 from dre_jax.inference.model_file import Model, check_shapes
 from dre_jax.models.adapters import Function, OwnModule

@@ -12,7 +12,7 @@ import numpy as np
 from dre_jax.calibration import Calibrator, ConformalSets
 from dre_jax.calibration.abstention import Abstention
 from dre_jax.calibration.unknown import Detector
-from dre_jax.data.preprocess import Preprocessing
+from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.errors import UserError, abbreviated
 from dre_jax.files import atomic_write
 from dre_jax.inference.packing import common_array, kept_places, pack, unpack

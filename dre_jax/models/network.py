@@ -16,7 +16,7 @@ from jax import Array
 from dre_jax import xla
 from dre_jax.core.leaves import Arrays
 from dre_jax.data.dataset import Split
-from dre_jax.data.preprocess import Preprocessing
+from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.errors import UserError
 from dre_jax.kernels import integers, pointwise
 from dre_jax.kernels.threads import pool

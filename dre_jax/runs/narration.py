@@ -9,7 +9,7 @@ from dre_jax.errors import abbreviated
 from dre_jax.kernels import has_numba
 from dre_jax.methods.table import METHODS, member_lams
 from dre_jax.models.pretrained.backbone import Pretrained
-from dre_jax.runs.plan import Plan
+from dre_jax.runs.planning.plan import Plan
 from dre_jax.training import hardware
 
 _MULTIPLY_ADDS_PER_CORE_SECOND = 20e9

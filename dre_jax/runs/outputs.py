@@ -22,7 +22,7 @@ from dre_jax.methods.table import METHODS, is_robust, member_lams
 from dre_jax.report.prediction_rows import write_csv
 from dre_jax.runs.examples import example_rows, examples_of, overlap, run_findings
 from dre_jax.runs.folder import RunFolder
-from dre_jax.runs.plan import Plan
+from dre_jax.runs.planning.plan import Plan
 from dre_jax.runs.report_file import write_mistakes, write_report
 from dre_jax.runs.scoring import scored
 

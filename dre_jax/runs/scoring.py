@@ -9,8 +9,8 @@ from dre_jax import terminal
 from dre_jax.calibration.softening import LogitsAndSignals, fit_softening
 from dre_jax.calibration.unknown import SIGNALS, Clusters, Detector, LogitsAndScores, mean_signals
 from dre_jax.data.dataset import Split, TrainingData
-from dre_jax.data.shifts import FITTED_KINDS, mixed_corruptions
-from dre_jax.data.splitting import stratified_order
+from dre_jax.data.splitting.splits import stratified_order
+from dre_jax.data.transforms.shifts import FITTED_KINDS, mixed_corruptions
 from dre_jax.errors import TrainingError
 from dre_jax.evaluation.predictions import LabelledLogits, Predictions, UnknownScores
 from dre_jax.inference.ensemble import Ensemble

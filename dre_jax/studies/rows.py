@@ -13,8 +13,8 @@ from dre_jax.errors import UserError, collected_warnings
 from dre_jax.evaluation.assessment import Metrics, headline_metrics, wrong_label_mode
 from dre_jax.evaluation.predictions import LabelledLogits, read_predictions
 from dre_jax.pooling import softmax
-from dre_jax.runs.datasets import resolve_shift
-from dre_jax.runs.plan import Plan, recipe_of
+from dre_jax.runs.planning.datasets import resolve_shift
+from dre_jax.runs.planning.plan import Plan, recipe_of
 from dre_jax.studies.runs import Run, corrupted_logits, unknown_logits
 
 

@@ -14,20 +14,20 @@ from dre_jax.config.schema import Config
 from dre_jax.config.study import Study
 from dre_jax.data.dataset import Split
 from dre_jax.data.named.catalogue import SOURCES, stand_in
-from dre_jax.data.shifts import mixed_corruptions
+from dre_jax.data.transforms.shifts import mixed_corruptions
 from dre_jax.errors import UserError
 from dre_jax.evaluation.predictions import LabelledLogits
 from dre_jax.files import open_npz, write_npz
 from dre_jax.inference.ensemble import Ensemble
-from dre_jax.runs.datasets import resolve_shift
-from dre_jax.runs.evaluate import Evaluation, Options, fingerprint, record
+from dre_jax.jobs.evaluate import Evaluation, Options, fingerprint, record
+from dre_jax.jobs.fit import fit
+from dre_jax.jobs.other_data import own_splits
 from dre_jax.runs.folder import OtherData, RunFolder
-from dre_jax.runs.held_out import own_splits
 from dre_jax.runs.narration import training_multiply_adds
-from dre_jax.runs.plan import Plan, make_plan
-from dre_jax.runs.resolve import requested_config
+from dre_jax.runs.planning.datasets import resolve_shift
+from dre_jax.runs.planning.plan import Plan, make_plan
+from dre_jax.runs.planning.resolve import requested_config
 from dre_jax.runs.scoring import score
-from dre_jax.runs.train import fit
 
 
 class Run(NamedTuple):

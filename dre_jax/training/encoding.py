@@ -10,9 +10,9 @@ from jax import Array
 
 from dre_jax import terminal
 from dre_jax.config.schema import DataConfig
-from dre_jax.data import row_cache
+from dre_jax.data import cache as row_cache
+from dre_jax.data.cache import RowCache
 from dre_jax.data.dataset import Split, TrainingData
-from dre_jax.data.row_cache import RowCache
 from dre_jax.data.storage import data_dir, writable
 from dre_jax.models.network import Network
 

@@ -14,7 +14,7 @@ from dre_jax import xla
 from dre_jax.config.schema import AugmentConfig
 from dre_jax.core.algorithm import Algorithm, Losses, Member, State
 from dre_jax.core.leaves import Arrays, Structure
-from dre_jax.data.augment import augment, mixup, some_patches
+from dre_jax.data.transforms.augment import augment, mixup, some_patches
 from dre_jax.methods.extras import group, with_group
 from dre_jax.methods.interface import Clock
 from dre_jax.models.network import Network, Variables

@@ -13,7 +13,7 @@ from dre_jax.data.request import Request
 from dre_jax.inference.model_file import save_model
 from dre_jax.main import main
 from dre_jax.report.prediction_rows import as_text
-from dre_jax.runs.datasets import load_training_data
+from dre_jax.runs.planning.datasets import load_training_data
 from tests.helpers import TINY, Perceptron, picture, refusal, write_image
 
 DATA = load_training_data(read_config(TINY))[1]

@@ -6,11 +6,11 @@ from numpy.testing import assert_allclose
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
-from dre_jax.data import augment, shifts
-from dre_jax.data.corruptions import CORRUPTIONS, SEVERITIES, corrupt
 from dre_jax.data.dataset import Split
-from dre_jax.data.files.images import Form, conform_batch
-from dre_jax.data.preprocess import Preprocessing, channel_statistics
+from dre_jax.data.decoding.images import Form, conform_batch
+from dre_jax.data.transforms import augment, shifts
+from dre_jax.data.transforms.corruptions import CORRUPTIONS, SEVERITIES, corrupt
+from dre_jax.data.transforms.preprocess import Preprocessing, channel_statistics
 from tests.helpers import picture
 
 KEY = jax.random.key(0)

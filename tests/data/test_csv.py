@@ -3,7 +3,7 @@ import pytest
 
 from dre_jax import UserError
 from dre_jax.config.schema import DataConfig
-from dre_jax.data.files.csv_files import list_csv
+from dre_jax.data.listing.csv_files import list_csv
 from tests.helpers import plan, write_image
 
 

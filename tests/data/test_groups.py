@@ -9,10 +9,10 @@ from PIL import Image
 
 from dre_jax import UserError
 from dre_jax.config.loading import read_config
-from dre_jax.data.copies import near_copies
-from dre_jax.runs.datasets import load_training_data
+from dre_jax.data.splitting.copies import near_copies
 from dre_jax.runs.folder import StoredConfig
-from dre_jax.runs.resolve import requested_config
+from dre_jax.runs.planning.datasets import load_training_data
+from dre_jax.runs.planning.resolve import requested_config
 from tests.helpers import picture, scene, write_image
 
 

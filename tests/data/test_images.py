@@ -11,10 +11,10 @@ from PIL import Image, ImageOps
 
 from dre_jax import UserError
 from dre_jax.config.schema import DataConfig
-from dre_jax.data.files import decoding
-from dre_jax.data.files.decoding import UnreadableImage
-from dre_jax.data.files.images import Form, conform_batch, read_image
-from dre_jax.data.files.inputs import named_batches
+from dre_jax.data.decoding import formats
+from dre_jax.data.decoding.formats import UnreadableImage
+from dre_jax.data.decoding.images import Form, conform_batch, read_image
+from dre_jax.data.decoding.inputs import named_batches
 from dre_jax.data.reading import read_dataset
 from dre_jax.data.request import Request
 from tests.helpers import picture, scene, write_image
@@ -67,7 +67,7 @@ def test_heic_works_with_its_extra_and_names_it_without(tmp_path, monkeypatch):
         tmp_path / "phone.jpg"
     )
     assert_allclose(read(tmp_path / "phone.jpg", (4, 4, 3))[0, 0], (255, 0, 0), atol=3)
-    monkeypatch.setattr(decoding, "_formats", lambda: ("JPEG", "PNG"))
+    monkeypatch.setattr(formats, "_formats", lambda: ("JPEG", "PNG"))
     with pytest.raises(UnreadableImage, match="the heic extra"):
         read(tmp_path / "phone.jpg", (4, 4, 3))
 

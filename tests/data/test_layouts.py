@@ -5,7 +5,7 @@ import pytest
 
 from dre_jax import UserError
 from dre_jax.config.schema import DataConfig
-from dre_jax.data.files.layout import list_images
+from dre_jax.data.listing.layout import list_images
 from dre_jax.data.reading import read_dataset
 from dre_jax.data.request import Request
 

@@ -8,10 +8,10 @@ from numpy.testing import assert_array_equal
 from dre_jax import UserError
 from dre_jax.config.loading import read_config
 from dre_jax.config.schema import DataConfig
-from dre_jax.data.files import images
+from dre_jax.data.decoding import images
 from dre_jax.data.reading import read_dataset
 from dre_jax.data.request import Request
-from dre_jax.runs.datasets import load_training_data, resolve
+from dre_jax.runs.planning.datasets import load_training_data, resolve
 from tests.helpers import picture, plan, write_image
 
 IMAGES, LABELS = picture(0, (20, 8, 8, 3)), np.arange(20) % 2

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from dre_jax.data.row_cache import RowCache
+from dre_jax.data.cache import RowCache
 from dre_jax.errors import UserError
 
 RECORD = 3 * 2 + 8

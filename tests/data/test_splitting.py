@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.dataset import Dataset, Split
-from dre_jax.data.splitting import make_splits
+from dre_jax.data.splitting.splits import make_splits
 
 
 def dataset(counts):

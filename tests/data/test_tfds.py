@@ -13,7 +13,7 @@ from dre_jax.config.schema import DataConfig
 from dre_jax.data.named import tfds as reader
 from dre_jax.data.reading import read_dataset
 from dre_jax.data.request import Request
-from dre_jax.data.shifts import stored_shift
+from dre_jax.data.transforms.shifts import stored_shift
 from tests.helpers import picture
 
 tfds = pytest.importorskip("tensorflow_datasets")

@@ -17,7 +17,7 @@ import dre_jax
 from dre_jax import UserError, xla
 from dre_jax.calibration import Calibrator, fit_calibrator
 from dre_jax.calibration.calibrator import Recipe
-from dre_jax.data.preprocess import Preprocessing
+from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.inference.engines import make_engine
 from dre_jax.inference.onnx.ensemble_graph import to_onnx
 from dre_jax.main import main

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import dre_jax
 from dre_jax import UserError
-from dre_jax.data.preprocess import Preprocessing
+from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.inference import model_file
 from dre_jax.inference.packing import pack, unpack
 from dre_jax.models.backbones import Backbone

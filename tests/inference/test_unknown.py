@@ -18,7 +18,7 @@ import dre_jax
 from dre_jax import DreWarning, UserError
 from dre_jax.calibration.softening import LogitsAndSignals, fit_softening
 from dre_jax.calibration.unknown import Clusters, Detector
-from dre_jax.data.corruptions import corrupt
+from dre_jax.data.transforms.corruptions import corrupt
 from dre_jax.main import main
 from tests.helpers import STORED, Perceptron, picture, refusal
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy.fft import dctn
 
 from dre_jax import UserError
-from dre_jax.data.preprocess import Preprocessing
+from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.kernels import pointwise
 from dre_jax.models.backbones import Backbone
 from dre_jax.models.counts import kernel_shapes

@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 from numpy.testing import assert_allclose
 
-from dre_jax.data.preprocess import Preprocessing
+from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.errors import UserError
 from dre_jax.models.pretrained import backbone, hub
 from tests import published

@@ -15,7 +15,7 @@ from dre_jax import Ensemble, UserError, as_module
 from dre_jax.config.loading import read_config
 from dre_jax.data.findings import model_findings
 from dre_jax.main import main
-from dre_jax.runs.datasets import load_dataset
+from dre_jax.runs.planning.datasets import load_dataset
 from dre_jax.training.judges import probed
 from tests import published
 from tests.helpers import Perceptron, plots, refusal, scene, write_image

@@ -9,8 +9,8 @@ import dre_jax
 from dre_jax.config.fields import differences
 from dre_jax.config.loading import given_fields, read_config
 from dre_jax.runs.folder import StoredConfig
-from dre_jax.runs.plan import make_plan
-from dre_jax.runs.resolve import requested_config
+from dre_jax.runs.planning.plan import make_plan
+from dre_jax.runs.planning.resolve import requested_config
 from tests.helpers import Perceptron, noise
 
 

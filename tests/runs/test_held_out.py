@@ -13,9 +13,9 @@ import dre_jax
 from dre_jax import UserError
 from dre_jax.data.reading import read_dataset
 from dre_jax.data.request import Request
-from dre_jax.runs.own_code import OwnCode
-from dre_jax.runs.plan import make_plan
-from dre_jax.runs.resolve import requested_config
+from dre_jax.runs.planning.own_code import OwnCode
+from dre_jax.runs.planning.plan import make_plan
+from dre_jax.runs.planning.resolve import requested_config
 from tests.helpers import STORED, picture, write_image
 
 CONFIG = {"method.name": "sne", "method.members": 2, "train.epochs": 1, "data.stretch": True}
@@ -124,7 +124,7 @@ def test_a_run_that_took_no_step_gives_way_and_the_model_precedes_the_report(
 
     monkeypatch.setattr("dre_jax.runs.outputs.cost", fail)
     with monkeypatch.context() as patch:
-        patch.setattr("dre_jax.runs.train.train", fail)
+        patch.setattr("dre_jax.jobs.fit.train", fail)
         with pytest.raises(ZeroDivisionError):
             dre_jax.fit(CONFIG | {"seed": 1}, tmp_path, data=finished / "photos", module=Small())
     with pytest.raises(ZeroDivisionError):

@@ -15,12 +15,12 @@ import dre_jax
 from dre_jax.config.loading import given_fields
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.dataset import Dataset, Split
-from dre_jax.data.splitting import make_splits
+from dre_jax.data.splitting.splits import make_splits
 from dre_jax.errors import UserError
 from dre_jax.main import main
 from dre_jax.runs.folder import RunFolder
-from dre_jax.runs.plan import make_plan
-from dre_jax.runs.resolve import requested_config
+from dre_jax.runs.planning.plan import make_plan
+from dre_jax.runs.planning.resolve import requested_config
 from dre_jax.training import heads
 from tests import published
 from tests.helpers import picture, trained, write_image

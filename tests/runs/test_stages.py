@@ -13,13 +13,14 @@ from scipy.special import softmax
 import dre_jax
 from dre_jax import UserError
 from dre_jax.errors import Interrupted
+from dre_jax.jobs import fit as training
 from dre_jax.main import main
-from dre_jax.runs import budget, outputs, resolve, scoring
-from dre_jax.runs import train as training
+from dre_jax.runs import outputs, scoring
 from dre_jax.runs.folder import RunFolder
-from dre_jax.runs.own_code import OwnCode
-from dre_jax.runs.plan import make_plan
-from dre_jax.runs.warm_start import warmed_state
+from dre_jax.runs.planning import budget, resolve
+from dre_jax.runs.planning.own_code import OwnCode
+from dre_jax.runs.planning.plan import make_plan
+from dre_jax.runs.planning.warm_start import warmed_state
 from tests.helpers import TINY, Perceptron, noise, plan, refusal
 
 SMALL = {"train.epochs": 2, "data.val_size": 0, "method.members": 2}

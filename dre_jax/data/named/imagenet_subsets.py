@@ -7,9 +7,9 @@ from pathlib import Path
 
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.dataset import Dataset
-from dre_jax.data.files.folder_tree import list_tree
-from dre_jax.data.files.folders import image_files
-from dre_jax.data.files.listing import Files, decode_files
+from dre_jax.data.decoding.files import Files, decode_files
+from dre_jax.data.listing.folder_tree import list_tree
+from dre_jax.data.listing.folders import image_files
 from dre_jax.data.named.download import Remote, damaged, unpacked
 from dre_jax.data.request import Request
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.dataset import Dataset
-from dre_jax.data.files.csv_files import list_csv
-from dre_jax.data.files.listing import Files, decode_files
+from dre_jax.data.decoding.files import Files, decode_files
+from dre_jax.data.listing.csv_files import list_csv
 from dre_jax.data.named.download import find
 from dre_jax.data.request import Request
-from dre_jax.data.splitting import stratified_order
+from dre_jax.data.splitting.splits import stratified_order
 from dre_jax.errors import UserError
 
 _PLACES = [f"{f}trainLabels.csv" for f in ("retinopathy/", "diabetic-retinopathy-detection/", "")]

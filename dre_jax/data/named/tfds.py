@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from dre_jax.data.dataset import Dataset, Split
-from dre_jax.data.files.cache import Job, decoded
-from dre_jax.data.files.images import read_image
+from dre_jax.data.decoding.cached import Job, decoded
+from dre_jax.data.decoding.images import read_image
 from dre_jax.data.labels import SPLIT_NAMES
 from dre_jax.data.named.download import damaged
 from dre_jax.data.request import SHAPE_SAMPLE, Request

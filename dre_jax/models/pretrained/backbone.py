@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dre_jax.data.preprocess import Preprocessing
+from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.errors import UserError, abbreviated
 from dre_jax.kernels import integers
 from dre_jax.models.network import Network, Trunk, Variables

@@ -1,0 +1,1 @@
+"""From files, arrays and PIL images to uint8 pixels of one shape."""

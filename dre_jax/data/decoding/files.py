@@ -1,0 +1,102 @@
+"""Lists of labelled image files, and turning them into a data set."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dre_jax import terminal
+from dre_jax.data.dataset import Dataset, Split, new_tags
+from dre_jax.data.decoding import formats, images
+from dre_jax.data.decoding.cached import Job, decoded
+from dre_jax.data.decoding.survey import form_for
+from dre_jax.data.labels import class_order, numbered
+from dre_jax.data.request import Request
+from dre_jax.errors import UserError, counted
+
+_MOST_LISTED = 50
+
+
+@dataclass
+class Files:
+    """One split. Paths are plain strings, which take a fraction of a Path's memory."""
+
+    paths: list[str] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+    weights: dict[str, float] = field(default_factory=dict)  # By path. Of all files, or of none.
+    subjects: dict[str, str] = field(default_factory=dict)  # Likewise.
+
+    def add(self, path: str, label: str) -> None:
+        self.paths.append(path)
+        self.labels.append(label)
+
+
+def decode_files(source: object, splits: Mapping[str, Files], request: Request) -> Dataset:
+    """Decode the splits that the request wants, through the cache."""
+    splits = {name: files for name, files in splits.items() if files.paths}
+    class_names = class_order(label for files in splits.values() for label in files.labels)
+    if request.config.classes:  # Left out before formats, to save the time.
+        kept = set(class_names[: request.config.classes])
+        splits = {name: _only(files, kept) for name, files in splits.items()}
+    wanted = request.wanted([name for name, files in splits.items() if files.paths])
+    paths = [path for name in wanted for path in splits[name].paths]
+    if any(os.path.splitext(path)[1].lower() in formats.HEIC_SUFFIXES for path in paths):
+        formats.require_heic()
+    form = form_for(splits[wanted[0]].paths, request)
+
+    def read(path: str) -> tuple[np.ndarray, None]:
+        return images.read_image(path, form), None
+
+    job = Job(f"{source} ({', '.join(wanted)})", map(_stamp, paths), paths, read)
+    store, failures, _ = decoded(job, form, request.root)
+    causes = {paths[row]: cause for row, cause in failures.items()}
+    report_unreadable(causes, request.config.skip_unreadable, len(failures) == len(paths))
+
+    result, start = {}, 0
+    for name in wanted:
+        labels = numbered(splits[name].labels, class_names)
+        rows = np.arange(start, start + len(labels))
+        by_path = splits[name].weights
+        weights = np.array([by_path[path] for path in splits[name].paths]) if by_path else None
+        own = splits[name]
+        tags = new_tags(own.paths, [own.subjects.get(path) for path in own.paths])
+        result[name] = Split(store, rows, labels, weights, tags).take(
+            ~np.isin(rows, list(failures))
+        )
+        if len(result[name]) == 0:
+            raise UserError(f"No image of the {name} split of {source} can be read.")
+        start += len(labels)
+    return Dataset(class_names, **result, pixel_range=form.pixel_range)
+
+
+def report_unreadable(causes: Mapping[str, str], skip: bool, are_all: bool = False) -> None:
+    """List unreadable images by name, and stop unless the user asked to skip them."""
+    if not causes:
+        return
+    lines = [f"  {path}: {cause}" for path, cause in causes.items()]
+    if skip and not are_all:
+        terminal.say("\n".join([f"Skipping {counted(len(lines), 'unreadable image')}:", *lines]))
+        return
+    if len(lines) > _MOST_LISTED:
+        lines[_MOST_LISTED:] = [f"  and {len(lines) - _MOST_LISTED:,} more"]
+    if are_all:
+        raise UserError("\n".join(["None of the images can be read:", *lines]))
+    mend = "Mend or remove them, or pass --skip-unreadable (data.skip_unreadable in a config)."
+    raise UserError("\n".join([f"{counted(len(causes), 'image')} cannot be read:", *lines, mend]))
+
+
+def _only(files: Files, labels: set[str]) -> Files:
+    kept = Files(weights=files.weights, subjects=files.subjects)
+    for path, label in zip(files.paths, files.labels, strict=True):
+        if label in labels:
+            kept.add(path, label)
+    return kept
+
+
+def _stamp(path: str) -> tuple[object, ...]:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return (path,)
+    return path, status.st_size, status.st_mtime_ns, status.st_ctime_ns

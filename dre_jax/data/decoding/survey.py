@@ -1,0 +1,88 @@
+"""Looking at the training images to choose their form: size, channels and range of values."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dre_jax import terminal
+from dre_jax.data.decoding import images
+from dre_jax.data.decoding.formats import Header
+from dre_jax.data.decoding.images import AnyImage, Form, try_each
+from dre_jax.data.request import Request, spread
+
+Images: TypeAlias = Sequence[AnyImage] | np.ndarray
+
+_LOOKED_AT_SIDE = 256
+_GREY_TOLERANCE = 2  # Levels between channels, which lossy formats may add.
+_LEAST_KEPT = 0.7  # A square keeps three quarters of an ordinary photo.
+_BULK = (0.001, 0.999)
+
+
+def sample_headers(sources: Images) -> list[Header]:
+    return [found for found in try_each(images.header, _sample(sources)) if type(found) is Header]
+
+
+def form_for(sources: Images, request: Request) -> Form:
+    if request.model_shape:
+        return request.form(request.model_shape)
+    config, headers = request.config, sample_headers(sources)
+    # Three means are those of a run that has begun in colour, or the user's wish for it.
+    is_open = not config.channels and all(len(own or ()) < 3 for own in (config.mean, config.std))
+    if is_open and any(each.channels == 3 for each in headers) and _look_grey(_sample(sources)):
+        headers = [each._replace(channels=1) for each in headers]
+    form = request.form(request.shape(lambda: [each[:3] for each in headers]))
+    if headers and not form.stretch:
+        _note_cropping(headers, form)
+    if config.pixel_range is None and 2 * sum(each.is_deep for each in headers) > len(headers):
+        return form._replace(pixel_range=_measured_range(sources))
+    return form
+
+
+def _sample(sources: Images) -> list[AnyImage]:
+    return [sources[index] for index in spread(len(sources))]
+
+
+def _look_grey(sample: list[AnyImage]) -> bool:
+    def has_colour(source: AnyImage) -> bool:
+        content = images.picture(source, _LOOKED_AT_SIDE).content
+        values = content if isinstance(content, np.ndarray) else np.asarray(content.convert("RGB"))
+        tolerance = _GREY_TOLERANCE if values.dtype == np.uint8 else 0
+        return bool(np.ptp(images.colours(values), axis=-1).max() > tolerance)
+
+    # The first image nearly always settles it.
+    return not any(True in try_each(has_colour, part) for part in (sample[:1], sample[1:]))
+
+
+def _note_cropping(headers: Sequence[Header], form: Form) -> None:
+    ratios = np.array([h.width / h.height for h in headers]) * form.shape[0] / form.shape[1]
+    if (kept := np.minimum(ratios, 1 / ratios).mean()) < _LEAST_KEPT:
+        terminal.say(
+            f"Note: images are cropped to their middle, which cuts off {1 - kept:.0%} of a picture "
+            "on average. To use all of it, set --config.data.stretch=true."
+        )
+
+
+def _measured_range(sources: Images) -> tuple[float, float] | None:
+    """None if the values fill half of their type's range, which is then used as it is."""
+
+    def levels(source: AnyImage) -> Any:
+        content = images.picture(source, _LOOKED_AT_SIDE).content
+        if not isinstance(content, np.ndarray) or content.dtype == np.uint8:
+            return None
+        values = images.colours(content).astype(np.float32)
+        if not np.isfinite(values).all():
+            return None
+        return np.r_[np.quantile(values, (0, *_BULK, 1)), images.full_scale(content)]
+
+    terminal.say(f"Measuring the range of values in {len(sources):,} images of over 8 bits")
+    if not (found := [row for row in try_each(levels, sources) if isinstance(row, np.ndarray)]):
+        return None
+    (least, low), (high, most, top) = np.min(found, axis=0)[:2], np.max(found, axis=0)[2:]
+    # A few hot or dead pixels must not squeeze all others into one level.
+    if width := high - low:
+        least, most = max(least, low - width), min(most, high + width)
+    if least == most or (least >= 0 and most <= top <= 2 * (most - least)):
+        return None
+    terminal.say(f"Values from {least:g} to {most:g} become black to white (data.pixel_range)")
+    return float(least), float(most)

@@ -1,1 +1,0 @@
-"""People's own data: folders, tables, arrays and image files."""

@@ -1,0 +1,1 @@
+"""Where a folder or a table has its images, labels and splits."""

@@ -1,0 +1,95 @@
+"""Which columns of a table hold the images, labels, splits, weights and groups."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from dre_jax.config.schema import DataConfig
+from dre_jax.data.decoding.formats import has_image_suffix
+from dre_jax.data.labels import SPLIT_NAMES
+from dre_jax.data.listing.csv_table import PATH_HEADERS, Row, Table, header_key
+from dre_jax.errors import UserError, abbreviated
+
+# From the surest name down.
+LABEL_HEADERS = (
+    {"label"},
+    {"labels", "class", "classname", "labelname", "category", "target", "y", "level"},
+    {"choice"},
+)
+SPLIT_HEADERS = {"split", "set", "subset", "partition", "usage"}
+MARKS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_FIELDS = ("image_column", "label_column", "split_column", "example_weights", "group_by")
+_SAMPLE = 200
+
+
+class Columns(NamedTuple):
+    image: int
+    labels: Sequence[int]  # One, or one for each class.
+    split: int | None
+    weight: int | None
+    subject: int | None
+
+
+def find_columns(path: Path, table: Table, config: DataConfig) -> Columns:
+    named = [_named_column(path, table, getattr(config, field), field) for field in _FIELDS]
+    image, label, split, weight, subject = named
+    sample, header = table.rows[:_SAMPLE], table.header or Row(0, [])
+    columns = [c for c in range(max(len(row.cells) for row in sample)) if _is_used(table, c)]
+    columns = [column for column in columns if column not in named]
+    keys = {column: header_key(header.cell(column)) for column in columns}
+
+    def only(kind: str, *choices: list[int]) -> int:
+        found = next(filter(None, choices), [])
+        if len(found) != 1:
+            names = abbreviated(repr(header.cell(c) or sample[0].cell(c)) for c in found or columns)
+            raise UserError(
+                f"{path}: cannot tell which column holds the {kind}, among {names}. Name it with "
+                f"--config.data.{kind}_column=HEADER."
+            )
+        return found[0]
+
+    if image is None:
+        files = [
+            c for c in columns if 2 * sum(has_image_suffix(r.cell(c)) for r in sample) > len(sample)
+        ]
+        titled = [c for c in files or columns if keys[c] in PATH_HEADERS]
+        image = only("image", [c for c in titled if keys[c] == "path"], titled, files)
+    others = [column for column in columns if column != image]
+    if split is None:
+        splits = [column for column in others if keys[column] in SPLIT_HEADERS]
+        if not splits and len(others) > (label is None):
+            splits = [
+                c for c in others if all(r.cell(c).lower() in SPLIT_NAMES for r in table.rows)
+            ]
+        split = only("split", splits) if splits else None
+        others = [column for column in others if column not in splits]
+    if label is not None:
+        return Columns(image, [label], split, weight, subject)
+    if not others:
+        raise UserError(f"{path} has image paths but no labels. Add a column 'label'.")
+    by_name = [[column for column in others if keys[column] in names] for names in LABEL_HEADERS]
+    # pandas and R write the row number under an empty header.
+    titled = [c for c in others if not table.header or keys[c] not in ("", "unnamed0", "id")]
+    marked = [c for c in titled if all(row.cell(c).lower() in MARKS for row in sample)]
+    ones = [sum(MARKS[row.cell(column).lower()] for column in marked) for row in sample]
+    is_one_hot = table.header and len(marked) > 1 and 2 * ones.count(1) > len(ones)
+    if is_one_hot and not any(by_name):
+        return Columns(image, marked, split, weight, subject)
+    return Columns(image, [only("label", *by_name, titled)], split, weight, subject)
+
+
+def _named_column(path: Path, table: Table, name: str | None, field: str) -> int | None:
+    if name is None:
+        return None
+    cells = table.header.cells if table.header else []
+    found = [column for column, cell in enumerate(cells) if header_key(cell) == header_key(name)]
+    if len(found) != 1:
+        raise UserError(
+            f"data.{field} needs one column {name!r} in {path}. Its headers are: "
+            f"{abbreviated(map(repr, cells)) or 'none'}."
+        )
+    return found[0]
+
+
+def _is_used(table: Table, column: int) -> bool:
+    return any(row.cell(column) for row in table.rows)

@@ -1,0 +1,171 @@
+"""The one step that works out where the labels and splits of image files are.
+
+It says what it concluded. Where two readings are plausible it stops, and names both.
+"""
+
+import collections
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from dre_jax import terminal
+from dre_jax.config.schema import DataConfig
+from dre_jax.data.decoding.files import Files
+from dre_jax.data.listing.csv_files import list_csv
+from dre_jax.data.listing.folder_tree import Found, list_tree
+from dre_jax.data.listing.folders import image_files
+from dre_jax.data.listing.names import split_of
+from dre_jax.errors import UserError, abbreviated, counted
+
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_MOST_TABLES = 20
+_MASK_ENDING = re.compile(r"[_ .-](mask|seg|segmentation|gt)$", re.IGNORECASE)
+
+
+def is_listable(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() in (*_TABLE_SUFFIXES, ".txt")
+
+
+def list_images(path: Path, config: DataConfig) -> dict[str, Files]:
+    """The labelled images of a folder or a table, by split. Without splits they are all "train"."""
+    if path.is_dir():
+        found = _list_folder(path, config)
+    else:
+        found = Found(list_csv(path, config), f"the labels are in {path.name}")
+    if config.layout != "folders" and _is_unlabelled(found.splits):
+        label = found.splits.pop("test").labels[0]
+        terminal.say(
+            f"Note: the test images are all {label!r}, which is no label, and are left out."
+        )
+    sizes = ", ".join(f"{len(files.paths):,} {name}" for name, files in found.splits.items())
+    terminal.say(f"Layout: {found.description}; images: {sizes}")
+    _note_masks([file for files in found.splits.values() for file in files.paths])
+    return found.splits
+
+
+class _Table(NamedTuple):
+    path: str
+    split: str | None  # That its name or its folder's gives.
+    splits: dict[str, Files]
+
+
+def _list_folder(root: Path, config: DataConfig) -> Found:
+    others: list[str] = []
+    paths = list(image_files(root, others))
+    is_open = config.layout in (None, "auto") and not config.label_pattern
+    candidates = [path for path in others if is_open and path.lower().endswith(_TABLE_SUFFIXES)]
+    faults: list[UserError] = []
+    tables = list(_tables(root, candidates[:_MOST_TABLES], paths, config, faults))
+    names = abbreviated(os.path.relpath(table.path, root) for table in tables)
+    try:
+        found = list_tree(root, paths, config)
+    except UserError as error:
+        if not (tables or faults):
+            raise
+        if not tables:
+            raise UserError(f"{error} A table there cannot be used: {faults[0]}") from None
+        found = None
+    if found and not all(_agrees(table, found) for table in tables):
+        if not found.is_guess:
+            raise UserError(
+                f"{root} can be read in two ways: {found.description}, or the labels are in "
+                f"{names}. For the first, set --config.data.layout=folders. For the second, give "
+                f"a table as the data: --data {tables[0].path}"
+            )
+        found = None
+    if found is None:
+        found = Found(_joined(root, tables), f"the labels are in {names}")
+        others = sorted(set(others) - {table.path for table in tables})
+    _note_unused(root, others, paths, found)
+    return found
+
+
+def _tables(
+    root: Path, tables: list[str], paths: list[str], config: DataConfig, faults: list[UserError]
+) -> Iterator[_Table]:
+    """Those that give classes to images of this folder."""
+    present = set(map(os.path.normpath, paths if tables else ()))
+    for path in tables:
+        if "submission" in os.path.basename(path).lower():
+            continue
+        try:
+            with terminal.silenced():
+                splits = list_csv(Path(path), config)
+        except UserError as error:
+            faults.append(error)
+            continue
+        listed = [file for files in splits.values() for file in files.paths]
+        classes = {label for files in splits.values() for label in files.labels}
+        if 2 * len(present.intersection(listed)) > len(listed) > len(classes) > 1:
+            named = map(split_of, reversed(Path(path).relative_to(root).with_suffix("").parts))
+            yield _Table(path, next(filter(None, named), None), splits)
+
+
+def _agrees(table: _Table, found: Found) -> bool:
+    """Whether the table sorts most images as the folders do, if by other names."""
+    own = {
+        os.path.normpath(path): label
+        for files in found.splits.values()
+        for path, label in zip(files.paths, files.labels, strict=True)
+    }
+    pairs = [
+        (own[path], label)
+        for files in table.splits.values()
+        for path, label in zip(files.paths, files.labels, strict=True)
+        if path in own
+    ]
+    is_renaming = len(set(pairs)) == len(dict(pairs))
+    return is_renaming or 2 * sum(first == second for first, second in pairs) > len(pairs)
+
+
+def _joined(root: Path, tables: Sequence[_Table]) -> dict[str, Files]:
+    splits: dict[str, Files] = {}
+    for table in tables:
+        is_one = len(tables) > 1 and table.splits.keys() == {"train"}
+        own = {table.split or "train": table.splits["train"]} if is_one else table.splits
+        if own.keys() & splits:
+            names = abbreviated(os.path.relpath(each.path, root) for each in tables)
+            raise UserError(
+                f"{root} holds several tables of labels for one split: {names}. Give one of them "
+                f"as the data, such as --data {tables[0].path}"
+            )
+        splits |= own
+    return splits
+
+
+def _is_unlabelled(splits: Mapping[str, Files]) -> bool:
+    """Loaders that insist on class folders make people put such images into test/unknown."""
+    if not {"train", "test"} <= splits.keys():
+        return False
+    tested = {label.casefold() for label in set(splits["test"].labels)}
+    return len(tested) == 1 and tested.isdisjoint(map(str.casefold, set(splits["train"].labels)))
+
+
+def _note_unused(root: Path, others: list[str], paths: list[str], found: Found) -> None:
+    for note in found.notes:
+        terminal.say(f"Note: {note}")
+    if others:
+        names = abbreviated((os.path.relpath(path, root) for path in others), 5)
+        has_table = any(path.lower().endswith(_TABLE_SUFFIXES) for path in others)
+        advice = ". To take the labels from a table, give it as --data." if has_table else ""
+        terminal.say(f"Note: left out, as no images: {names}{advice}")
+    used = {os.path.normpath(path) for files in found.splits.values() for path in files.paths}
+    if unused := [os.path.relpath(p, root) for p in paths if os.path.normpath(p) not in used]:
+        terminal.say(
+            f"Note: left out, for want of a label: {counted(len(unused), 'image')}, such as "
+            f"{abbreviated(unused[:3])}"
+        )
+
+
+def _note_masks(paths: Sequence[str]) -> None:
+    by_stem = collections.defaultdict(list)
+    for path in paths:
+        by_stem[_MASK_ENDING.sub("", os.path.splitext(path)[0])].append(path)
+    if twins := [own for own in by_stem.values() if len(own) > 1]:
+        first, second = twins[0][0], os.path.basename(twins[0][1])
+        terminal.say(
+            f"Note: {sum(map(len, twins)):,} files share a name with another, such as {first} and "
+            f"{second}. All are read as photos; if some are masks, move those away."
+        )

@@ -1,0 +1,1 @@
+"""Which examples belong together, and the splits and folds that respect that."""

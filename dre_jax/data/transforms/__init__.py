@@ -1,0 +1,1 @@
+"""What is done to decoded images: preprocessing, augmentation and corruptions."""

@@ -1,0 +1,1 @@
+"""One file for each thing that a user can ask for, from Python or the command line."""

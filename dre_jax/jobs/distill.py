@@ -1,0 +1,81 @@
+"""`distill`: one sparse network trained on a calibrated ensemble's predictions."""
+
+import dataclasses
+import hashlib
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dre_jax import terminal, xla
+from dre_jax.config.fields import flatten, values_of
+from dre_jax.errors import UserError
+from dre_jax.files import PathLike
+from dre_jax.inference.ensemble import Ensemble
+from dre_jax.jobs.fit import plan_run, run_stages
+from dre_jax.models.adapters import OwnModule
+from dre_jax.runs.folder import OtherData, RunFolder
+from dre_jax.runs.planning.own_code import OwnCode
+from dre_jax.runs.planning.plan import Teacher
+from dre_jax.runs.scoring import score
+
+# The student keeps as many weights as all its teachers together.
+_STUDENT = {
+    "method.name": "edge_popup",
+    "method.members": 1,
+    "train.label_smoothing": 0,
+    "train.minutes": None,
+    "train.start_from": None,
+    "eval.after_training": False,
+}
+
+
+@xla.in_32_bits
+def distill(
+    run: PathLike,
+    workdir: PathLike | None = None,
+    *,
+    config: Mapping[str, Any] | None = None,
+    data: Any = None,
+    module: OwnModule | None = None,
+) -> Ensemble:
+    """Train one sparse network to give a finished run's probabilities on its training images.
+
+    Args:
+        run: The teacher's run folder.
+        workdir: The student's run folder, as in `fit`.
+        config: Fields to change. The rest is the teacher's, with one edge-popup member.
+        data: The teacher's data, if it came from memory or has moved.
+        module: The Flax module, if the teacher was trained on your own.
+    """
+    started, folder = time.monotonic(), RunFolder.finished(run)
+    if workdir is not None and Path(workdir).expanduser().resolve() == folder.path.resolve():
+        raise UserError("The student needs a folder of its own, not its teacher's.")
+    teacher, results = folder.read_model(module), folder.read_results()
+    if results.get("out_of_fold"):
+        raise UserError(
+            f"The members of {run} learnt all its training images between them, so none is left "
+            "to calibrate a student on. Train the teacher with data.val_size=0.1."
+        )
+    given = values_of(folder.read_config()) | _STUDENT | flatten(config or {})
+    student = None if workdir is None else RunFolder(Path(workdir).expanduser())
+    try:
+        plan = plan_run(given, student, data, OwnCode(module), teacher=folder)
+    except OtherData:
+        raise UserError(
+            "The student needs its teacher's data and splits, or it would be tested on images that "
+            "the teacher learnt. Leave the seed and the data as they are."
+        ) from None
+
+    def targets() -> Any:
+        logits = score(teacher, plan.trainer.data.train, "Teacher").logits
+        return teacher.calibrator.predict_proba(logits).astype("float32")
+
+    terminal.say(f"Teacher: {teacher!r}")
+    figures = {"run": str(run), "ensemble": results["test"]["ensemble"], "cost": results["cost"]}
+    plan = dataclasses.replace(
+        plan,
+        trainer=dataclasses.replace(plan.trainer, soft_targets=targets),
+        teacher=Teacher(hashlib.sha256(folder.model.read_bytes()).hexdigest(), figures),
+    )
+    return run_stages(plan, student, started, data)

@@ -1,0 +1,106 @@
+"""Which images a finished run may be judged on. They are known by content, not by their path."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dre_jax import terminal
+from dre_jax.config.schema import Config, DataConfig
+from dre_jax.data.dataset import Dataset, Split, TrainingData
+from dre_jax.data.reading import read_dataset
+from dre_jax.data.request import Request
+from dre_jax.errors import UserError, counted
+from dre_jax.runs.folder import OtherData, RunFolder
+from dre_jax.runs.planning.datasets import load_training_data, matched_by_name, name_of
+
+_PIXEL_FIELDS = ("dir", "resample", "pixel_range", "stretch", "skip_unreadable")
+_LAYOUT_FIELDS = (
+    "layout",
+    "label_pattern",
+    "images",
+    "image_column",
+    "label_column",
+    "split_column",
+)
+
+
+def own_splits(folder: RunFolder, config: Config, data: Any = None) -> TrainingData:
+    """The run's splits, made again from ``data`` or from where its data was."""
+    past = (folder.read_inherited(), folder.read_near_copies())
+    config, splits = load_training_data(config, data, *past)
+    if splits.fingerprint != folder.read_fingerprints()["data"]:
+        raise OtherData(f"{config.data.name} has changed since training.")
+    return splits
+
+
+def request_for(config: Config, shape: tuple[int, ...], **layout: Any) -> Request:
+    """To read other data as the run read its own."""
+    pixels = {name: getattr(config.data, name) for name in _PIXEL_FIELDS}
+    return Request(DataConfig(**pixels, **layout), config.seed, shape)
+
+
+def labelled_split(
+    folder: RunFolder, config: Config, source: Any, shape: tuple[int, ...], classes: Sequence[str]
+) -> tuple[Split, int]:
+    """The images of ``source`` that the run never saw, and how many others were left out."""
+    dataset, split = _read(config, source, shape, classes)
+    seen = seen_digests(folder, config)
+    may_be_own = dataset.test is None and (seen is None or np.isin(split.digests(), seen).any())
+    if may_be_own and (own := _if_own(folder, config, source)):
+        name = name_of(source)
+        terminal.say(f"Note: the run was trained on {name}; using the images it held out.")
+        return own.test, 0
+    return unseen(split, seen, name_of(source))
+
+
+def seen_digests(folder: RunFolder, config: Config) -> np.ndarray | None:
+    """Of the images that trained or calibrated the run, if they can still be known."""
+    if (recorded := folder.read_seen()) is not None:
+        return recorded
+    if (own := _if_own(folder, config, None)) is None:
+        return None
+    return np.concatenate([split.digests() for split in (own.train, own.val) if split])
+
+
+def unseen(split: Split, seen: np.ndarray | None, name: str) -> tuple[Split, int]:
+    if seen is None:
+        terminal.say(
+            "Warning: this run has no record of its training images, and its data is gone or has "
+            f"changed. If {name} holds some of them, the figures will be too good."
+        )
+        return split, 0
+    if (is_seen := np.isin(split.digests(), seen)).all():
+        raise UserError(f"The run was trained or calibrated on every image of {name}. Give others.")
+    if count := int(is_seen.sum()):
+        terminal.say(
+            f"Note: leaving out {counted(count, 'image')} of {name} that the run was trained or "
+            f"calibrated on. {len(split) - count:,} remain."
+        )
+    return split.take(~is_seen), count
+
+
+def _read(
+    config: Config, source: Any, shape: tuple[int, ...], classes: Sequence[str]
+) -> tuple[Dataset, Split]:
+    """In the first layout that gives the model's classes: the run's own, or else a plain one."""
+    own = {name: getattr(config.data, name) for name in _LAYOUT_FIELDS}
+    layouts = [own, *({"layout": name} for name in ("auto", "folders", "file_names"))]
+    requests = dict.fromkeys(request_for(config, shape, **layout) for layout in layouts)
+    errors: list[UserError] = []
+    for request in list(requests)[: None if isinstance(source, str) else 1]:
+        try:
+            with terminal.silenced(bool(errors)):
+                dataset = read_dataset(source, request)
+            return dataset, matched_by_name(dataset, classes, name_of(source))
+        except UserError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _if_own(folder: RunFolder, config: Config, source: Any) -> TrainingData | None:
+    try:
+        with terminal.silenced():
+            return own_splits(folder, config, source)
+    except UserError:
+        return None

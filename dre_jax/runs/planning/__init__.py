@@ -1,0 +1,1 @@
+"""From the user's fields and data to a plan, before any long work."""

@@ -1,0 +1,91 @@
+"""Whether a run gets a pretrained network, and the fields that follow from that network."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from dre_jax import terminal
+from dre_jax.config.default_recipe import SMALLEST_PHOTO, leaves_network_open
+from dre_jax.config.fields import values_of
+from dre_jax.config.loading import read_config
+from dre_jax.config.schema import Config
+from dre_jax.data.reading import usual_side
+from dre_jax.data.request import Request
+from dre_jax.errors import UserError
+from dre_jax.methods.table import METHODS
+from dre_jax.models.pretrained import hub
+from dre_jax.models.pretrained.backbone import check_side, describe, published_preprocessing
+from dre_jax.runs.planning.datasets import ARRAYS, resolve
+
+# A member sees about this many images, within a range of epochs.
+_SHOWN = 5000
+_EPOCHS = (1, 10)
+
+
+def gets_photo_recipe(given: Mapping[str, Any], data: Any) -> bool:
+    """For a new run whose config names no pretrained network."""
+    config = read_config(given)
+    if not leaves_network_open(given) or (data is None and config.data.name == ARRAYS):
+        return False
+    source = resolve(config.data.name if data is None else data)
+    if usual_side(source, Request(config.data, config.seed)) < SMALLEST_PHOTO:
+        return False
+    name = str(read_config("photos").model.pretrained)
+    try:
+        files = hub.locate(name, config.model.revision)
+        published_preprocessing(describe(files, config.model.depth))
+        files.path(hub.WEIGHTS)
+    except hub.Unreachable:
+        terminal.say(
+            f"Warning: photos are best served by the pretrained {name}, but it is not on this "
+            "machine and cannot be downloaded now. This run trains from scratch, and will be less "
+            "accurate. Once online, start again in a new --workdir."
+        )
+        return False
+    return True
+
+
+def network_fields(config: Config) -> dict[str, Any]:
+    """The revision, and the makers' preprocessing where the config leaves it open."""
+    model = config.model
+    if model.pretrained is None:
+        return {}
+    _check_combinations(config)
+    backbone = describe(hub.locate(model.pretrained, model.revision), model.depth)
+    pixels, values = published_preprocessing(backbone), values_of(config)
+    check_side(backbone, config.data.image_size or pixels.side)
+    fields = {
+        "data.image_size": pixels.side,
+        "data.channels": 3,
+        "data.mean": pixels.mean,
+        "data.std": pixels.std,
+        "data.resample": pixels.resample,
+    }
+    fields = {name: value for name, value in fields.items() if values[name] is None}
+    return fields | {"model.revision": backbone.revision}
+
+
+def schedule_fields(config: Config, examples: int) -> dict[str, Any]:
+    """``examples`` is what one member learns from."""
+    batch_size = config.train.batch_size or min(32, examples)
+    return {
+        "model.name": "pretrained",
+        "augment.pad": 0,
+        "train.batch_size": batch_size,
+        "train.epochs": min(max(math.ceil(_SHOWN / examples), _EPOCHS[0]), _EPOCHS[1]),
+        # A last partial batch would cost a second compilation.
+        "train.epoch_steps": max(1, examples // batch_size),
+    }
+
+
+def _check_combinations(config: Config) -> None:
+    if METHODS[config.method.name].adapt is None:
+        able = ", ".join(name for name, entry in METHODS.items() if entry.adapt)
+        raise UserError(f"{config.method.name} trains from scratch. model.pretrained takes {able}.")
+    if config.model.name not in (None, "pretrained"):
+        raise UserError("model.name and model.pretrained each choose the network. Drop one.")
+    if config.augment.resized_crop or config.data.channels == 1:
+        raise UserError(
+            "A pretrained network reads whole images in three channels, grey ones too. Drop "
+            "augment.resized_crop and data.channels."
+        )

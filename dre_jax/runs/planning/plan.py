@@ -1,0 +1,140 @@
+"""Everything that a run needs, with every choice made and checked."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import psutil
+
+from dre_jax.calibration.calibrator import Recipe
+from dre_jax.config.fields import updated
+from dre_jax.config.resolved import Resolved
+from dre_jax.data.dataset import TrainingData
+from dre_jax.data.request import Request
+from dre_jax.data.transforms.preprocess import Preprocessing
+from dre_jax.errors import UserError, counted
+from dre_jax.evaluation.assessment import wrong_label_mode
+from dre_jax.methods.table import METHODS
+from dre_jax.models.backbones import Backbone, learns_affine
+from dre_jax.models.network import Network
+from dre_jax.models.pretrained.backbone import Pretrained, describe, load_network
+from dre_jax.models.pretrained.hub import Files
+from dre_jax.runs.folder import RunFolder
+from dre_jax.runs.planning.datasets import load_training_data
+from dre_jax.runs.planning.own_code import OwnCode, check_own_code, code_fingerprints
+from dre_jax.runs.planning.resolve import Requested, resolved_config
+from dre_jax.runs.planning.warm_start import learnt_before
+from dre_jax.training.batches import with_class_weights
+from dre_jax.training.encoding import trunk_cache
+from dre_jax.training.trainer import Trainer
+
+
+class Teacher(NamedTuple):
+    fingerprint: str
+    figures: dict[str, Any]  # For results.json.
+
+
+@dataclass(frozen=True)
+class Plan:
+    trainer: Trainer
+    backbone: Backbone | Pretrained | None  # None for a user's own module.
+    own: OwnCode
+    chosen: frozenset[str]  # The config's fields that the run chose.
+    learnt: np.ndarray | None = None  # Digests of the images that the members know at the start.
+    teacher: Teacher | None = None
+
+    @property
+    def config(self) -> Resolved:
+        return self.trainer.config
+
+    @property
+    def recipe(self) -> Recipe:
+        return recipe_of(self.config)
+
+    @functools.cached_property
+    def fingerprints(self) -> dict[str, Any]:
+        teacher = self.teacher.fingerprint if self.teacher else None
+        own = code_fingerprints(self.own, self.trainer)
+        return {"data": self.trainer.data.fingerprint, "teacher": teacher} | own
+
+    def choosing(self, fields: Mapping[str, Any]) -> "Plan":
+        trainer = dataclasses.replace(self.trainer, config=updated(self.config, fields))
+        return dataclasses.replace(self, trainer=trainer, chosen=self.chosen.union(fields))
+
+
+def make_plan(
+    requested: Requested,
+    data: Any = None,
+    own: OwnCode = OwnCode(),  # noqa: B008
+    *,
+    begun: RunFolder | None = None,
+    devices: Sequence[Any] | None = None,
+) -> Plan:
+    """``begun`` is a run with the same data and splits: the one to resume, or a teacher."""
+    learnt = begun.read_inherited() if begun else learnt_before(requested.config)
+    near_copies = begun.read_near_copies() if begun else None
+    config, splits = load_training_data(requested.config, data, learnt, near_copies)
+    if begun:
+        begun.check_same_data(splits.fingerprint)
+    config = resolved_config(config, splits)
+    recipe_of(config).check(wrong_label_mode(config.eval.discount_wrong_labels))
+    with_class_weights(splits.train, config.train.class_weights, len(splits.class_names))
+
+    devices = devices or jax.devices()
+    backbone, network = _networks(config, splits, own, devices[0].platform == "cpu")
+    _check_memory(network, config.method.members)
+    if cache := trunk_cache(network, config.data):
+        cache.check_budget(len(splits.train) + len(splits.val or ()) + len(splits.test))
+    trainer = Trainer(config, splits, network, devices, own.optimizer, own.loss)
+    trainer.method  # noqa: B018 (it is built now, for its errors)
+    check_own_code(own, trainer)
+    return Plan(trainer, backbone, own, requested.chosen, learnt)
+
+
+def recipe_of(config: Resolved) -> Recipe:
+    return Recipe(config.eval.pooling, config.eval.order, config.eval.calibrator)
+
+
+def _check_memory(network: Network, members: int) -> None:
+    """Against the least that the host holds: the frozen weights, and two arrays of each member."""
+    weights = sum(leaf.size for leaf in network.shapes.params.values())
+    needed, there = 4 * weights * (1 + 2 * members), psutil.virtual_memory().total
+    if needed > there:
+        raise UserError(
+            f"{counted(members, 'member')} of {weights:,} weights would need over "
+            f"{needed / 1e9:,.0f} GB of memory, and this machine has {there / 1e9:.0f} GB. Lower "
+            "model.width or method.members."
+        )
+
+
+def _networks(
+    config: Resolved, data: TrainingData, own: OwnCode, on_cpu: bool
+) -> tuple[Backbone | Pretrained | None, Network]:
+    model, classes = config.model, len(data.class_names)
+    form, crop = Request(config.data).form(data.train.image_shape), config.augment.resized_crop
+    preprocess = Preprocessing(
+        form.shape, config.data.mean, config.data.std, crop, *form[1:], model.mirror
+    )
+    if model.pretrained:
+        if own.module is not None:
+            raise UserError("module and model.pretrained each choose the network. Drop one.")
+        published = describe(Files(model.pretrained, str(model.revision)), model.depth)
+        published = published._replace(trunk_precision=model.trunk_precision)
+        network = load_network(published, preprocess, classes)
+        return published, dataclasses.replace(network, on_cpu=on_cpu)
+    if own.module is not None:
+        return None, Network.of_own(own.module, preprocess, classes, on_cpu=on_cpu)
+    is_learned = config.method.learned_affine and learns_affine(model.name)
+    affine = METHODS[config.method.name].trains_weights or is_learned
+    backbone = Backbone(model.name, classes, affine, model.width, model.stem)
+    return backbone, _network(backbone, preprocess, on_cpu)
+
+
+@functools.lru_cache(maxsize=32)
+def _network(backbone: Backbone, preprocess: Preprocessing, on_cpu: bool) -> Network:
+    # A study's runs share few networks, and tracing a deep one takes seconds.
+    return Network(backbone.build(), preprocess, backbone.classes, on_cpu=on_cpu)

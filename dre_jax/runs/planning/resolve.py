@@ -1,0 +1,210 @@
+"""From the fields that the user gave to a config without open ones. `photos` helps to choose.
+
+Later layers win: the schema's defaults; the default recipe, or the run to start from; what a run
+that is resumed chose when it began; the given fields. What is still open follows from the data.
+"""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dre_jax import xla
+from dre_jax.config.default_recipe import leaves_network_open, photo_fields, recipe_fields
+from dre_jax.config.fields import FIELDS, checked, updated, values_of
+from dre_jax.config.loading import read_config
+from dre_jax.config.resolved import Resolved
+from dre_jax.config.schema import Config
+from dre_jax.data.dataset import TrainingData
+from dre_jax.data.transforms.preprocess import channel_statistics
+from dre_jax.errors import UserError, counted, unknown_name
+from dre_jax.methods.table import METHODS, is_robust, member_count
+from dre_jax.models.backbones import BACKBONES, has_stem
+from dre_jax.models.pretrained.hub import absolute_name
+from dre_jax.runs.folder import RunFolder, StoredConfig
+from dre_jax.runs.planning import photos
+from dre_jax.runs.planning.warm_start import inherited_fields
+
+# Defaults for data of any size: about this many steps, within a range of epochs.
+_STEPS = 3000
+_EPOCHS = (10, 100)
+_MANY_EXAMPLES = 100_000
+_MANY_CLASSES = 20
+_WHITENED_SIDES = range(24, 48)  # Where whitened_net has been compared with resnet8.
+_IMAGES_A_CORE_MINUTE = 5000  # That can be learnt twice, with the time for predictions.
+_ADAMW_RATE = 3e-3
+# A run that has begun reads its data as it did then. The mean says in how many channels.
+_HOW_IT_WAS_READ = ("data.keep_copies_together", "data.layout", "data.pixel_range", "data.mean")
+
+
+class Requested(NamedTuple):
+    config: Config
+    chosen: frozenset[str]  # The fields that the user left to the run.
+
+
+def requested_config(
+    given: Mapping[str, Any],
+    stored: StoredConfig | None = None,
+    data: Any = None,
+    has_own_code: bool = False,
+) -> Requested:
+    """All that is known before the images are decoded."""
+    plain = read_config(given)
+    given = {name: checked(name, value) for name, value in given.items()}
+    set_fields = {name for name, value in given.items() if value is not None}
+    if name := plain.model.pretrained:
+        given["model.pretrained"] = absolute_name(name)
+    for field in set_fields & {"data.corrections", "data.images"}:
+        given[field] = str(Path(given[field]).expanduser().absolute())
+    if start := plain.train.start_from:
+        given["train.start_from"] = str(Path(start).expanduser().absolute())
+        # A run that is resumed has its own record of these, and the old one may be gone.
+        base = stored.choices if stored else inherited_fields(RunFolder.finished(start))
+    elif name or (not has_own_code and _gets_photo_recipe(given, stored, data)):
+        base = photo_fields(given)
+        set_fields -= base.keys()
+    else:
+        base = recipe_fields(given, stored.config if stored else None)
+    if plain.train.optimizer == "adamw" and base.get("train.optimizer") != "adamw" and not name:
+        base["train.learning_rate"] = _ADAMW_RATE
+    base["data.keep_copies_together"] = True
+    if stored:
+        base |= {name: values_of(stored.config)[name] for name in _HOW_IT_WAS_READ}
+        if not stored.chosen:  # Version 1 does not say that it chose its network.
+            base["model.name"] = stored.config.model.name
+    config = read_config(base | {name: given[name] for name in set_fields})
+    _check_names(config)
+    left_open = {name for name, value in values_of(config).items() if value is None}
+    chosen = frozenset((base.keys() | left_open) - set_fields)
+    if stored:
+        earlier = _earlier_choices(config, chosen, stored)
+        config, chosen = updated(config, earlier), chosen.union(earlier)
+    return Requested(updated(config, photos.network_fields(config)), chosen)
+
+
+def resolved_config(config: Config, data: TrainingData) -> Resolved:
+    entry, (height, width, _) = METHODS[config.method.name], data.train.image_shape
+    side, examples = config.augment.resized_crop or min(height, width), len(data.train)
+    batch_size = config.train.batch_size or _batch_size(examples)
+    epochs = round(_STEPS / math.ceil(examples / batch_size))
+    backbone = _backbone_fields(config, data, side)
+    choices = backbone | {
+        "augment.pad": 0 if config.augment.resized_crop else side // 16,
+        "method.members": member_count(config),
+        "train.batch_size": batch_size,
+        "train.epochs": min(max(epochs, _EPOCHS[0]), _EPOCHS[1]),
+        "eval.pooling": entry.pooling,
+        "eval.order": "pool_then_calibrate" if data.calibration_examples else "pool",
+    }
+    if config.model.pretrained:
+        choices |= photos.schedule_fields(config, data.member_examples) | {"model.width": None}
+    values = values_of(config)
+    choices = {name: value for name, value in choices.items() if values[name] is None}
+    if config.model.pretrained or not has_stem(backbone["model.name"]):
+        choices["model.stem"] = None
+    resolved = Resolved.of(updated(config, choices | _normalisation(config, data)))
+    _check_combinations(resolved, data)
+    return resolved
+
+
+def _backbone_fields(config: Config, data: TrainingData, side: int) -> dict[str, Any]:
+    model, is_small = config.model, len(data.train) < _MANY_EXAMPLES
+    is_crowded = len(data.class_names) > _MANY_CLASSES
+    # A config that gives a width or a stem has a ResNet in mind.
+    is_open = not (model.name or model.width or model.stem)
+    if is_open and is_small and config.method.learned_affine and side in _WHITENED_SIDES:
+        name, width, stem = "whitened_net", 64 if is_crowded else 32, "strided"
+        return {"model.name": name, "model.width": width, "model.stem": stem}
+    if (
+        model.name == "whitened_net"
+        and not (model.width or model.stem)
+        and _is_hurried(config, data)
+    ):
+        return {"model.name": model.name, "model.width": 32, "model.stem": "strided"}
+    name = model.name or ("resnet8" if is_small else "resnet18")
+    wider = 64 if is_crowded and name == "resnet8" else None
+    return {"model.name": name, "model.width": wider, "model.stem": _stem(name, side)}
+
+
+def _is_hurried(config: Config, data: TrainingData) -> bool:
+    """Whether a CPU's time budget would give masks over the full whitened_net under two epochs."""
+    if not (config.train.minutes and xla.on_cpu()) or METHODS[config.method.name].trains_weights:
+        return False
+    images = len(data.train) * member_count(config)
+    return images > _IMAGES_A_CORE_MINUTE * config.train.minutes * xla.cores()
+
+
+def _gets_photo_recipe(given: Mapping[str, Any], stored: StoredConfig | None, data: Any) -> bool:
+    if stored:
+        return stored.config.model.pretrained is not None and leaves_network_open(given)
+    return photos.gets_photo_recipe(given, data)
+
+
+def _earlier_choices(
+    config: Config, chosen: frozenset[str], stored: StoredConfig
+) -> dict[str, Any]:
+    """Of the fields left to the run both then and now, so that newer rules do not change it."""
+    earlier = values_of(stored.config)
+    kept = set(chosen).intersection(stored.chosen)
+    # With a time budget, given epochs are only the most that the run may choose.
+    is_within = earlier["train.epochs"] <= (config.train.epochs or 0)
+    if config.train.minutes and is_within and "train.epochs" in stored.choices:
+        kept.add("train.epochs")
+    return {name: earlier[name] for name in kept if FIELDS[name].metadata["stage"]}
+
+
+def _check_names(config: Config) -> None:
+    for kind, name, table in (
+        ("method.name", config.method.name, METHODS),
+        ("model.name", None if config.model.pretrained else config.model.name, BACKBONES),
+    ):
+        if name is not None and name not in table:
+            raise unknown_name(kind, name, table)
+
+
+def _check_combinations(config: Resolved, data: TrainingData) -> None:
+    method = config.method
+    if is_robust(method) and len(method.lams) != method.members:
+        raise UserError(
+            f"method.members is {method.members}, but method.lams has {len(method.lams)} values. "
+            "The robust loss takes one lam a member."
+        )
+    if config.augment.mixup and not METHODS[method.name].allows_mixup:
+        raise UserError(
+            f"{method.name} weighs single examples, and augment.mixup blends them. Drop one."
+        )
+    if config.eval.soften_unfamiliar and not data.calibration_examples:
+        raise UserError("eval.soften_unfamiliar fits on validation data. Set data.val_size.")
+    if config.eval.order != "pool" and not data.calibration_examples:
+        raise UserError(
+            f"eval.order={config.eval.order} fits on validation data, and this run has none. Set "
+            "data.val_size, or eval.order=pool."
+        )
+
+
+def _normalisation(config: Config, data: TrainingData) -> dict[str, tuple[float, ...]]:
+    given, channels = (config.data.mean, config.data.std), data.train.image_shape[-1]
+    measured = ((), ()) if all(given) else channel_statistics(data.train)
+    fields = {}
+    for name, own, found in zip(("data.mean", "data.std"), given, measured, strict=True):
+        values = own or found
+        if len(values) not in (1, channels):
+            raise UserError(
+                f"{name} has {len(values)} values, but the images have "
+                f"{counted(channels, 'channel')}. Set it to None to have it measured."
+            )
+        fields[name] = values * (channels // len(values))
+    return fields
+
+
+def _batch_size(examples: int) -> int:
+    # A last batch of a few images would be a full step in a nearly random direction.
+    usual = 32 if examples < 5000 else 64
+    sizes = sorted(range(usual // 2, 2 * usual), key=lambda size: abs(size - usual))
+    return next((size for size in sizes if -examples % size <= size // 2), usual)
+
+
+def _stem(model: str, side: int) -> str:
+    # The small ResNet has one stage fewer, and so must shrink its input sooner.
+    strided_from = 24 if model == "resnet8" else 48
+    return "cifar" if side < strided_from else "strided" if side < 2 * strided_from else "imagenet"
