@@ -11,12 +11,10 @@ import numpy as np
 from cleanlab.filter import find_label_issues
 from PIL import Image, ImageOps
 
-from benchmarks.features import features_of, folds_of, with_wrong_labels
+from benchmarks.features import audited_labels, features_of, folds_of, with_wrong_labels
 from dre_jax.calibration import fit_calibrator
-from dre_jax.data.findings import model_findings
 from dre_jax.data.listing.folders import image_files
 from dre_jax.data.splitting.copies import near_copies
-from dre_jax.training.judges import probed
 
 PLANTED, SIDE = 200, 224
 
@@ -59,11 +57,9 @@ def planting(paths):
 def doubting(own, seed):
     """Our precision and recall, and cleanlab's on the same predictions."""
     features, truth = np.vstack([own.train, own.test]), np.r_[own.train_labels, own.test_labels]
-    given, rows = with_wrong_labels(truth, seed), np.arange(len(truth))
-    (logits,), scores = probed(features, given, folds_of(given), truth.max() + 1)
-    ours = [
-        f.row for f in model_findings(rows, logits, given, scores) if f.issue == "suspect_label"
-    ]
+    given = with_wrong_labels(truth, seed)
+    logits, findings = audited_labels(features, given, folds_of(given))
+    ours = [each.row for each in findings if each.issue == "suspect_label"]
     probs = fit_calibrator(logits, given).predict_proba(logits)
     theirs, is_wrong = find_label_issues(given, probs, n_jobs=1), given != truth
     hits = [is_wrong[each] for each in (ours, theirs)]

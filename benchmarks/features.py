@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dre_jax.data.dataset import Split
+from dre_jax.data.dataset import Dataset, Split
+from dre_jax.data.findings import find
 from dre_jax.data.splitting.flaws import mislabelled
 from dre_jax.data.splitting.splits import stratified_order
 from dre_jax.runs.planning.plan import make_plan
 from dre_jax.runs.planning.resolve import requested_config
-from dre_jax.training.heads import pretrained_features
+from dre_jax.runs.scoring import out_of_fold
+from dre_jax.training.heads import fold_probes, pretrained_features
 
 
 class Features(NamedTuple):
@@ -40,3 +42,11 @@ def with_wrong_labels(labels, seed):
         Split.of(labels, labels), labels.max() + 1, 0.2, np.random.RandomState(seed)
     )
     return changed.labels
+
+
+def audited_labels(features, labels, folds):
+    """Out-of-fold logits, and the audit's findings from them."""
+    split, names = Split.of(features, labels), tuple(map(str, range(labels.max() + 1)))
+    clusters, logits = fold_probes(features, split, folds, len(names))
+    held = out_of_fold(clusters, logits, features, split, folds)
+    return logits, find(Dataset(names, split), held, np.flatnonzero(folds >= 0))

@@ -22,7 +22,6 @@ from benchmarks.measure import own_process
 from dre_jax import xla
 from dre_jax.config.fields import values_of
 from dre_jax.config.loading import read_config
-from dre_jax.data import cache as row_cache
 from dre_jax.data.named.catalogue import stand_in
 from dre_jax.methods.table import METHODS
 from dre_jax.models.backbones import BACKBONES
@@ -136,7 +135,7 @@ def check(case):
 
 def blank_inputs(trainer):
     train = trainer.data.train
-    store = np.broadcast_to(row_cache.DTYPE(0), (len(train), *trainer.network.input_shape))
+    store = np.broadcast_to(np.float16(0), (len(train), *trainer.network.input_shape))
     return dataclasses.replace(trainer.data, train=train.with_store(store))
 
 

@@ -17,11 +17,9 @@ import onnxruntime
 
 from benchmarks.measure import seconds
 from dre_jax import xla
-from dre_jax.calibration import Calibrator
 from dre_jax.config.fields import values_of
 from dre_jax.config.loading import read_config
 from dre_jax.data.dataset import Dataset, Split
-from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.model_file import serialise
 from dre_jax.inference.onnx.ensemble_graph import to_onnx
 from dre_jax.runs.planning.plan import make_plan
@@ -41,8 +39,7 @@ def untrained(model, members, density):
     )
     trainer = plan.trainer
     variables = trainer.final_variables(trainer.initial_state())
-    calibrator = Calibrator(plan.recipe, members, 10)
-    return Ensemble(trainer.network, plan.backbone, variables, trainer.data.class_names, calibrator)
+    return plan.ensemble(variables)
 
 
 def in_engine(ensemble, engine):

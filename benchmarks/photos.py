@@ -24,7 +24,7 @@ from dre_jax import metrics
 from dre_jax.calibration import fit_temperature
 from dre_jax.data.decoding.images import Form, read_image
 from dre_jax.data.listing.folders import image_files
-from dre_jax.evaluation.assessment import figures
+from dre_jax.evaluation.assessment import all_metrics
 
 BINS = 10
 TIMED_PHOTOS = 48
@@ -55,7 +55,7 @@ def probe(folder, out):
     trials += [judged(StandardScaler(), c) for c in (0.01, 0.1, 1)]
     _, temperature, model = min(trials, key=lambda trial: trial[0])
     logits = model.fit(known, labels).decision_function(unknown) / temperature
-    found = figures(log_softmax(np.float64(logits), -1), test_labels, BINS)
+    found = all_metrics(log_softmax(np.float64(logits), -1), test_labels, BINS)
     return found | {"train": len(labels), "calibrate": len(labels)}
 
 

@@ -22,12 +22,10 @@ from benchmarks.inference import in_onnx_runtime
 from benchmarks.measure import seconds
 from benchmarks.our_step import Ours
 from dre_jax import xla
-from dre_jax.calibration import Calibrator
 from dre_jax.cli.tuning import keep_freed_memory
 from dre_jax.config.fields import values_of
 from dre_jax.config.loading import read_config
 from dre_jax.data.dataset import Dataset, Split
-from dre_jax.inference.ensemble import Ensemble
 from dre_jax.kernels import integers
 from dre_jax.runs.planning.plan import make_plan
 from dre_jax.runs.planning.resolve import requested_config
@@ -38,9 +36,8 @@ TYPES = [torch.float32, *[torch.bfloat16] * torch.cpu._is_avx512_bf16_supported(
 
 
 def passes(plan, makers):
-    network, names = plan.trainer.network, plan.trainer.data.class_names
-    calibrator = Calibrator(plan.recipe, 1, len(names))
-    ensemble = Ensemble(network, plan.backbone, [network.pretrained], names, calibrator)
+    network = plan.trainer.network
+    ensemble = plan.ensemble([network.pretrained])
     runtime, images = in_onnx_runtime(ensemble), IMAGES[:PASSED]
 
     def in_onnx(size):

@@ -4,6 +4,7 @@ Masks would need a run for each class that is left out. `dre-jax evaluate --open
 """
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,32 +13,41 @@ from scipy.special import softmax
 from benchmarks.features import features_of, folds_of, with_wrong_labels
 from dre_jax import metrics
 from dre_jax.calibration import fit_calibrator
-from dre_jax.calibration.unknown import SIGNALS, Clusters, Detector
+from dre_jax.calibration.decision import DETECTION, Decision
+from dre_jax.calibration.stage import Settings
+from dre_jax.calibration.unknown import Clusters
 from dre_jax.data.dataset import Split
+from dre_jax.runs.scoring import out_of_fold
 from dre_jax.training.heads import linear_probe
 
 
 def ensemble(features, labels):
-    """A function from features to members' logits, the out-of-fold logits, and the detector."""
+    """A function from features to members' logits, the out-of-fold logits, and a decision."""
     folds, classes = folds_of(labels), labels.max() + 1
     heads, clusters = [], []
-    logits, signals = np.zeros((len(labels), classes)), np.zeros((len(labels), SIGNALS))
+    logits = np.zeros((len(labels), classes))
     for own in folds == np.arange(5)[:, None]:
         learnt = Split.of(features[~own], labels[~own])
         heads.append(linear_probe(learnt.store, learnt, classes))
         clusters.append(Clusters.fit(learnt.store, learnt.labels, classes))
         logits[own] = features[own] @ heads[-1][0] + heads[-1][1]
-        signals[own] = clusters[-1].signals(logits[own], features[own])
-    detector = Detector.fit(clusters, signals, 0.05)
-    return lambda new: np.array([new @ kernel + bias for kernel, bias in heads]), logits, detector
+    held = out_of_fold(clusters, logits, features, Split.of(features, labels), folds)
+    decision = replace(Decision.unfitted(5, classes), clusters=clusters)
+    decision = decision.fitted(held, Settings(), DETECTION)
+    return lambda new: np.array([new @ kernel + bias for kernel, bias in heads]), logits, decision
 
 
 def detection(features, labels, known, unknown):
-    members, _, detector = ensemble(features, labels)
-    judged = [detector.judge(members(each), [each] * 5) for each in (known, unknown)]
+    members, _, decision = ensemble(features, labels)
+    judged = [
+        decision.apply(decision.observe(members(each), [each] * 5)) for each in (known, unknown)
+    ]
     doubts = [-softmax(each.logits.mean(axis=0), axis=1).max(axis=1) for each in judged]
-    flagged = [np.mean(each.scores > detector.threshold) for each in judged]
-    return 100 * np.r_[metrics.auroc(*(j.scores for j in judged)), metrics.auroc(*doubts), flagged]
+    flagged = [np.mean(each.unknown) for each in judged]
+    return (
+        100
+        * np.r_[metrics.auroc(*(j.unknown_score for j in judged)), metrics.auroc(*doubts), flagged]
+    )
 
 
 def discounting(own, seed):

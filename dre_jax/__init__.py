@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from dre_jax.core.masks import topk_mask
 from dre_jax.core.robust_loss import dro_cross_entropy, dro_loss, dro_weights
 from dre_jax.errors import DreWarning, TrainingError, UserError
+from dre_jax.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from dre_jax import calibration, metrics, pooling
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from dre_jax.models.adapters import SharedTrunk, as_module
     from dre_jax.report import plots
 
-__version__ = "0.1.0"
 __all__ = [
     "DreWarning",
     "Ensemble",

@@ -46,6 +46,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
+def byte_size(count: float) -> str:
+    unit = min((len(f"{count:.0f}") - 1) // 3, 4)
+    return f"{count / 1000**unit:.{1 if unit else 0}f} {('bytes', 'kB', 'MB', 'GB', 'TB')[unit]}"
+
+
 @contextlib.contextmanager
 def collected_warnings() -> Iterator[list[str]]:
     """Yields a list that, afterwards, holds our distinct warnings."""

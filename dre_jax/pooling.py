@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from dre_jax.errors import unknown_name
-from dre_jax.metrics.inputs import AnyArray, checked_logits, refuse_probs
+from dre_jax.metrics.inputs import AnyArray, checked_logits, namespace, refuse_probs
 
 _BLOCK_VALUES = 1 << 17
 _MODERATE = 35  # Logits within this of 0 give probabilities that float32 can hold.
@@ -35,18 +35,22 @@ def pool_transformed(
     """`pool` after a map of the members' logits, a block of examples at a time to save memory."""
     if pooling not in POOLINGS:
         raise unknown_name("pooling", pooling, POOLINGS)
+    if namespace(logits) is not np:
+        return log_softmax(_pooled(transform(logits), pooling))
     blocks = [_pooled(transform(block), pooling) for block in _blocks(logits)]
     return log_softmax(np.concatenate(blocks, dtype=np.float64))
 
 
-def dropped_from_each_end(pooling: str, members: int) -> int:
-    return min(math.ceil(round(POOLINGS[pooling] * members, 9)), (members - 1) // 2)
-
-
 def log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = logits - logits.max(axis=-1, keepdims=True)
-    shifted -= np.log(_row_sums(floored_exp(shifted)))
+    shifted -= namespace(logits).log(_row_sums(floored_exp(shifted)))
     return shifted
+
+
+def log_add(first: AnyArray, second: AnyArray) -> AnyArray:
+    """log(exp(first) + exp(second)) of finite values, in operations that ONNX has."""
+    xp = namespace(first, second)
+    return xp.maximum(first, second) + xp.log(1 + xp.exp(-abs(first - second)))
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
@@ -57,11 +61,15 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 
 def floored_exp(shifted: np.ndarray) -> np.ndarray:
     """For sums with a term of 1. The floor changes nothing there, and avoids slow subnormals."""
-    return np.exp(shifted if shifted.min(initial=0) > -80 else np.maximum(shifted, -80))
+    xp = namespace(shifted)
+    return xp.exp(
+        shifted if xp is np and shifted.min(initial=0) > -80 else xp.maximum(shifted, -80)
+    )
 
 
 def _row_sums(values: np.ndarray) -> np.ndarray:
-    return np.einsum("...c->...", values)[..., None]  # Over short rows, sum is much slower.
+    # Over short rows, NumPy's sum is much slower.
+    return namespace(values).einsum("...c->...", values)[..., None]
 
 
 def _blocks(logits: np.ndarray) -> Iterator[np.ndarray]:
@@ -72,17 +80,18 @@ def _blocks(logits: np.ndarray) -> Iterator[np.ndarray]:
 
 def _pooled(logits: np.ndarray, pooling: str) -> np.ndarray:
     """Logits of the pooled prediction."""
+    xp = namespace(logits)
     if pooling == "logit_mean":
-        return logits.mean(axis=0, dtype=np.float64)
-    if max(logits.max(), -logits.min()) < _MODERATE:
+        return logits.mean(axis=0, dtype=np.float64 if xp is np else None)
+    if xp is np and max(logits.max(), -logits.min()) < _MODERATE:
         probs = np.exp(logits)
         probs /= _row_sums(probs)
         return np.log(_trimmed(probs, pooling).sum(axis=0))
     log_probs = _trimmed(log_softmax(logits), pooling)
     top = log_probs.max(axis=0)
-    return top + np.log(floored_exp(log_probs - top).sum(axis=0))
+    return top + xp.log(floored_exp(log_probs - top[None]).sum(axis=0))
 
 
 def _trimmed(values: np.ndarray, pooling: str) -> np.ndarray:
-    dropped = dropped_from_each_end(pooling, len(values))
-    return np.sort(values, axis=0)[dropped:-dropped] if dropped else values
+    dropped = min(math.ceil(round(POOLINGS[pooling] * len(values), 9)), (len(values) - 1) // 2)
+    return namespace(values).sort(values, axis=0)[dropped:-dropped] if dropped else values

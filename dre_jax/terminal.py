@@ -89,7 +89,7 @@ class _Estimate:
 
 @contextlib.contextmanager
 def progress(label: str, total: float) -> Iterator[Advance]:
-    """Yields a function that takes the amount done so far.
+    """Yields a function that takes the amount done so far. Without a label, nothing is shown.
 
     A terminal or notebook gets a bar with the time remaining; a log gets a line a minute.
     """
@@ -98,11 +98,11 @@ def progress(label: str, total: float) -> Iterator[Advance]:
     def print_line(done: float) -> None:
         nonlocal last_line
         left = remaining(done)
-        if left and time.monotonic() - last_line >= _PLAIN_LINE_SECONDS:
+        if label and left and time.monotonic() - last_line >= _PLAIN_LINE_SECONDS:
             last_line = time.monotonic()
             say(f"{label}: {done / total:.0%}, {left}")
 
-    if not (_console.is_terminal or _console.is_jupyter):
+    if not (label and (_console.is_terminal or _console.is_jupyter)):
         yield print_line
         return
     columns = (

@@ -34,9 +34,10 @@ def _own_folders(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(cache))
         patch.setenv("HF_HUB_CACHE", str(cache / "hub"))
         patch.delenv("DRE_DATA_DIR", raising=False)
+        patch.setattr("dre_jax.inference.cost._TIMING_SECONDS", 1e-9)
         # Many tests compile the same functions.
         jax.config.update("jax_compilation_cache_dir", str(cache / "jax"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
         with plots(are_drawn=False):
             yield
 

@@ -11,6 +11,8 @@ import jax
 import numpy as np
 from PIL import Image
 
+from dre_jax.calibration.abstention import Abstention
+from dre_jax.calibration.held_out import HeldOut
 from dre_jax.config.fields import values_of
 from dre_jax.config.loading import read_config
 from dre_jax.data.dataset import Dataset, Split
@@ -123,6 +125,16 @@ def ensemble_logits(members=3, examples=400, classes=5, sharpness=2.0, seed=0):
     truth = 2 * random.normal(size=(examples, classes))
     labels = (truth + random.gumbel(size=truth.shape)).argmax(axis=-1)
     return sharpness * (truth + 0.5 * random.normal(size=(members, *truth.shape))), labels
+
+
+def held_out(logits, labels, **columns):
+    return HeldOut(logits, labels=labels, **columns)
+
+
+def curve_of(probs, labels, groups=None):
+    return Abstention.fit(
+        held_out(np.log(probs)[None], labels, log_probs=np.log(probs), groups=groups)
+    )
 
 
 def picture(seed, shape=(8, 8, 3)):

@@ -2,6 +2,8 @@ import pkgutil
 import re
 from pathlib import Path
 
+import pytest
+
 import dre_jax
 from dre_jax.config.fields import FIELDS
 from tests.helpers import python
@@ -55,6 +57,7 @@ def test_the_docs_list_the_public_interface():
     assert [name for name in FIELDS if f"`{name}`" not in config] == []
 
 
+@pytest.mark.slow
 def test_the_page_on_the_core_runs_from_top_to_bottom(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page, names = (DOCS / "core.md").read_text(encoding="utf-8"), {}

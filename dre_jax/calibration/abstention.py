@@ -1,12 +1,16 @@
 """The confidence below which a prediction counts as unsure, fixed on validation data."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
 
 from dre_jax import metrics
+from dre_jax.calibration.held_out import HeldOut
+from dre_jax.calibration.stage import AnyAnswers, Query, Settings
 from dre_jax.errors import UserError
 
 RISKS = (0.01, 0.02, 0.05, 0.1)  # Those that reports and ONNX files list.
@@ -22,26 +26,15 @@ class Abstention(NamedTuple):
     threshold: list[float]
     coverage: list[float]
     risk: list[float]
-    examples: int | None = None  # The first release did not store it.
+    examples: int | None = None  # Independent ones. The first release did not store it.
     out_of_fold: bool = False
 
     @classmethod
-    def fit(cls, probs: np.ndarray, labels: np.ndarray) -> "Abstention":
-        points = np.unique(np.linspace(0, len(labels) - 1, _MOST_POINTS).round().astype(int))
-        curve = metrics.risk_coverage(probs, labels)
+    def fit(cls, held: HeldOut) -> "Abstention":
+        points = np.unique(np.linspace(0, len(held.labels) - 1, _MOST_POINTS).round().astype(int))
+        curve = metrics.risk_coverage(held.probs, held.labels)
         threshold, coverage, risk = (column[points].tolist() for column in curve)
-        return cls(threshold, coverage, risk, len(labels))
-
-    @classmethod
-    def pair(
-        cls, probs: np.ndarray, labels: np.ndarray, is_known: np.ndarray | None, out_of_fold: bool
-    ) -> tuple["Abstention", "Abstention | None"]:
-        """Of all examples, for a coverage, and of those that a detector passes, for a risk."""
-
-        def of(rows: np.ndarray | slice) -> "Abstention":
-            return cls.fit(probs[rows], labels[rows])._replace(out_of_fold=out_of_fold)
-
-        return of(slice(None)), of(is_known) if is_known is not None and is_known.any() else None
+        return cls(threshold, coverage, risk, held.independent_examples, held.out_of_fold)
 
     def least_confidence(self, risk: float | None, coverage: float | None) -> float:
         """The threshold that answers the most at ``risk``, or just enough for ``coverage``."""
@@ -90,6 +83,52 @@ class Abstention(NamedTuple):
     def _threshold_at(self, index: int) -> float:
         # The last point answered everything, and so should it for new examples.
         return 0.0 if self.coverage[index] == 1 else self.threshold[index]
+
+
+class Thresholds(NamedTuple):
+    of_all: Abstention  # For a coverage.
+    of_known: Abstention | None  # For a risk, which never answers what the detector flags.
+
+    @classmethod
+    def fit(cls, held: HeldOut, settings: Settings) -> "Thresholds":
+        known = None if held.unknown is None or held.unknown.all() else held.take(~held.unknown)
+        return cls(Abstention.fit(held), Abstention.fit(known) if known else None)
+
+    def apply(self, answers: AnyAnswers, query: Query) -> AnyAnswers:
+        if not query.asks_unsure:
+            return answers
+        unsure = answers.probs.max(axis=-1) < self.least_confidence(query)
+        is_watched = query.risk is not None and answers.unknown is not None
+        return replace(answers, unsure=unsure | answers.unknown if is_watched else unsure)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: curve and curve._asdict() for name, curve in self._asdict().items()}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Thresholds":
+        return cls._make(stored[name] and Abstention(**stored[name]) for name in cls._fields)
+
+    @property
+    def for_risk(self) -> Abstention:
+        return self.of_known or self.of_all
+
+    def least_confidence(self, query: Query) -> float:
+        risk, coverage, guarantee, _ = query
+        curve = self.of_all if risk is None else self.for_risk
+        if guarantee is None or risk is None:
+            return curve.least_confidence(risk, coverage)
+        if (least := curve.guaranteed_confidence(risk, guarantee)) is not None:
+            return least
+        missing = curve.missing_examples(risk, guarantee)
+        raise UserError(
+            f"A risk of {100 * risk:g}% cannot be guaranteed at {100 * guarantee:g}% confidence "
+            f"from this model's {curve.examples:,} independent calibration examples. "
+            + (
+                f"It needs about {missing:,} more, if they go as well as these."
+                if missing
+                else "More would not help: even its surest answers are wrong that often."
+            )
+        )
 
 
 def _fewest_examples(risk: float, guarantee: float) -> int:

@@ -5,15 +5,17 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from dre_jax.calibration.class_shares import assumed_shares, checked_shares, estimated_shares
+from dre_jax.calibration.held_out import HeldOut
 from dre_jax.calibration.maps import MAPS, Map
+from dre_jax.calibration.stage import AnyAnswers, Query, Recipe, Settings
 from dre_jax.calibration.temperature import minimise_over_temperature, prior_deviation
 from dre_jax.calibration.wrong_labels import fit_wrong_labels
-from dre_jax.errors import DreWarning, UserError, unknown_name
+from dre_jax.errors import DreWarning, UserError
 from dre_jax.files import PathLike, read_json, write_json
 from dre_jax.metrics.inputs import (
     AnyArray,
@@ -21,48 +23,13 @@ from dre_jax.metrics.inputs import (
     checked_labels,
     checked_logits,
     mistaken_probs,
+    namespace,
     refuse_probs,
 )
-from dre_jax.pooling import POOLINGS, log_softmax, pool_transformed
+from dre_jax.pooling import log_softmax, pool_transformed
 
 FORMAT_VERSION = 2  # It adds stated class shares. Other calibrators are written as 1.
-_WRONG_LABELS = ("ignore", "keep", "discount")
 _TINY_SHARE = 1e-30
-ORDERS = ("pool", "calibrate_then_pool", "joint", "pool_then_calibrate")
-
-
-class Recipe(NamedTuple):
-    """How members become one prediction."""
-
-    pooling: str = "prob_mean"
-    order: str = "pool_then_calibrate"
-    calibrator: str = "ts"
-
-    @property
-    def name(self) -> str:
-        """The order, then the pooling and the calibrator where they are not the paper's."""
-        if self.order == "pool":
-            return "pool" if self.pooling == "prob_mean" else self.pooling
-        unusual = [part for part in (self.pooling, self.calibrator) if part not in Recipe()]
-        return "_".join([self.order, *unusual])
-
-    @property
-    def can_fit_wrong_labels(self) -> bool:
-        return self.order == "pool_then_calibrate" and self.calibrator in ("ts", "shrunk_ts")
-
-    def check(self, wrong_labels: str = "ignore") -> None:
-        if wrong_labels not in _WRONG_LABELS:
-            raise unknown_name("wrong_labels", wrong_labels, _WRONG_LABELS)
-        if wrong_labels == "discount" and not self.can_fit_wrong_labels:
-            raise UserError(
-                "Discounting wrong labels needs validation data, the order pool_then_calibrate and "
-                "the calibrator ts or shrunk_ts."
-            )
-        for field, known in zip(self._fields, (POOLINGS, ORDERS, MAPS), strict=True):
-            if getattr(self, field) not in known:
-                raise unknown_name(field, getattr(self, field), known)
-        if self.order == "joint" and self.calibrator not in ("ts", "shrunk_ts"):
-            raise UserError("The order 'joint' fits one temperature: use the calibrator 'ts'.")
 
 
 @dataclass(frozen=True)
@@ -78,11 +45,37 @@ class Calibrator:
     assumed_shares: list[float] | None = None  # Of the classes, as the members learnt them.
     shares: list[float] | None = None  # Stated in their place.
 
+    @classmethod
+    def fit(cls, held: HeldOut, settings: Settings) -> "Calibrator":
+        """The published method, then the share of wrong labels and the classes' shares."""
+        fitted, is_discounted = (
+            fit_recipe(settings.recipe, held),
+            settings.wrong_labels == "discount",
+        )
+        log_probs = fitted.log_probs(held.logits)
+        is_wanted = settings.wrong_labels != "ignore" and settings.recipe.can_fit_wrong_labels
+        if is_wanted and (noise := fit_wrong_labels(log_probs, held.labels, is_discounted)):
+            further = noise.as_map(fitted.classes, is_discounted)
+            after = further._replace(temperature=fitted.after.temperature * noise.temperature)
+            fitted, log_probs = (
+                replace(fitted, after=after, wrong_share=noise.share),
+                further(log_probs),
+            )
+        return replace(
+            fitted, assumed_shares=assumed_shares(np.exp(log_probs), held.labels).tolist()
+        )
+
+    def apply(self, answers: AnyAnswers, query: Query) -> AnyAnswers:
+        return replace(answers, log_probs=self.log_probs(answers.logits))
+
     def predict_proba(self, logits: AnyArray) -> np.ndarray:
         """Probabilities (examples, classes) of logits (members, examples, classes).
 
         A single model's logits may have shape (examples, classes).
         """
+        return np.exp(self.log_probs(self.checked(logits)))
+
+    def checked(self, logits: AnyArray) -> np.ndarray:
         logits = as_member_logits(logits)
         if (logits.shape[0], logits.shape[2]) != (self.members, self.classes):
             raise UserError(
@@ -90,12 +83,18 @@ class Calibrator:
                 f"calibrator was fitted on {self.members} and {self.classes}."
             )
         if message := mistaken_probs(logits):  # A stored model may well end in a softmax.
-            warnings.warn(message, DreWarning, stacklevel=2)
-        return np.exp(self.log_probs(logits))
+            warnings.warn(message, DreWarning, stacklevel=3)
+        return logits
 
     def log_probs(self, logits: np.ndarray) -> np.ndarray:
-        log_probs = self.after(pool_transformed(logits, self.recipe.pooling, self._each_member))
-        return log_probs if self.shares is None else log_softmax(log_probs + self.class_offsets)
+        """Pool, calibrate, shift the class shares, and mix in the wrong labels."""
+        pooled = pool_transformed(logits, self.recipe.pooling, self._each_member)
+        if self.shares is None:
+            return self.after(pooled)
+        offsets = np.log(np.maximum(np.array(self.shares), _TINY_SHARE) / self._assumed())
+        if not self.wrong_share:
+            return log_softmax(self.after(pooled) + offsets[None])
+        return Map(mixture=self.after.mixture)(pooled / self.after.temperature + offsets[None])
 
     def with_class_shares(self, shares: Sequence[float] | np.ndarray) -> "Calibrator":
         """For examples whose classes come in these shares, or in proportion to these counts."""
@@ -104,12 +103,9 @@ class Calibrator:
 
     def estimate_class_shares(self, logits: AnyArray) -> np.ndarray:
         """The class shares of unlabelled examples, from their logits."""
-        return estimated_shares(replace(self, shares=None).predict_proba(logits), self._assumed())
-
-    @property
-    def class_offsets(self) -> np.ndarray:
-        """What stated shares add to the log-probabilities."""
-        return np.log(np.maximum(np.array(self.shares), _TINY_SHARE) / self._assumed())
+        after = Map(self.after.temperature) if self.wrong_share else self.after
+        of_true_class = replace(self, shares=None, after=after)
+        return estimated_shares(of_true_class.predict_proba(logits), self._assumed())
 
     @property
     def is_discounted(self) -> bool:
@@ -159,15 +155,20 @@ class Calibrator:
                 "This calibrator does not hold the class shares that it assumes: it saw no "
                 "validation data, or is from an earlier release. Calibrate again."
             )
-        return np.array(self.assumed_shares)
+        shares = np.array(self.assumed_shares)
+        if self.wrong_share and self.after.mixture:
+            # They are those of the labels as given, and wrong labels even out the true classes'.
+            shares = np.maximum(shares - self.after.mixture[2] / self.classes, shares / 10)
+        return shares / shares.sum()
 
     def _each_member(self, logits: np.ndarray) -> np.ndarray:
-        if not self.before:
+        if not (maps := self.before[: len(logits)]):  # Out of fold they are all the same.
             return logits
-        if not any(each.mixture or each.knots for each in self.before):
-            temperatures = np.array([each.temperature for each in self.before], logits.dtype)
-            return logits / temperatures[:, None, None]
-        return np.stack([each(own) for each, own in zip(self.before, logits, strict=True)])
+        if not any(each.mixture or each.knots for each in maps):
+            return (
+                logits / np.array([each.temperature for each in maps], logits.dtype)[:, None, None]
+            )
+        return namespace(logits).stack([each(logits[slot]) for slot, each in enumerate(maps)])
 
 
 def fit_calibrator(
@@ -199,39 +200,23 @@ def fit_calibrator(
     >>> fitted.predict_proba([[2.0, 0.0]]).round(3)
     array([[0.75, 0.25]])
     """
-    recipe = Recipe(pooling, order, calibrator)
-    recipe.check(wrong_labels)
-    logits = refuse_probs(as_member_logits(logits))
-    labels = checked_labels(labels, logits, scores_name="logits")
-    return completed(fit_recipe(recipe, logits, labels), logits, labels, wrong_labels)
+    settings = Settings.of(wrong_labels, pooling=pooling, order=order, calibrator=calibrator)
+    return Calibrator.fit(checked_held_out(logits, labels), settings)
 
 
-def completed(
-    plain: Calibrator, logits: np.ndarray, labels: np.ndarray, wrong_labels: str
-) -> Calibrator:
-    """What `fit_recipe` gave, with the share of wrong labels and the class shares it assumes."""
-    log_probs = plain.log_probs(logits)
-    is_wanted = wrong_labels != "ignore" and plain.recipe.can_fit_wrong_labels
-    is_discounted = wrong_labels == "discount"
-    if is_wanted and (found := fit_wrong_labels(log_probs, labels, is_discounted)):
-        further = found.as_map(plain.classes, is_discounted)
-        log_probs = further(log_probs)
-        after = further._replace(temperature=plain.after.temperature * found.temperature)
-        plain = replace(plain, after=after, wrong_share=found.share)
-    return replace(plain, assumed_shares=assumed_shares(np.exp(log_probs), labels).tolist())
+def fit_recipe(recipe: Recipe, held: HeldOut) -> Calibrator:
+    """The published method alone."""
+    (pooling, order, calibrator), logits, labels = recipe, held.logits, held.labels
+    unfitted, has_prior = (
+        Calibrator(recipe, held.members, logits.shape[2]),
+        calibrator == "shrunk_ts",
+    )
 
+    def can_fit(scores: np.ndarray) -> bool:
+        return has_prior or _has_mistakes(scores, labels)
 
-def fit_recipe(recipe: Recipe, logits: np.ndarray, labels: np.ndarray) -> Calibrator:
-    """The published method alone, on arrays that have been checked."""
-    pooling, order, calibrator = recipe
-    members, _, classes = logits.shape
-    has_prior = calibrator == "shrunk_ts"
-
-    def can_fit(own: np.ndarray) -> bool:
-        return has_prior or _has_mistakes(own, labels)
-
-    def fit_map(own: np.ndarray) -> Map:
-        return MAPS[calibrator](own, labels) if can_fit(own) else Map()
+    def fit_map(scores: np.ndarray) -> Map:
+        return MAPS[calibrator](scores, labels) if can_fit(scores) else Map()
 
     def joint_loss(temperature: float) -> float:
         log_probs = pool_transformed(logits, pooling, lambda z: z / temperature)
@@ -240,14 +225,14 @@ def fit_recipe(recipe: Recipe, logits: np.ndarray, labels: np.ndarray) -> Calibr
         return float(prior / len(labels) - log_probs[np.arange(len(labels)), labels].mean())
 
     if order == "pool":
-        return Calibrator(recipe, members, classes)
+        return unfitted
     if order == "calibrate_then_pool":
-        return Calibrator(recipe, members, classes, before=tuple(map(fit_map, logits)))
+        return replace(unfitted, before=tuple(map(fit_map, logits)) * (held.members // len(logits)))
     pooled = pool_transformed(logits, pooling)
     if order == "pool_then_calibrate":
-        return Calibrator(recipe, members, classes, after=fit_map(pooled))
+        return replace(unfitted, after=fit_map(pooled))
     shared = minimise_over_temperature(joint_loss, pooled) if can_fit(pooled) else 1.0
-    return Calibrator(recipe, members, classes, before=(Map(shared),) * members)
+    return replace(unfitted, before=(Map(shared),) * held.members)
 
 
 def load_calibrator(path: PathLike) -> Calibrator:
@@ -262,6 +247,11 @@ def load_calibrator(path: PathLike) -> Calibrator:
 def as_member_logits(logits: AnyArray) -> np.ndarray:
     array = as_array(logits, "logits")
     return checked_logits(array, ndim=3) if array.ndim > 2 else checked_logits(array)[None]
+
+
+def checked_held_out(logits: AnyArray, labels: AnyArray) -> HeldOut:
+    logits = refuse_probs(as_member_logits(logits))
+    return HeldOut(logits, labels=checked_labels(labels, logits, scores_name="logits"))
 
 
 def _has_mistakes(logits: np.ndarray, labels: np.ndarray) -> bool:

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dre_jax.calibration.calibrator import Calibrator, as_member_logits, fit_calibrator
-from dre_jax.errors import UserError, unknown_name
+from dre_jax.calibration.calibrator import Calibrator, checked_held_out
+from dre_jax.calibration.held_out import HeldOut
+from dre_jax.calibration.stage import AnyAnswers, Query, Settings
+from dre_jax.errors import UserError, collected_warnings, unknown_name
 from dre_jax.files import PathLike, read_json, write_json
-from dre_jax.metrics.inputs import AnyArray, checked_labels
+from dre_jax.metrics.inputs import AnyArray
 
 FORMAT_VERSION = 1
 KINDS = ("threshold", "adaptive", "by_class")
@@ -25,6 +27,16 @@ class ConformalSets:
     coverage: float
     # By kind: the largest score of a class in the set. For by_class, one for each class.
     limits: Mapping[str, float | list[float]]
+
+    @classmethod
+    def fit(cls, held: HeldOut, settings: Settings) -> "ConformalSets":
+        # Warnings would be about half of the examples, and mislead.
+        with collected_warnings():
+            return _fitted(held, settings._replace(wrong_labels="ignore"), seed=0)
+
+    def apply(self, answers: AnyAnswers, query: Query) -> AnyAnswers:
+        kind = query.set_kind
+        return replace(answers, sets=self.predict_sets(answers.logits, kind)) if kind else answers
 
     def predict_sets(self, logits: AnyArray, kind: str = "threshold", seed: int = 0) -> np.ndarray:
         """Booleans (examples, classes): which classes are in each example's set.
@@ -69,16 +81,17 @@ def fit_conformal(
         seed: Picks the halves.
         **recipe: ``pooling``, ``order`` and ``calibrator``, as in `fit_calibrator`.
     """
-    check_coverage(coverage)
-    logits = as_member_logits(logits)
-    labels = checked_labels(labels, logits, scores_name="logits")
-    random = np.random.default_rng([seed, 0])
-    fitting, held = np.array_split(random.permutation(len(labels)), 2)
-    calibrator = fit_calibrator(logits[:, fitting], labels[fitting], **recipe)
-    true_scores, labels = dict.fromkeys(KINDS, np.empty(0)), labels[held]
-    if len(held):
-        probs = calibrator.predict_proba(logits[:, held])
-        true_scores = {k: _scores(probs, k, random)[np.arange(len(held)), labels] for k in KINDS}
+    return _fitted(checked_held_out(logits, labels), Settings.of(coverage=coverage, **recipe), seed)
+
+
+def _fitted(held: HeldOut, settings: Settings, seed: int) -> ConformalSets:
+    random, coverage = np.random.default_rng([seed, 0]), settings.coverage
+    first, second = map(held.take, np.array_split(random.permutation(len(held.labels)), 2))
+    calibrator = Calibrator.fit(first, settings)
+    true_scores, labels = dict.fromkeys(KINDS, np.empty(0)), second.labels
+    if len(labels):
+        probs = np.exp(calibrator.log_probs(second.logits))
+        true_scores = {k: _scores(probs, k, random)[np.arange(len(labels)), labels] for k in KINDS}
     limits: dict[str, Any] = {kind: conformal_limit(true_scores[kind], coverage) for kind in KINDS}
     limits["by_class"] = [
         conformal_limit(true_scores["by_class"][labels == label], coverage)
@@ -94,11 +107,6 @@ def load_conformal(path: PathLike) -> ConformalSets:
         return ConformalSets.from_dict(stored)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise UserError(f"{path} is not a file of conformal sets: {error!r}.") from None
-
-
-def check_coverage(coverage: float) -> None:
-    if not 0 < coverage < 1:
-        raise UserError(f"coverage must be in (0, 1); got {coverage}.")
 
 
 def conformal_limit(scores: np.ndarray, coverage: float) -> float:

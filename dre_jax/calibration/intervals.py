@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from dre_jax.calibration.conformal import check_coverage, conformal_limit
+from dre_jax.calibration.conformal import conformal_limit
+from dre_jax.calibration.stage import Settings
 from dre_jax.errors import UserError
 from dre_jax.files import PathLike, read_json, write_json
 from dre_jax.metrics.inputs import AnyArray, as_array
@@ -68,7 +69,7 @@ def fit_intervals(
     >>> [end.tolist() for end in intervals.predict_intervals([[100.0]])]
     [[92.0], [108.0]]
     """
-    check_coverage(coverage)
+    Settings.of(coverage=coverage)  # For its errors.
     predictions = _checked(predictions, "predictions", ndim=2)
     targets = _checked(targets, "targets", ndim=1)
     if predictions.shape[1] != len(targets):

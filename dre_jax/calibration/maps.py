@@ -8,10 +8,12 @@ import numpy as np
 import scipy
 
 from dre_jax.calibration.temperature import most_probable_temperature
-from dre_jax.pooling import log_softmax, softmax
+from dre_jax.metrics.inputs import namespace
+from dre_jax.pooling import log_add, log_softmax, softmax
 
 # Keeps the order of classes that an isotonic map sends to one value, and every probability above 0.
-TIE_BREAK = 1e-9
+_TIE_BREAK = 1e-9
+_TINY = 1e-300
 
 
 class Map(NamedTuple):
@@ -26,14 +28,26 @@ class Map(NamedTuple):
     def __call__(self, logits: np.ndarray) -> np.ndarray:
         log_probs = log_softmax(logits / self.temperature)
         if self.mixture is not None:
-            scaled, unscaled, uniform = _log(np.array(self.mixture))
-            mixed = np.logaddexp(scaled + log_probs, unscaled + log_softmax(logits))
-            return log_softmax(np.logaddexp(mixed, uniform - math.log(logits.shape[-1])))
+            scaled, unscaled, uniform = _log(np.array(self.mixture)).tolist()
+            mixed = log_add(scaled + log_probs, unscaled + log_softmax(logits))
+            return log_softmax(log_add(mixed, uniform - math.log(logits.shape[-1])))
         if self.knots is not None:
-            columns = zip(np.exp(log_probs).T, self.knots, strict=True)
-            mapped = np.stack([np.interp(probs, x, y) for probs, (x, y) in columns], axis=-1)
-            return log_softmax(np.logaddexp(_log(mapped), math.log(TIE_BREAK) + log_probs))
+            mapped = _interpolated(namespace(logits).exp(log_probs), self.knots)
+            return log_softmax(log_add(_log(mapped), math.log(_TIE_BREAK) + log_probs))
         return log_probs
+
+
+def _interpolated(probs: np.ndarray, knots: list[list[list[float]]]) -> np.ndarray:
+    """Each class's piecewise linear function."""
+    if (xp := namespace(probs)) is np:
+        return np.stack(
+            [np.interp(p, x, y) for p, (x, y) in zip(probs.T, knots, strict=True)], axis=-1
+        )
+    # ONNX cannot search, so there it is a sum of clipped ramps.
+    longest = max(2, *(len(x) for x, _ in knots))
+    x, y = np.stack([np.pad(xy, ((0, 0), (0, longest - len(xy[0]))), "edge") for xy in knots], 1)
+    ramps = (probs[..., None] - x[None, :, :-1]) / np.maximum(np.diff(x), _TINY)[None]
+    return (xp.clip(ramps, 0, 1) * np.diff(y)[None]).sum(axis=-1) + y[None, :, 0]
 
 
 def _fit_ts(logits: np.ndarray, labels: np.ndarray) -> Map:
@@ -52,7 +66,7 @@ def _fit_ets(logits: np.ndarray, labels: np.ndarray) -> Map:
     def loss(weights: np.ndarray) -> float:
         return float(-np.log(np.maximum(chances @ weights, 1e-30)).mean())
 
-    found = scipy.optimize.minimize(
+    weights = scipy.optimize.minimize(
         loss,
         np.full(3, 1 / 3),
         method="SLSQP",
@@ -60,7 +74,7 @@ def _fit_ets(logits: np.ndarray, labels: np.ndarray) -> Map:
         constraints=scipy.optimize.LinearConstraint(np.ones(3), 1, 1),
         tol=1e-10,
     ).x.clip(0)
-    return Map(temperature, mixture=min(found / found.sum(), np.eye(3)[0], key=loss).tolist())
+    return Map(temperature, mixture=min(weights / weights.sum(), np.eye(3)[0], key=loss).tolist())
 
 
 def _fit_irova(logits: np.ndarray, labels: np.ndarray, temperature: float = 1.0) -> Map:
@@ -82,8 +96,8 @@ def _fit_irova_ts(logits: np.ndarray, labels: np.ndarray) -> Map:
 
 
 def _log(values: np.ndarray) -> np.ndarray:
-    with np.errstate(divide="ignore"):
-        return np.log(values)
+    xp = namespace(values)
+    return xp.log(xp.maximum(values, _TINY))
 
 
 MAPS: Mapping[str, Callable[[np.ndarray, np.ndarray], Map]] = {

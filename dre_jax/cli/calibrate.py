@@ -43,5 +43,5 @@ def run(options: argparse.Namespace) -> None:
     from dre_jax.jobs.calibrate import calibrate
 
     keep_freed_memory()
-    discount = options.discount_wrong_labels
-    calibrate(options.predictions, options.out, discount_wrong_labels=discount, **settings)
+    wrong_labels = "discount" if options.discount_wrong_labels else "keep"
+    calibrate(options.predictions, options.out, wrong_labels=wrong_labels, **settings)

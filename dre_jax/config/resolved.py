@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from dre_jax.calibration.stage import Recipe, Settings
 from dre_jax.config import schema
 from dre_jax.errors import UserError
 
@@ -38,6 +39,12 @@ class Train(schema.TrainConfig):
 class Eval(schema.EvalConfig):
     pooling: Literal["logit_mean", "prob_mean", "median", "trimmed_mean"]
     order: Literal["pool", "calibrate_then_pool", "joint", "pool_then_calibrate"]
+
+    @property
+    def settings(self) -> Settings:
+        names = (*Recipe._fields, "coverage", "false_alarms")
+        wrong_labels = "discount" if self.discount_wrong_labels else "keep"
+        return Settings.of(wrong_labels, **{name: getattr(self, name) for name in names})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,1 +1,1 @@
-"""Data sets: one file per source, splitting, preprocessing and augmentation."""
+"""The way in, which `loading` follows: locating, listing, decoding, corrections, splitting."""

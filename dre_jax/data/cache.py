@@ -1,86 +1,88 @@
-"""What a network made of each image, kept on disk by the image's content and within a budget."""
+"""The one kind of cache on disk: rows by key, such as decoded images or a trunk's outputs."""
 
 import contextlib
 import hashlib
 import os
 import shutil
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import filelock
 import numpy as np
 
-from dre_jax.errors import UserError
+from dre_jax import terminal
+from dre_jax.errors import UserError, byte_size, counted
 from dre_jax.files import atomic_write, errors_naming
 
-_FORMAT_VERSION = 1
-DTYPE = np.float16
+_FORMAT_VERSION = 2
+# From the places of the missing keys, blocks of (some of those places, their rows).
+Compute = Callable[[np.ndarray], Iterable[tuple[np.ndarray, np.ndarray]]]
 
 
 @dataclass(frozen=True)
-class RowCache:
+class Cache:
     """One file of records that only grows, so that a kill loses one record at most."""
 
-    folder: Path  # Shared by all networks, as the budget is.
-    identity: str
-    shape: tuple[int, ...]
+    folder: Path  # The caches in it share the budget.
+    identity: Any  # Whatever decides a key's row.
+    row: np.dtype
     budget: float  # In bytes.
 
     @property
     def record(self) -> np.dtype:
-        # The key comes last: if it is there, so is the row.
-        return np.dtype([("row", DTYPE, self.shape), ("key", "<u8")])
+        return np.dtype([("row", self.row), ("key", "<u8"), ("checksum", "<u4")])
 
     @property
     def path(self) -> Path:
-        name = ascii((_FORMAT_VERSION, self.identity, self.shape)).encode()
-        return self.folder / f"{hashlib.sha256(name).hexdigest()[:20]}.bin"
+        return self.folder / f"{key_of((_FORMAT_VERSION, self.identity, self.row)):016x}.bin"
 
-    def check_budget(self, count: int) -> None:
-        if (size := count * self.record.itemsize) > self.budget:
-            raise UserError(
-                f"The trunk's outputs for {count:,} images take {size / 1e9:.3g} GB on disk, and "
-                f"data.cache_gigabytes is {self.budget / 1e9:g}. Raise that, or lower "
-                "data.image_size, or set model.depth=0, which needs a hundredth."
-            )
-
-    def rows(
-        self, keys: np.ndarray, compute: Callable[[np.ndarray], Iterable[np.ndarray]]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """A mapped store, and each key's row in it.
-
-        ``compute`` gets the places of the keys that are missing, and gives their rows in blocks.
-        """
+    def rows(self, keys: np.ndarray, compute: Compute) -> tuple[np.ndarray, np.ndarray]:
+        """A mapped store, and each key's row in it: -1 for a key that ``compute`` left out."""
         self.folder.mkdir(parents=True, exist_ok=True)
+        # A second run waits here, and then finds the work done.
         with filelock.FileLock(self.path.with_suffix(".lock")):
             self.path.touch()  # Marks it as lately used.
             distinct, places = np.unique(keys, return_index=True)
-            missing = np.sort(places[~np.isin(distinct, self._records()["key"])])
-            if len(missing):
-                self._make_room(len(missing) * self.record.itemsize, distinct)
-                self._append(keys[missing], compute(missing))
+            sound = self._sound_rows(distinct)
+            if len(missing := np.sort(places[~np.isin(distinct, self._records()["key"][sound])])):
+                sound = self._make_room(len(missing) * self.record.itemsize, sound)
+                start = len(self._records())
+                self._append((keys[done], rows) for done, rows in compute(missing))
+                sound = np.r_[sound, start : len(self._records())]
             records = self._records()
-        order = np.argsort(stored := np.array(records["key"]))
-        return records["row"], order[np.searchsorted(stored, keys, sorter=order)]
+        rows = np.full(len(distinct), -1)
+        rows[np.searchsorted(distinct, records["key"][sound])] = sound
+        return records["row"], rows[np.searchsorted(distinct, keys)]
 
     def _records(self) -> np.ndarray:
         if count := self.path.stat().st_size // self.record.itemsize:
             return np.memmap(self.path, self.record, "r", shape=count)
         return np.empty(0, self.record)
 
-    def _append(self, keys: np.ndarray, blocks: Iterable[np.ndarray]) -> None:
+    def _sound_rows(self, keys: np.ndarray) -> np.ndarray:
+        records = np.asarray(self._records())
+        rows = np.flatnonzero(np.isin(records["key"], keys))
+        sound = rows[_checksums(records, rows) == records["checksum"][rows]]
+        if damaged := len(np.setdiff1d(records["key"][rows], records["key"][sound])):
+            terminal.say(f"Note: {counted(damaged, 'damaged row')} of {self.path} will be redone.")
+        return sound
+
+    def _append(self, blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
         with errors_naming(self.path), self.path.open("r+b") as file:
             file.seek(len(self._records()) * self.record.itemsize)  # Over a torn record.
-            for block in blocks:
-                records = np.empty(len(block), self.record)
-                records["row"], records["key"], keys = block, *np.split(keys, [len(block)])
+            for keys, rows in blocks:
+                records = np.empty(len(keys), self.record)
+                records["row"], records["key"] = rows, keys
+                records["checksum"] = _checksums(records, range(len(records)))
                 file.write(records.tobytes())
             file.flush()
             os.fsync(file.fileno())
 
-    def _make_room(self, size: int, wanted: np.ndarray) -> None:
-        """Drop other networks' files, the longest unused first, and then other images' rows."""
+    def _make_room(self, size: int, wanted: np.ndarray) -> np.ndarray:
+        """Drop other files, the longest unused first, and then other rows. The wanted may move."""
 
         def is_full() -> bool:
             used = sum(path.stat().st_size for path in self.folder.glob("*.bin"))
@@ -95,12 +97,22 @@ class RowCache:
         if is_full():
             with atomic_write(self.path) as file:
                 records = self._records()
-                for row in np.flatnonzero(np.isin(records["key"], wanted)):
+                for row in wanted:
                     file.write(records[row].tobytes())
                 del records
+            wanted = np.arange(len(wanted))
         if size > (free := shutil.disk_usage(self.folder).free):
             raise UserError(
-                f"The trunk's outputs need {size / 1e9:.1f} GB more, and {self.folder} has "
-                f"{free / 1e9:.1f} GB free. Lower data.image_size, or point data.dir at a larger "
-                "disk."
+                f"The cache needs {byte_size(size)} more, and {self.folder} has {byte_size(free)} "
+                "free. Lower data.image_size, or point data.dir at a larger disk."
             )
+        return wanted
+
+
+def key_of(value: object) -> int:
+    return int.from_bytes(hashlib.sha256(ascii(value).encode()).digest()[:8])
+
+
+def _checksums(records: np.ndarray, rows: Iterable[int]) -> np.ndarray:
+    content = records.view(np.uint8).reshape(len(records), records.itemsize)[:, :-4]
+    return np.fromiter((zlib.crc32(content[row]) for row in rows), np.uint32)

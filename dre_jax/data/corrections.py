@@ -21,8 +21,7 @@ ByEnd = dict[str, list[tuple[tuple[str, ...], int]]]
 
 
 def corrected(dataset: Dataset, path: Path) -> Dataset:
-    splits = dataset.splits()
-    inputs = np.concatenate([split.inputs for split in splits.values()])
+    inputs = dataset.examples["input"]
     by_end, wanted, lost = _by_end(inputs), dict[int, int](), 0
     for line, (name, action, other) in read_columns(path, ("input", "action", "other")):
         try:
@@ -42,11 +41,10 @@ def corrected(dataset: Dataset, path: Path) -> Dataset:
     if lost:
         terminal.say(f"Note: the images of {counted(lost, 'line')} of {path} are no longer there.")
 
-    labels = np.concatenate([split.labels for split in splits.values()])
+    labels = dataset.labels.copy()
     labels[list(wanted)] = list(wanted.values())
-    parts = np.split(labels, np.cumsum([len(split) for split in splits.values()])[:-1])
-    changed = {n: _changed(n, splits[n], own) for n, own in zip(splits, parts, strict=True)}
-    return Dataset.of(dataset.class_names, changed)
+    parts = dataset.by_split(labels)
+    return dataset.changed(lambda name, split: _changed(name, split, parts[name]))
 
 
 def _new_label(action: str, other: str, class_names: tuple[str, ...]) -> int | None:

@@ -5,33 +5,14 @@ import hashlib
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
+from dre_jax.data.examples import new_table
 from dre_jax.files import errors_naming
 
 _BLOCK_BYTES = 1 << 24
-# Which example it is. Numbers are shared by all the splits of a data set.
-TAG = np.dtype(
-    [
-        ("input", object),  # Its path, or its place in an array.
-        ("subject", object),  # The group that the user named, such as a patient, or None.
-        ("digest", "<u8"),  # Equal for exact copies.
-        ("picture", np.int64),  # Equal for near-copies too.
-        ("group", np.int64),  # Equal for all that a chain of pictures and subjects joins.
-    ]
-)
-
-
-def new_tags(inputs: Sequence[str], subjects: Sequence[object] | None = None) -> np.ndarray:
-    """Their numbers stay 0 until `groups.grouped` has looked for copies."""
-    tags = np.zeros(len(inputs), TAG)
-    tags["input"], tags["subject"] = inputs, subjects
-    return tags
-
-
-def array_tags(name: str, count: int, subjects: Sequence[object] | None = None) -> np.ndarray:
-    return new_tags([f"{name}[{row}]" for row in range(count)], subjects)
 
 
 @dataclass(frozen=True)
@@ -43,12 +24,13 @@ class Split:
     store: np.ndarray
     rows: np.ndarray
     labels: np.ndarray
+    examples: np.ndarray  # Its rows of the table of examples.
     weights: np.ndarray | None = None  # How much each example counts in the loss.
-    tags: np.ndarray | None = None  # A TAG for each.
 
     @classmethod
     def of(cls, images: np.ndarray, labels: np.ndarray) -> "Split":
-        return cls(images, np.arange(len(images)), np.asarray(labels, np.int32))
+        labels = np.asarray(labels, np.int32)
+        return cls(images, np.arange(len(images)), labels, new_table([""] * len(images)))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -65,22 +47,15 @@ class Split:
         return np.asarray(self.store[self.rows[index]])
 
     def take(self, index: np.ndarray | slice) -> "Split":
-        weights, tags = (None if own is None else own[index] for own in (self.weights, self.tags))
-        return Split(self.store, self.rows[index], self.labels[index], weights, tags)
-
-    @property
-    def inputs(self) -> np.ndarray:
-        return (array_tags("", len(self)) if self.tags is None else self.tags)["input"]
-
-    @property
-    def is_grouped(self) -> bool:
-        return self.tags is not None and bool(self.tags["group"].all())
-
-    def numbers(self, kind: str) -> np.ndarray:
-        """Each example's digest, picture or group. Before a search for copies, all differ."""
-        return (
-            self.tags[kind] if self.tags is not None and self.is_grouped else np.arange(len(self))
+        weights = None if self.weights is None else self.weights[index]
+        return Split(
+            self.store, self.rows[index], self.labels[index], self.examples[index], weights
         )
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        """None if nobody has looked for copies, as in a public set."""
+        return self.examples["group"] if self.examples["group"].all() else None
 
     def with_store(self, store: np.ndarray) -> "Split":
         """The same examples, from a store that has a row for each, in their order."""
@@ -100,8 +75,8 @@ class Split:
 
     def digests(self) -> np.ndarray:
         """A 64-bit number for each image's pixels."""
-        if self.is_grouped:
-            return self.numbers("digest")
+        if self.examples["digest"].all():
+            return self.examples["digest"]
         images = (image.tobytes() for block in self.blocks() for image in block)
         return np.frombuffer(b"".join(hashlib.sha256(i).digest()[:8] for i in images), "<u8")
 
@@ -130,14 +105,50 @@ class Dataset:
         named = {"train": self.train, "val": self.val, "test": self.test}
         return {name: split for name, split in named.items() if split is not None}
 
+    @functools.cached_property
+    def examples(self) -> np.ndarray:
+        """The table of examples: all splits' rows, one split after another."""
+        return np.concatenate([split.examples for split in self.splits().values()])
 
-@dataclass(frozen=True)
-class TrainingData:
+    @functools.cached_property
+    def labels(self) -> np.ndarray:
+        return np.concatenate([split.labels for split in self.splits().values()])
+
+    @functools.cached_property
+    def split_names(self) -> np.ndarray:
+        return np.repeat(list(self.splits()), [len(split) for split in self.splits().values()])
+
+    def by_split(self, column: np.ndarray) -> dict[str, np.ndarray]:
+        """Of an array with a value for each row of the table."""
+        return {name: column[self.split_names == name] for name in self.splits()}
+
+    def changed(self, change: Callable[[str, Split], Split | None]) -> Self:
+        splits: dict[str, Any] = {n: change(n, split) for n, split in self.splits().items()}
+        return replace(self, **splits)
+
+    def images(self, rows: Sequence[int] | np.ndarray) -> Iterator[np.ndarray]:
+        """The image of each of these rows of the table."""
+        starts = {n: np.argmax(self.split_names == n) for n in self.splits()}
+        for row, name in zip(rows, self.split_names[np.array(rows, int)], strict=True):
+            yield self.splits()[name].images(np.array([row - starts[name]]))[0]
+
+    @property
+    def whole(self) -> Split:
+        """All splits as one."""
+        first, *_ = parts = list(self.splits().values())
+        # Files are decoded into one store, which may be too large to copy.
+        if all(part.store is first.store for part in parts):
+            store, rows = first.store, np.concatenate([part.rows for part in parts])
+        else:
+            store, rows = np.concatenate([p.images() for p in parts]), np.arange(len(self.labels))
+        return Split(store, rows, self.labels, self.examples)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingData(Dataset):
     """The splits of one run."""
 
-    class_names: tuple[str, ...]
     train: Split
-    val: Split | None
     test: Split
     # In place of a validation split: the slot of the member that leaves out each training example.
     # Where it is no member's, all learn the example.
@@ -156,8 +167,13 @@ class TrainingData:
         return len(self.train) - int(max(held))
 
     @property
+    def calibration_rows(self) -> np.ndarray:
+        """In the table of examples."""
+        return np.flatnonzero(self.split_names == "val" if self.folds is None else self.folds >= 0)
+
+    @property
     def calibration_examples(self) -> int:
-        return len(self.val or ()) if self.folds is None else int(np.sum(self.folds >= 0))
+        return len(self.calibration_rows)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -169,7 +185,8 @@ class TrainingData:
                 digest.update(split.labels.astype("<i4").tobytes())
                 for block in split.blocks():
                     digest.update(block.tobytes())
-        if self.folds is not None and len(set(self.train.numbers("group"))) < len(self.train):
+        groups = self.train.groups
+        if self.folds is not None and groups is not None and len(set(groups)) < len(groups):
             digest.update(self.folds.astype("<i4").tobytes())
         if self.train.weights is not None:
             digest.update(self.train.weights.astype("<f4").tobytes())

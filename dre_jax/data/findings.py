@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dre_jax.calibration.maps import Map
-from dre_jax.calibration.temperature import most_probable_temperature
-from dre_jax.calibration.wrong_labels import fit_wrong_labels
-from dre_jax.data.dataset import Split
-from dre_jax.data.examples import Examples
+from dre_jax.calibration.decision import Decision
+from dre_jax.calibration.held_out import HeldOut
+from dre_jax.calibration.stage import Recipe, Settings
+from dre_jax.data.dataset import Dataset
 from dre_jax.errors import collected_warnings
 
 ISSUES = ("conflicting_labels", "duplicate", "near_duplicate", "suspect_label", "outlier")
+_JUDGING = Settings(Recipe("logit_mean", calibrator="shrunk_ts"), wrong_labels="discount")
 _USUAL_WRONG_SHARE = 0.02  # Assumed of labels that show no share of their own.
 _SUSPECT_CHANCE = 0.25  # Looking at a right label costs less than missing a wrong one.
 _OUTLIER_SCORE = 4.0
@@ -29,16 +29,30 @@ class Finding(NamedTuple):
     likelier: int | None = None
 
 
-def copy_findings(split: Split) -> Iterator[Finding]:
+def find(data: Dataset, held: HeldOut | None, rows: np.ndarray) -> list[Finding]:
+    """By issue, and the worst first. ``rows`` are the held-out examples' in the table."""
+
+    def place(each: Finding) -> tuple[float, ...]:
+        # Copies of one picture stay side by side.
+        return ISSUES.index(each.issue), -each.score, max(each.row, each.twin or 0)
+
+    return sorted(
+        [*_copy_findings(data), *(_model_findings(held, rows) if held else ())], key=place
+    )
+
+
+def _copy_findings(data: Dataset) -> Iterator[Finding]:
     """Of each picture's copies, the last is taken for the original, so test images stay."""
-    pictures, digests = split.numbers("picture"), split.numbers("digest")
+    pictures, digests = data.examples["picture"], data.examples["digest"]
+    if not pictures.all():
+        return
     order = np.argsort(pictures, kind="stable")
     for rows in np.split(order, np.flatnonzero(np.diff(pictures[order])) + 1):
-        by_label = {split.labels[row]: row for row in rows}
+        by_label = {data.labels[row]: row for row in rows}
         by_digest = {digests[row]: row for row in rows}
         for row in rows.tolist():
             if len(by_label) > 1:
-                twin = next(own for label, own in by_label.items() if label != split.labels[row])
+                twin = next(own for label, own in by_label.items() if label != data.labels[row])
                 yield Finding(row, "conflicting_labels", len(rows), twin)
             elif by_digest[digests[row]] != row:
                 yield Finding(row, "duplicate", len(rows), by_digest[digests[row]])
@@ -46,34 +60,22 @@ def copy_findings(split: Split) -> Iterator[Finding]:
                 yield Finding(row, "near_duplicate", len(rows), rows[-1])
 
 
-def wrong_chances(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """For each label, by Bayes' rule from logits that never saw it, if errors are random."""
+def _model_findings(held: HeldOut, rows: np.ndarray) -> Iterator[Finding]:
+    labels, classes = held.labels, held.logits.shape[2]
     with collected_warnings():
-        log_probs = Map(most_probable_temperature(logits, labels, has_prior=True))(logits)
-    share, temperature = fit_wrong_labels(log_probs, labels, True) or (_USUAL_WRONG_SHARE, 1.0)
-    given = np.exp(Map(temperature)(log_probs)[np.arange(len(labels)), labels])
-    wrong = share * (1 - given) / (logits.shape[1] - 1)
-    return wrong / (wrong + (1 - share) * given)
-
-
-def model_findings(
-    rows: np.ndarray, logits: np.ndarray, labels: np.ndarray, scores: np.ndarray
-) -> Iterator[Finding]:
-    """From held-out logits and unknown scores of those rows."""
-    chances, said = wrong_chances(logits, labels), logits.argmax(axis=1)
+        decision = Decision.unfitted(held.members, classes).fitted(
+            held, _JUDGING, ("detector", "calibrator")
+        )
+    held, share = decision.apply(held), decision.calibrator.wrong_share or _USUAL_WRONG_SHARE
+    # Bayes' rule, if labels err at random.
+    given, said = held.probs[np.arange(len(labels)), labels], held.log_probs.argmax(axis=1)
+    wrong = share * (1 - given) / (classes - 1)
+    chances = wrong / (wrong + (1 - share) * given)
     for place in np.flatnonzero((chances > _SUSPECT_CHANCE) & (said != labels)):
         yield Finding(rows[place], "suspect_label", chances[place], likelier=said[place])
-    for place in np.flatnonzero(scores > _OUTLIER_SCORE):
-        yield Finding(rows[place], "outlier", scores[place])
-
-
-def ranked(findings: Sequence[Finding]) -> list[Finding]:
-    """By issue, and the worst first. Copies of one picture stay side by side."""
-
-    def place(each: Finding) -> tuple[float, ...]:
-        return ISSUES.index(each.issue), -each.score, max(each.row, each.twin or 0)
-
-    return sorted(findings, key=place)
+    if held.unknown_score is not None:
+        for place in np.flatnonzero(held.unknown_score > _OUTLIER_SCORE):
+            yield Finding(rows[place], "outlier", held.unknown_score[place])
 
 
 def _rare_classes(labels: np.ndarray, class_names: Sequence[str]) -> list[tuple[str, int]]:
@@ -83,13 +85,13 @@ def _rare_classes(labels: np.ndarray, class_names: Sequence[str]) -> list[tuple[
     return [(class_names[label], int(counts[label])) for label in rarest if counts[label] < enough]
 
 
-def summary(findings: Sequence[Finding], examples: Examples, judged: int) -> dict[str, Any]:
+def summary(findings: Sequence[Finding], data: Dataset, judged: int) -> dict[str, Any]:
     """``judged`` examples had a held-out prediction."""
     counts = collections.Counter(each.issue for each in findings)
     return {
-        "examples": len(examples.listed),
+        "examples": len(data.examples),
         "judged": judged,
-        "has_sought_copies": examples.listed.is_grouped,
+        "has_sought_copies": bool(data.examples["picture"].all()),
         "counts": {issue: counts[issue] for issue in ISSUES},
-        "rare_classes": _rare_classes(examples.listed.labels, examples.class_names),
+        "rare_classes": _rare_classes(data.labels, data.class_names),
     }

@@ -2,18 +2,20 @@
 
 import dataclasses
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dre_jax import terminal
-from dre_jax.data.dataset import Dataset, Split, array_tags
+from dre_jax.data.dataset import Dataset, Split
 from dre_jax.data.decoding.arrays import read_arrays
-from dre_jax.data.decoding.files import Files, decode_files, report_unreadable
+from dre_jax.data.decoding.files import decode_files, report_unreadable
 from dre_jax.data.decoding.images import Form, conform_batch, read_image, try_each
 from dre_jax.data.decoding.survey import form_for, sample_headers
+from dre_jax.data.examples import array_table
+from dre_jax.data.listing.files import Files
 from dre_jax.data.listing.layout import is_listable, list_images
 from dre_jax.data.named.catalogue import SOURCES, is_named, own_shape, read_named, with_default_size
 from dre_jax.data.request import Request
@@ -30,10 +32,10 @@ def read_dataset(source: Any, request: Request) -> Dataset:
         dataset = source
     elif isinstance(source, str) and is_named(source):
         request = with_default_size(source, request)
-        dataset = _tagged(read_named(source, request))
+        dataset = read_named(source, request).changed(_numbered)
     else:
         # Sorted by content, a run depends neither on the files' names nor on their format.
-        return _each_split(_read_own(source, request), _in_canonical_order)
+        return _read_own(source, request).changed(_in_canonical_order)
     shape = request.shape(lambda: [_first(dataset).image_shape])
     return _conformed(dataset, request, request.form(shape))
 
@@ -71,13 +73,11 @@ def _read_own(source: Any, request: Request) -> Dataset:
     return _conformed(dataset, request, form)
 
 
-def _tagged(dataset: Dataset) -> Dataset:
-    bare = {name: split for name, split in dataset.splits().items() if split.tags is None}
-    tagged: dict[str, Any] = {
-        name: dataclasses.replace(split, tags=array_tags(name, len(split)))
-        for name, split in bare.items()
-    }
-    return dataclasses.replace(dataset, **tagged)
+def _numbered(name: str, split: Split) -> Split:
+    has_paths = all(split.examples["input"][:1])
+    return (
+        split if has_paths else dataclasses.replace(split, examples=array_table(name, len(split)))
+    )
 
 
 def _list_own(source: Any, request: Request) -> Dataset | Mapping[str, Files]:
@@ -109,16 +109,16 @@ def _conformed(dataset: Dataset, request: Request, form: Form) -> Dataset:
     if classes > len(dataset.class_names):
         raise UserError(f"data.classes is {classes}, but the data has {len(dataset.class_names)}.")
 
-    def conform(split: Split) -> Split:
+    def conform(_: str, split: Split) -> Split | None:
         split = split.take(split.labels < classes)
         if (split.image_shape, split.store.dtype) == (form.shape, np.uint8) or len(split) == 0:
-            return split
+            return split or None
         if split.store.dtype == object:
-            return _decoded(split, form, request.config.skip_unreadable)
+            return _decoded(split, form, request.config.skip_unreadable) or None
         return split.changed(lambda block: conform_batch(block, form), _BLOCK)
 
     wanted = Dataset(dataset.class_names[:classes], **splits, pixel_range=form.pixel_range)
-    if not (conformed := _each_split(wanted, conform)).splits():
+    if not (conformed := wanted.changed(conform)).splits():
         raise UserError(f"The data has no images of its first {classes} classes.")
     return conformed
 
@@ -134,16 +134,13 @@ def _decoded(split: Split, form: Form, skip_unreadable: bool) -> Split:
         return np.stack([blank if isinstance(each, str) else each for each in outcomes])
 
     split = split.changed(read, _BLOCK)
-    failed = {name: cause for name, cause in zip(split.inputs, causes, strict=True) if cause}
+    failed = {
+        name: cause for name, cause in zip(split.examples["input"], causes, strict=True) if cause
+    }
     report_unreadable(failed, skip_unreadable, all(causes))
     return split.take(np.array(causes) == "")
 
 
-def _in_canonical_order(split: Split) -> Split:
+def _in_canonical_order(_: str, split: Split) -> Split:
     checksums = [zlib.crc32(image.tobytes()) for block in split.blocks() for image in block]
     return split.take(np.lexsort((np.array(checksums), split.labels)))
-
-
-def _each_split(dataset: Dataset, change: Callable[[Split], Split]) -> Dataset:
-    changed = {name: change(split) or None for name, split in dataset.splits().items()}
-    return dataclasses.replace(dataset, **changed)  # type: ignore[arg-type]

@@ -4,18 +4,21 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from dre_jax import metrics, xla
-from dre_jax.calibration import Calibrator, ConformalSets, fit_conformal
-from dre_jax.calibration.abstention import Abstention
-from dre_jax.calibration.calibrator import Recipe, completed, fit_recipe
+from dre_jax.calibration import Calibrator, ConformalSets
+from dre_jax.calibration.calibrator import fit_recipe
+from dre_jax.calibration.decision import DETECTION, STAGES, Decision
+from dre_jax.calibration.held_out import HeldOut
 from dre_jax.calibration.maps import MAPS
+from dre_jax.calibration.stage import Recipe, Settings
 from dre_jax.errors import collected_warnings
-from dre_jax.evaluation.predictions import LabelledLogits, Predictions
-from dre_jax.evaluation.thresholds import fit_abstentions, threshold_metrics
+from dre_jax.evaluation.predictions import Predictions
+from dre_jax.evaluation.thresholds import threshold_metrics
 from dre_jax.metrics.sampling import calibrated_eces, classwise_ece_if_calibrated
 from dre_jax.pooling import POOLINGS, log_softmax, pool_transformed, softmax
 
@@ -34,30 +37,34 @@ _SUBSETS_PER_SIZE = 5
 _MOST_THREADS = 2  # Each holds its own copies of the probabilities.
 
 
-class Assessment(NamedTuple):
-    results: Metrics
-    calibrator: Calibrator
-    conformal: ConformalSets | None
-    abstention: Abstention | None
-    abstention_if_known: Abstention | None
+def decide(predictions: Predictions, settings: Settings, old: Decision | None = None) -> Decision:
+    """All stages after the detector's, which stay those of ``old``."""
+    members, _, classes = predictions.test.logits.shape
+    unfitted = Calibrator(settings.recipe, members, classes)
+    decision = replace(
+        old or Decision(unfitted), calibrator=unfitted, conformal=None, thresholds=None
+    )
+    with collected_warnings():  # `assess` reports them.
+        val = predictions.val
+        return decision.fitted(val, settings, STAGES.keys() - DETECTION) if val else decision
 
 
-def assess(
-    predictions: Predictions, recipe: Recipe, bins: int, coverage: float, discount: bool = False
-) -> Assessment:
-    """Fit every method, and measure them all. ``recipe`` names the one that is "the ensemble"."""
-    test, val = predictions.test, predictions.val
+def assess(predictions: Predictions, decision: Decision, bins: int) -> Metrics:
+    """The decision on the test split, beside every other way to pool and calibrate."""
+    test, val, recipe = (
+        decision.apply(predictions.test),
+        predictions.val,
+        decision.calibrator.recipe,
+    )
     recipes = {each.name: each for each in (*_UNFITTED, *(_FITTED if val else ()), recipe)}
-    fitted, notes = {}, {}
+    fitted, notes, method = {}, {}, recipe.name
     for name, each in recipes.items():
         with collected_warnings() as notes[name]:
-            fitted[name] = fit_recipe(each, *(val or test))
-    chosen, method = fitted[recipe.name], recipe.name
-    chosen = completed(chosen, *val, wrong_label_mode(discount)) if val else chosen
+            fitted[name] = fit_recipe(each, val or test)
     # The plain method stays in the table beside it.
-    if chosen.wrong_share:
+    if decision.calibrator.wrong_share:
         method += "_wrong_labels"
-        fitted[method], notes[method] = chosen, []
+        fitted[method], notes[method] = decision.calibrator, []
 
     def measure(name: str) -> Metrics:
         calibrator = fitted[name]
@@ -65,43 +72,33 @@ def assess(
             calibrator.recipe._asdict()
             | {"temperature": calibrator.temperature, "notes": notes[name]}
             | {"wrong_share": calibrator.wrong_share, "discounted": calibrator.is_discounted}
-            | figures(calibrator.log_probs(test.logits), test.labels, bins, intervals=True)
+            | all_metrics(calibrator.log_probs(test.logits), test.labels, bins, intervals=True)
         )
 
     methods = dict(zip(fitted, _in_threads(measure, fitted), strict=True))
-    # Their warnings would be about parts of the validation data, and mislead.
-    with collected_warnings():
-        conformal = val and fit_conformal(
-            log_softmax(val.logits), val.labels, coverage=coverage, **recipe._asdict()
-        )
+    with collected_warnings():  # They would be about parts of the ensemble, and mislead.
         by_size = _by_ensemble_size(predictions, recipe.pooling, bins)
-    curves = fit_abstentions(chosen, predictions)
-    results = {
+    return {
         "format_version": RESULTS_VERSION,
         "bins": bins,
         "class_names": predictions.class_names,
         "method": method,
         "val_examples": len(val.labels) if val else 0,
-        "out_of_fold": predictions.out_of_fold,
-        "test": split_metrics(test, methods[method], conformal, bins),
+        "out_of_fold": bool(val and val.out_of_fold),
+        "test": split_metrics(test, methods[method], decision.conformal, bins),
         "methods": methods,
         "ensemble_size": by_size,
-        "thresholds": threshold_metrics(curves[1] or curves[0], chosen, predictions),
+        "thresholds": threshold_metrics(decision.thresholds, test) if decision.thresholds else [],
     }
-    return Assessment(results, chosen, conformal, *curves)
-
-
-def wrong_label_mode(discount: bool) -> str:
-    return "discount" if discount else "keep"
 
 
 def split_metrics(
-    scored: LabelledLogits, ensemble: Metrics, conformal: ConformalSets | None, bins: int
+    held: HeldOut, ensemble: Metrics, conformal: ConformalSets | None, bins: int
 ) -> Metrics:
     """One labelled split's entry in results.json."""
-    logits, labels = scored
+    logits, labels = held.logits, held.labels
     members = _in_threads(
-        lambda z: figures(log_softmax(z.astype(np.float64)), labels, bins), logits
+        lambda z: all_metrics(log_softmax(z.astype(np.float64)), labels, bins), logits
     )
     member_probs = np.empty_like(logits)
     for index, own in enumerate(logits):
@@ -114,7 +111,7 @@ def split_metrics(
         "disagreement": metrics.disagreement(member_probs),
         "mutual_information": metrics.mutual_information(member_probs).mean(),
         "deviation_decomposition": metrics.deviation_decomposition(member_probs, labels)._asdict(),
-        "conformal": conformal and _conformal_metrics(conformal, scored),
+        "conformal": conformal and _conformal_metrics(conformal, held),
     }
 
 
@@ -128,7 +125,7 @@ def headline_metrics(log_probs: np.ndarray, labels: np.ndarray, bins: int) -> Me
     }
 
 
-def figures(
+def all_metrics(
     log_probs: np.ndarray, labels: np.ndarray, bins: int, intervals: bool = False
 ) -> Metrics:
     probs = np.exp(log_probs)
@@ -152,17 +149,15 @@ def figures(
     return found
 
 
-def _conformal_metrics(conformal: ConformalSets, scored: LabelledLogits) -> Metrics:
+def _conformal_metrics(conformal: ConformalSets, held: HeldOut) -> Metrics:
     found: Metrics = {"target": conformal.coverage}
-    counts = np.bincount(scored.labels)
+    counts = np.bincount(held.labels)
     for kind in conformal.limits:
-        sets = conformal.predict_sets(scored.logits, kind)
-        holds = sets[np.arange(len(sets)), scored.labels]
+        sets = conformal.predict_sets(held.logits, kind)
+        holds = sets[np.arange(len(sets)), held.labels]
         found[kind] = {
             "coverage": holds.mean(),
-            "worst_class": np.min(
-                np.bincount(scored.labels, holds)[counts > 0] / counts[counts > 0]
-            ),
+            "worst_class": np.min(np.bincount(held.labels, holds)[counts > 0] / counts[counts > 0]),
             "size": sets.sum(axis=-1).mean(),
             "empty": (~sets.any(axis=-1)).mean(),
         }
@@ -179,7 +174,7 @@ def _by_ensemble_size(predictions: Predictions, pooling: str, bins: int) -> Metr
     def measure(subset: list[int] | slice) -> list[Metrics]:
         pooled = [pool_transformed(test.logits[subset], pooling)]
         if val:
-            pooled.append(fit_recipe(recipes[1], val.logits[subset], val.labels).after(pooled[0]))
+            pooled.append(fit_recipe(recipes[1], val.of_members(subset)).after(pooled[0]))
         return [headline_metrics(log_probs, test.labels, bins) for log_probs in pooled]
 
     def summary(size: int, runs: list[Metrics]) -> Metrics:

@@ -3,23 +3,20 @@
 import numpy as np
 
 from dre_jax import metrics
-from dre_jax.calibration.unknown import LogitsAndScores
+from dre_jax.calibration.held_out import Answers
+from dre_jax.calibration.unknown import Detector
 from dre_jax.evaluation.assessment import Metrics
-from dre_jax.inference.ensemble import Ensemble
 from dre_jax.pooling import softmax
 
 _CURVE_POINTS = 101
 _HISTOGRAM_BINS = 25
 
 
-def open_set_metrics(
-    ensemble: Ensemble, on_known: LogitsAndScores, on_unknown: LogitsAndScores
-) -> Metrics:
+def open_set_metrics(detector: Detector | None, on_known: Answers, on_unknown: Answers) -> Metrics:
     """Unknown is the positive class."""
-    known, unknown, detector = on_known.logits, on_unknown.logits, ensemble.detector
-    probs = [ensemble.calibrator.predict_proba(logits) for logits in (known, unknown)]
+    known, unknown, probs = on_known.logits, on_unknown.logits, [on_known.probs, on_unknown.probs]
     confidence = [each.max(axis=-1) for each in probs]
-    scores = {"detector": [on_known.scores, on_unknown.scores]} if detector else {}
+    scores = {"detector": [on_known.unknown_score, on_unknown.unknown_score]} if detector else {}
     scores |= {
         "top_probability": [-each for each in confidence],
         "entropy": [metrics.entropy(each) for each in probs],
@@ -35,8 +32,8 @@ def open_set_metrics(
         "detector": detector
         and {
             "threshold": detector.threshold,
-            "caught": np.mean(on_unknown.scores > detector.threshold),
-            "false_alarms": np.mean(on_known.scores > detector.threshold),
+            "caught": np.mean(on_unknown.unknown),
+            "false_alarms": np.mean(on_known.unknown),
         },
         "median_entropy_gap": metrics.median_entropy_gap(*probs),
         "scores": {

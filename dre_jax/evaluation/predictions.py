@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dre_jax.calibration.held_out import HeldOut
 from dre_jax.errors import UserError
 from dre_jax.evaluation.score_table import read_score_table
 from dre_jax.files import check_version, open_npz, texts, write_npz
@@ -19,38 +21,25 @@ from dre_jax.metrics.inputs import (
 )
 
 FORMAT_VERSION = 1
-
-
-class LabelledLogits(NamedTuple):
-    logits: np.ndarray  # (members, examples, classes)
-    labels: np.ndarray
-
-
-class UnknownScores(NamedTuple):
-    test: np.ndarray
-    val: np.ndarray | None
-    threshold: float
+_OPTIONAL = ("unknown_score", "groups")
 
 
 class Predictions(NamedTuple):
-    test: LabelledLogits
-    val: LabelledLogits | None
+    test: HeldOut
+    val: HeldOut | None
     class_names: tuple[str, ...]
-    # Whether val holds training examples, each with the logits of the member that left it out.
-    out_of_fold: bool = False
-    unknown: UnknownScores | None = None
+    unknown_threshold: float | None = None
 
 
 def write_predictions(predictions: Predictions, path: Path) -> None:
-    arrays = predictions.test._asdict() | {"class_names": np.array(predictions.class_names)}
-    if predictions.val is not None:
-        arrays |= {"val_logits": predictions.val.logits, "val_labels": predictions.val.labels}
-    if predictions.out_of_fold:
-        arrays["out_of_fold"] = np.array(True)
-    if scores := predictions.unknown:
-        arrays |= {"unknown_score": scores.test, "unknown_threshold": np.array(scores.threshold)}
-        arrays |= {} if scores.val is None else {"val_unknown_score": scores.val}
-    write_npz(path, {"format_version": np.array(FORMAT_VERSION), **arrays})
+    test, val, class_names, threshold = predictions
+    arrays: dict[str, Any] = {"class_names": class_names, "unknown_threshold": threshold}
+    for prefix, held in (("", test), ("val_", val)):
+        if held:
+            arrays |= {prefix + name: getattr(held, name) for name in ("labels", *_OPTIONAL)}
+            arrays[prefix + "logits"] = held.member_logits
+    arrays |= {"format_version": FORMAT_VERSION, "out_of_fold": (val and val.out_of_fold) or None}
+    write_npz(path, {name: array for name, array in arrays.items() if array is not None})
 
 
 def read_predictions(path: Path) -> Predictions:
@@ -66,9 +55,9 @@ def read_predictions(path: Path) -> Predictions:
 
 
 def _predictions(arrays: Mapping[str, np.ndarray]) -> Predictions:
-    test = _scored(arrays, "")
+    test = _held_out(arrays, "")
     has_val = any(f"val_{name}" in arrays for name in ("logits", "probs", "labels"))
-    val = _scored(arrays, "val_") if has_val else None
+    val = _held_out(arrays, "val_") if has_val else None
     members, _, classes = test.logits.shape
     if val is not None and val.logits.shape[::2] != (members, classes):
         raise UserError(
@@ -79,20 +68,10 @@ def _predictions(arrays: Mapping[str, np.ndarray]) -> Predictions:
     names = arrays.get("class_names", np.arange(classes))
     if names.shape != (classes,):
         raise UserError(f"class_names has shape {names.shape}, but there are {classes} classes.")
-    is_folded = bool(np.all(arrays.get("out_of_fold", False)))
-    return Predictions(test, val, texts(names), is_folded, _unknown_scores(arrays, test, val))
-
-
-def _unknown_scores(
-    arrays: Mapping[str, np.ndarray], test: LabelledLogits, val: LabelledLogits | None
-) -> UnknownScores | None:
-    if "unknown_threshold" not in arrays:
-        return None
-    for name, scored in (("unknown_score", test), ("val_unknown_score", val)):
-        if scored and np.shape(arrays.get(name, ())) != scored.labels.shape:
-            raise UserError(f"{name} needs one value an example. Or drop unknown_threshold.")
-    threshold = float(arrays["unknown_threshold"])
-    return UnknownScores(arrays["unknown_score"], val and arrays["val_unknown_score"], threshold)
+    if val and np.all(arrays.get("out_of_fold", False)) and (val.logits == val.logits[:1]).all():
+        val = replace(val, logits=val.logits[:1], ensemble_size=members)
+    threshold = float(arrays["unknown_threshold"]) if "unknown_threshold" in arrays else None
+    return Predictions(test, val, texts(names), threshold)
 
 
 def _score_name(arrays: Mapping[str, np.ndarray], prefix: str) -> str:
@@ -105,7 +84,7 @@ def _score_name(arrays: Mapping[str, np.ndarray], prefix: str) -> str:
     return names[0]
 
 
-def _scored(arrays: Mapping[str, np.ndarray], prefix: str) -> LabelledLogits:
+def _held_out(arrays: Mapping[str, np.ndarray], prefix: str) -> HeldOut:
     name = _score_name(arrays, prefix)
     scores, labels = arrays[name], arrays[prefix + "labels"]
     if scores.ndim == 1 and scores.shape == labels.shape:
@@ -118,4 +97,12 @@ def _scored(arrays: Mapping[str, np.ndarray], prefix: str) -> LabelledLogits:
     if "format_version" not in arrays:  # A run's logits are what its module gave.
         refuse_probs(scores, name)
     labels = checked_labels(labels, scores, prefix + "labels", name)
-    return LabelledLogits(scores if ndim == 3 else scores[None], labels)
+    columns = {name: arrays.get(prefix + name) for name in _OPTIONAL}
+    for name, column in columns.items():
+        if column is not None and column.shape != labels.shape:
+            raise UserError(
+                f"{prefix}{name} needs one value for each of the {len(labels):,} examples."
+            )
+    if "unknown_threshold" in arrays and (score := columns["unknown_score"]) is not None:
+        columns["unknown"] = score > arrays["unknown_threshold"]
+    return HeldOut(scores if ndim == 3 else scores[None], labels=labels, **columns)  # type: ignore[arg-type]

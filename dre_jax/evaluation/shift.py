@@ -1,35 +1,32 @@
 """The figures of a model under shift."""
 
 import collections
+from collections.abc import Callable
 
 import numpy as np
 
 from dre_jax import metrics, terminal
+from dre_jax.calibration.held_out import HeldOut
+from dre_jax.data.dataset import Split
 from dre_jax.data.transforms.shifts import FITTED_KINDS, Shift
 from dre_jax.evaluation.assessment import Metrics, headline_metrics
-from dre_jax.evaluation.predictions import LabelledLogits
-from dre_jax.inference.ensemble import Ensemble
 
 
-def shift_metrics(ensemble: Ensemble, shift: Shift, clean: LabelledLogits, bins: int) -> Metrics:
-    def measure(scored: LabelledLogits) -> Metrics:
-        log_probs = ensemble.calibrator.log_probs(scored.logits)
-        probs = np.exp(log_probs)
-        return headline_metrics(log_probs, scored.labels, bins) | {
-            "ece_if_calibrated": metrics.ece_if_calibrated(probs, bins=bins),
-            "confidence_gap": metrics.confidence_gap(probs, scored.labels),
+def shift_metrics(
+    answer: Callable[[Split], HeldOut], shift: Shift, clean: HeldOut, bins: int, is_softened: bool
+) -> Metrics:
+    def measure(held: HeldOut) -> Metrics:
+        return headline_metrics(held.log_probs, held.labels, bins) | {
+            "ece_if_calibrated": metrics.ece_if_calibrated(held.probs, bins=bins),
+            "confidence_gap": metrics.confidence_gap(held.probs, held.labels),
         }
 
     kinds: dict[str, dict[int, Metrics]] = collections.defaultdict(dict)
     with terminal.progress("Shifted sets", len(shift.sets)) as advance:
         for done, each in enumerate(shift.sets, start=1):
-            split = each.load()
-            kinds[each.kind][each.severity] = measure(
-                LabelledLogits(ensemble.judge_split(split).logits, split.labels)
-            )
+            kinds[each.kind][each.severity] = measure(answer(split := each.load()))
             advance(done)
     counted = [each for each in shift.sets if each.in_mean] or shift.sets
-    is_softened = bool(ensemble.detector and ensemble.detector.softening)
     unseen = [kinds[each.kind][each.severity] for each in counted if each.kind not in FITTED_KINDS]
     return {
         "title": shift.title,

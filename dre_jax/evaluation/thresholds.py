@@ -4,33 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from dre_jax.calibration import Calibrator
-from dre_jax.calibration.abstention import RISKS, Abstention
-from dre_jax.evaluation.predictions import Predictions
+from dre_jax.calibration.abstention import RISKS, Thresholds
+from dre_jax.calibration.held_out import HeldOut
 
 _GUARANTEE = 0.9
 
 
-def fit_abstentions(
-    calibrator: Calibrator, predictions: Predictions
-) -> tuple[Abstention | None, Abstention | None]:
-    """Of all validation examples, and of those that a detector lets through."""
-    if predictions.val is None:
-        return None, None
-    (logits, labels), scores = predictions.val, predictions.unknown
-    is_known = None if scores is None or scores.val is None else scores.val <= scores.threshold
-    probs = calibrator.predict_proba(logits)
-    return Abstention.pair(probs, labels, is_known, predictions.out_of_fold)
-
-
-def threshold_metrics(
-    curve: Abstention | None, calibrator: Calibrator, predictions: Predictions
-) -> list[dict[str, Any]]:
-    if curve is None:
-        return []
-    probs, scores = calibrator.predict_proba(predictions.test.logits), predictions.unknown
-    is_known = True if scores is None else scores.test <= scores.threshold
-    is_wrong = probs.argmax(axis=-1) != predictions.test.labels
+def threshold_metrics(thresholds: Thresholds, test: HeldOut) -> list[dict[str, Any]]:
+    curve, probs = thresholds.for_risk, test.probs
+    is_known = True if test.unknown is None else ~test.unknown
+    is_wrong = probs.argmax(axis=-1) != test.labels
 
     def outcome(threshold: float | None) -> dict[str, Any] | None:
         if threshold is None or threshold == np.inf:

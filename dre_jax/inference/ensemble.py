@@ -1,7 +1,7 @@
 """A trained ensemble."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from dre_jax.arrays import to_numpy
-from dre_jax.calibration import Calibrator, fit_calibrator, fit_conformal, load_calibrator
-from dre_jax.calibration.abstention import Abstention
-from dre_jax.calibration.unknown import LogitsAndScores, fit_from_held_out
+from dre_jax.calibration import Calibrator, ConformalSets, load_calibrator
+from dre_jax.calibration.decision import DETECTION, STAGES, Decision
+from dre_jax.calibration.held_out import Answers, HeldOut
+from dre_jax.calibration.stage import Query, Settings
+from dre_jax.calibration.unknown import Clusters, Detector
 from dre_jax.data.dataset import Split
 from dre_jax.data.decoding.images import conform_batch
 from dre_jax.data.decoding.inputs import NamedBatch, named_batches
@@ -21,14 +23,10 @@ from dre_jax.files import PathLike, check_output, texts
 from dre_jax.inference.engines import Engine, make_engine
 from dre_jax.inference.importing import imported_model
 from dre_jax.inference.model_file import FORMAT, RUN_MODEL_NAME, Model, save_model
-from dre_jax.inference.prediction import Columns, Prediction, least_confidence, watched
-from dre_jax.metrics.diversity import example_disagreement
+from dre_jax.inference.prediction import Prediction, watched
 from dre_jax.metrics.inputs import checked_labels
 from dre_jax.models.adapters import OwnModule
 from dre_jax.models.network import Outputs
-from dre_jax.pooling import softmax
-
-_SET_KINDS = ("threshold", "by_class")  # The adaptive ones are randomised.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -67,6 +65,18 @@ class Ensemble(Model):
         """
         return cls(**vars(imported_model(module, params, class_names, image_shape, mean, std)))
 
+    @property
+    def calibrator(self) -> Calibrator:
+        return self.decision.calibrator
+
+    @property
+    def conformal(self) -> ConformalSets | None:
+        return self.decision.conformal
+
+    @property
+    def detector(self) -> Detector | None:
+        return self.decision.detector
+
     def calibrate(
         self,
         images: Any,
@@ -87,27 +97,25 @@ class Ensemble(Model):
             **recipe: As in `calibration.fit_calibrator`. The default is the ensemble's own pooling,
                 then ``shrunk_ts``, and ``keep`` for wrong labels.
         """
+        defaults = {"pooling": self.calibrator.recipe.pooling, "calibrator": "shrunk_ts"}
+        fields = defaults | {"wrong_labels": "keep"} | recipe
+        settings = Settings.of(**fields, coverage=coverage, false_alarms=false_alarms)
         labels = to_numpy(labels)
         if labels.dtype.kind in "USO":
             if unknown := sorted(set(texts(labels)) - set(self.class_names)):
                 raise unknown_name("class", unknown[0], self.class_names)
             labels = numbered(texts(labels), self.class_names)
-        outputs = self._outputs(images)
-        labels = checked_labels(labels, outputs.logits, scores_name="images")
-        detector = fit_from_held_out(self.detector, *outputs, labels, false_alarms)
-        logits, scores = detector.judge(*outputs)
-        own = {"pooling": self.calibrator.recipe.pooling, "calibrator": "shrunk_ts"}
-        recipe = own | {"wrong_labels": "keep"} | recipe
-        calibrator = fit_calibrator(logits, labels, **recipe)
-        probs, is_known = calibrator.predict_proba(logits), scores <= detector.threshold
-        of_all, of_known = Abstention.pair(probs, labels, is_known, out_of_fold=False)
-        return replace(
-            self.with_calibrator(calibrator),
-            conformal=fit_conformal(logits, labels, coverage=coverage, seed=0, **recipe),
-            abstention=of_all,
-            abstention_if_known=of_known,
-            detector=detector,
-        )
+        logits, features = self._outputs(images)
+        labels = checked_labels(labels, logits, scores_name="images")
+        decision, unclustered = self.decision, np.arange(len(labels))
+        if not decision.clusters:
+            order, classes = np.argsort(labels, kind="stable"), len(self.class_names)
+            half, unclustered = order[::2], order[1::2] if len(order) > 1 else order
+            clusters = [Clusters.fit(member[half], labels[half], classes) for member in features]
+            decision = replace(decision, clusters=clusters)
+        held = HeldOut(**vars(decision.observe(logits, features)), labels=labels)
+        decision = decision.fitted(held.take(unclustered), settings, DETECTION)
+        return self.with_decision(decision.fitted(held, settings, STAGES.keys() - DETECTION))
 
     def with_class_shares(self, shares: Mapping[str, float] | Sequence[float]) -> "Ensemble":
         """For images whose classes come in other shares than in training.
@@ -129,7 +137,7 @@ class Ensemble(Model):
     ) -> dict[str, float]:
         """The share of each class among unlabelled images, for `with_class_shares`."""
         self.calibrator.with_class_shares(np.ones(len(self.class_names)))  # For its errors.
-        blocks = [judged.logits for _, judged in self._named_judged(images, skip_unreadable)]
+        blocks = [answers.logits for _, answers in self._answers(images, skip_unreadable)]
         if not blocks:
             raise UserError("There are no images to estimate from.")
         shares = self.calibrator.estimate_class_shares(np.concatenate(blocks, axis=1))
@@ -147,8 +155,13 @@ class Ensemble(Model):
                 f"The calibrator was fitted on {calibrator.members} members and "
                 f"{calibrator.classes} classes, but this is an {self!r}."
             )
-        dropped: dict[str, Any] = dict.fromkeys(("abstention", "abstention_if_known", "results"))
-        return replace(self, calibrator=calibrator, **dropped)
+        return self.with_decision(replace(self.decision, calibrator=calibrator, thresholds=None))
+
+    def with_decision(self, decision: Decision) -> "Ensemble":
+        changed = replace(self, targets=[self.targets[0]._replace(decision=decision)], results=None)
+        if "_engine" in vars(self):  # It takes seconds to build, and knows only the members.
+            vars(changed)["_engine"] = self._engine
+        return changed
 
     def save(self, path: PathLike) -> None:
         """Write a model file for `load`. It replaces only a model file that is not a run's own."""
@@ -164,13 +177,13 @@ class Ensemble(Model):
 
     def predict_proba(self, images: Any) -> np.ndarray:
         """Pooled, calibrated probabilities, shape (N, classes)."""
-        blocks = [self._probs(judged.logits) for _, judged in self._named_judged(images)]
+        blocks = [answers.probs.astype(np.float32) for _, answers in self._answers(images)]
         return np.concatenate([np.empty((0, len(self.class_names)), np.float32), *blocks])
 
     def member_logits(self, images: Any) -> np.ndarray:
         """Each member's logits as the calibrator reads them, shape (members, N, classes)."""
         none = np.empty((len(self.members), 0, len(self.class_names)), np.float32)
-        return np.concatenate([none, *(j.logits for _, j in self._named_judged(images))], axis=1)
+        return np.concatenate([none, *(a.logits for _, a in self._answers(images))], axis=1)
 
     def predict(
         self,
@@ -216,14 +229,9 @@ class Ensemble(Model):
         skip_unreadable: bool = False,
     ) -> Iterator[Prediction]:
         """`predict` a batch at a time, for more inputs than fit in memory."""
-        least = least_confidence(self, risk, coverage, guarantee)
-        kind = set_kind or ("threshold" if self.calibrator.shares is None else "by_class")
-        if kind not in _SET_KINDS:
-            raise unknown_name("kind of set", kind, _SET_KINDS)
-        batches = (
-            self._prediction(names, judged, least, risk is not None, kind)
-            for names, judged in self._named_judged(images, skip_unreadable)
-        )
+        query = self.decision.checked(Query(risk, coverage, guarantee, set_kind))
+        named = self._answers(images, skip_unreadable, query)
+        batches = (Prediction.of(names, answers, self.class_names) for names, answers in named)
         return watched(batches, self.detector) if self.detector else batches
 
     @property
@@ -239,16 +247,6 @@ class Ensemble(Model):
             batch = conform_batch(block, form) if is_pixels else block
             yield self._engine.outputs(batch)
 
-    def judge_split(
-        self, split: Split, advance: Callable[[float], None] = lambda done: None
-    ) -> LogitsAndScores:
-        blocks, done = [], 0
-        for outputs in self.split_outputs(split):
-            blocks.append(self._judged(outputs))
-            advance(done := done + outputs.logits.shape[1])
-        logits, scores = zip(*blocks, strict=True)
-        return LogitsAndScores(np.concatenate(logits, axis=1), np.concatenate(scores))
-
     def __repr__(self) -> str:
         name = self.backbone.name if self.backbone else type(self.network.module).__name__
         return (
@@ -261,45 +259,22 @@ class Ensemble(Model):
             raise UserError("There are no images.")
         return Outputs(*(np.concatenate(part, axis=1) for part in zip(*blocks, strict=True)))
 
-    def _judged(self, outputs: Outputs) -> LogitsAndScores:
-        if self.detector:
-            return self.detector.judge(*outputs)
-        return LogitsAndScores(outputs.logits, np.full(outputs.logits.shape[1], np.nan))
+    def _answers(
+        self,
+        images: Any,
+        skip_unreadable: bool = False,
+        query: Query = Query(),  # noqa: B008
+    ) -> Iterator[tuple[list[str], Answers]]:
+        def answered(batch: np.ndarray) -> Answers:
+            logits, features = self._engine.outputs(batch)
+            observed = self.decision.observe(self.calibrator.checked(logits), features)
+            return self.decision.apply(observed, query)
 
-    def _named_judged(
-        self, images: Any, skip_unreadable: bool = False
-    ) -> Iterator[tuple[list[str], LogitsAndScores]]:
-        batches = self._batches(images, skip_unreadable)
-        return ((names, self._judged(self._engine.outputs(batch))) for names, batch in batches)
+        return ((names, answered(batch)) for names, batch in self._batches(images, skip_unreadable))
 
     def _batches(self, images: Any, skip_unreadable: bool = False) -> Iterator[NamedBatch]:
         network = self.network
         return named_batches(images, network.preprocess.form, network.batch_size, skip_unreadable)
-
-    def _probs(self, logits: np.ndarray) -> np.ndarray:
-        return self.calibrator.predict_proba(logits).astype(np.float32)
-
-    def _prediction(
-        self,
-        names: list[str],
-        judged: LogitsAndScores,
-        least: float | None,
-        is_risk: bool,
-        set_kind: str,
-    ) -> Prediction:
-        (logits, scores), probs = judged, self.calibrator.predict_proba(judged.logits)
-        confidence = probs.max(axis=-1)
-        unknown = scores > (self.detector.threshold if self.detector else np.inf)
-        columns = Columns(
-            input=np.array(names),
-            label=np.array(self.class_names)[probs.argmax(axis=-1)],
-            confidence=confidence.astype(np.float32),
-            probs=probs.astype(np.float32),
-            disagreement=example_disagreement(softmax(logits)),
-            sets=self.conformal.predict_sets(logits, set_kind) if self.conformal else None,
-            unsure=None if least is None else (confidence < least) | (unknown & is_risk),
-        )
-        return Prediction.of(columns, (unknown, scores) if self.detector else None)
 
     @functools.cached_property
     def _engine(self) -> Engine:

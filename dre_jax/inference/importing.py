@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from dre_jax.calibration.calibrator import Calibrator, Recipe
+from dre_jax.calibration.decision import Decision
 from dre_jax.core.leaves import take
 from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.errors import UserError
-from dre_jax.inference.model_file import Model, check_shapes
+from dre_jax.inference.model_file import Model, Target, check_shapes
 from dre_jax.models.adapters import Function, OwnModule
 from dre_jax.models.network import Network, Variables
 
@@ -37,8 +37,9 @@ def imported_model(
         raise UserError(mistake)
     members = [take(stacked, slot) for slot in range(counts.pop()[0])]
     check_shapes(network.shapes, members[0], mistake)
-    unfitted = Calibrator(Recipe("logit_mean", "pool"), len(members), len(names))
-    return Model(network, None, members, names, unfitted)
+    return Model(
+        network, None, members, [Target(names, Decision.unfitted(len(members), len(names)))]
+    )
 
 
 def _flat(network: Network, params: Any) -> Variables:

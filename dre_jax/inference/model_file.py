@@ -5,13 +5,11 @@ import dataclasses
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dre_jax.calibration import Calibrator, ConformalSets
-from dre_jax.calibration.abstention import Abstention
-from dre_jax.calibration.unknown import Detector
+from dre_jax.calibration.decision import Decision
 from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.errors import UserError, abbreviated
 from dre_jax.files import atomic_write
@@ -30,6 +28,13 @@ RUN_MODEL_NAME = "model.safetensors"
 _TRUNK, _COMMON, _DETECTOR = "trunk", "common", "detector"
 
 
+class Target(NamedTuple):
+    """One thing that a model says of an image."""
+
+    class_names: tuple[str, ...]
+    decision: Decision
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Model:
     """What the file holds."""
@@ -37,12 +42,15 @@ class Model:
     network: Network
     backbone: Backbone | Pretrained | None  # None for a user's own module.
     members: Sequence[Variables]
-    class_names: tuple[str, ...]
-    calibrator: Calibrator
-    conformal: ConformalSets | None = None
-    abstention: Abstention | None = None
-    abstention_if_known: Abstention | None = None  # Of the examples that the detector lets through.
-    detector: Detector | None = None
+    targets: Sequence[Target]  # So far there is always one.
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self.targets[0].class_names
+
+    @property
+    def decision(self) -> Decision:
+        return self.targets[0].decision
 
 
 def save_model(model: Model, path: Path) -> None:
@@ -67,8 +75,8 @@ def serialise(model: Model) -> bytes:
         # Of an array that is common to all, a member stores only where it has it.
         if part == "positions" or not (isinstance(owner, int) and name in common)
     }
-    if detector := model.detector:
-        tensors |= {f"{_DETECTOR}/{name}": array for name, array in detector.arrays.items()}
+    stages, clusters = model.decision.to_stored()
+    tensors |= {f"{_DETECTOR}/{name}": array for name, array in clusters.items()}
     header = {
         "backbone": None if is_pretrained else backbone,
         "pretrained": backbone if is_pretrained else None,
@@ -79,13 +87,30 @@ def serialise(model: Model) -> bytes:
         "trunk_shapes": trunk and _shapes(trunk.variables),
         "preprocessing": dataclasses.asdict(model.network.preprocess),
         "class_names": model.class_names,
-        "calibrator": model.calibrator.to_dict(),
-        "conformal": model.conformal and model.conformal.to_dict(),
-        "abstention": model.abstention and model.abstention._asdict(),
-        "abstention_if_known": (known := model.abstention_if_known) and known._asdict(),
-        "detector": detector and detector.settings,
     }
-    return FORMAT.serialise(header, tensors)
+    return FORMAT.serialise(header | _header_of(stages), tensors)
+
+
+def _header_of(stages: Mapping[str, Any]) -> dict[str, Any]:
+    """The file keeps the softening inside the detector, and the thresholds' curves apart."""
+    curves, detector = stages.get("thresholds", {}), stages.get("detector")
+    softening = list(stages["softening"].values()) if "softening" in stages else None
+    return {
+        "calibrator": stages["calibrator"],
+        "conformal": stages.get("conformal"),
+        "abstention": curves.get("of_all"),
+        "abstention_if_known": curves.get("of_known"),
+        "detector": detector and detector | {"softening": softening},
+    }
+
+
+def _stages_of(header: dict[str, Any]) -> dict[str, Any]:
+    curves = {"of_all": header["abstention"], "of_known": header.get("abstention_if_known")}
+    softening = (header.get("detector") or {}).get("softening")
+    return header | {
+        "thresholds": header["abstention"] and curves,
+        "softening": softening and {"offset": softening[0], "slopes": softening[1]},
+    }
 
 
 def read_model(path: Path, module: OwnModule | None = None) -> Model:
@@ -127,17 +152,8 @@ def _model(
             raise UserError(f"{mistake} {OTHER_OUTPUTS}")
     if network.trunk:
         network = dataclasses.replace(network, trunk=network.trunk._replace(variables=trunk))
-    return Model(
-        dataclasses.replace(network, example=members[0]),
-        backbone,
-        members,
-        class_names,
-        Calibrator.from_dict(header["calibrator"]),
-        header["conformal"] and ConformalSets.from_dict(header["conformal"]),
-        header["abstention"] and Abstention(**header["abstention"]),
-        (known := header.get("abstention_if_known")) and Abstention(**known),
-        (settings := header.get("detector")) and Detector.of(settings, parts[_DETECTOR]),
-    )
+    target = Target(class_names, Decision.from_stored(_stages_of(header), parts[_DETECTOR]))
+    return Model(dataclasses.replace(network, example=members[0]), backbone, members, [target])
 
 
 def read_image_shape(path: Path) -> tuple[int, ...]:

@@ -1,20 +1,21 @@
-"""What `Ensemble.predict` gives, and the rules behind its flags."""
+"""What `Ensemble.predict` gives."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dre_jax.calibration.held_out import Answers
 from dre_jax.calibration.unknown import Detector
 from dre_jax.errors import DreWarning, UserError
-from dre_jax.inference.model_file import Model
+from dre_jax.metrics.diversity import example_disagreement
+from dre_jax.pooling import softmax
 
 NO_DETECTOR = (
     "This model holds no detector of unknown inputs: it is from an earlier release, or was never "
     "calibrated. Train it again, or fit one with ensemble.calibrate(images, labels)."
 )
-FIXED_SHARES = "A risk or coverage holds for the class shares of training, and not for others."
 _FAR_MORE, _BY_CHANCE = 2, 1e-3
 
 
@@ -31,74 +32,58 @@ class Columns(NamedTuple):
 class Prediction(Columns):
     """Arrays with one row an input. As a tuple it has the seven that programs unpack."""
 
-    _detected: tuple[np.ndarray, np.ndarray] | None = None
+    _detected: Mapping[str, np.ndarray] = {}
 
-    @classmethod
-    def of(cls, columns: Columns, detected: tuple[np.ndarray, np.ndarray] | None) -> "Prediction":
-        made = cls(*columns)
-        made._detected = detected
+    def __new__(
+        cls, *columns: Any, unknown: Any = None, unknown_score: Any = None, **named: Any
+    ) -> "Prediction":
+        made = super().__new__(cls, *columns, **named)
+        if unknown is not None:
+            made._detected = {"unknown": unknown, "unknown_score": unknown_score}
         return made
 
     @classmethod
+    def of(cls, inputs: Sequence[str], answers: Answers, classes: Sequence[str]) -> "Prediction":
+        probs = answers.probs
+        return cls(
+            input=np.array(inputs),
+            label=np.array(classes)[probs.argmax(axis=-1)],
+            confidence=probs.max(axis=-1).astype(np.float32),
+            probs=probs.astype(np.float32),
+            disagreement=example_disagreement(softmax(answers.logits)),
+            **{
+                name: getattr(answers, name)
+                for name in ("sets", "unsure", "unknown", "unknown_score")
+            },
+        )
+
+    @classmethod
     def joined(cls, batches: Sequence["Prediction"]) -> "Prediction":
-        columns = (None if c[0] is None else np.concatenate(c) for c in zip(*batches, strict=True))
-        if batches[0]._detected is None:
-            return cls._make(columns)
-        flags, scores = zip(*(batch._detection() for batch in batches), strict=True)
-        return cls.of(Columns._make(columns), (np.concatenate(flags), np.concatenate(scores)))
+        columns = {name: [getattr(b, name) for b in batches] for name in batches[0]._asdict()}
+        return cls(**{n: None if c[0] is None else np.concatenate(c) for n, c in columns.items()})
 
     @property
     def unknown(self) -> np.ndarray:
         """True for inputs unlike the training images."""
-        return self._detection()[0]
+        return self._detection("unknown")
 
     @property
     def unknown_score(self) -> np.ndarray:
         """About 0 for a usual image of the known classes, and higher for a stranger one."""
-        return self._detection()[1]
+        return self._detection("unknown_score")
 
-    def _detection(self) -> tuple[np.ndarray, np.ndarray]:
-        if self._detected is None:
+    def _asdict(self) -> dict[str, Any]:
+        return {**super()._asdict(), **self._detected}
+
+    def _replace(self, **changes: Any) -> "Prediction":
+        return Prediction(**self._asdict() | changes)
+
+    __replace__ = _replace
+
+    def _detection(self, name: str) -> np.ndarray:
+        if not self._detected:
             raise UserError(NO_DETECTOR)
-        return self._detected
-
-
-def least_confidence(
-    model: Model, risk: float | None, coverage: float | None, guarantee: float | None
-) -> float | None:
-    """Below which a prediction is unsure. None if that is not asked for."""
-    if guarantee is not None and (risk is None or coverage is not None):
-        raise UserError("A guarantee is for a risk. Give one, and no coverage.")
-    if risk is None and coverage is None:
-        return None
-    if model.calibrator.shares is not None:
-        raise UserError(FIXED_SHARES)
-    curve = (risk is not None and model.abstention_if_known) or model.abstention
-    if curve is None:
-        raise UserError(
-            "The unsure flag is fixed on validation data, and this model's calibrator saw "
-            "none. Train with data.val_size, or use ensemble.calibrate(images, labels)."
-        )
-    if guarantee is None or risk is None:
-        return curve.least_confidence(risk, coverage)
-    if (least := curve.guaranteed_confidence(risk, guarantee)) is None:
-        missing = curve.missing_examples(risk, guarantee)
-        raise UserError(
-            f"A risk of {100 * risk:g}% cannot be guaranteed at {100 * guarantee:g}% confidence "
-            f"from this model's {curve.examples:,} calibration examples. "
-            + (
-                f"It needs about {missing:,} more, if they go as well as these."
-                if missing
-                else "More would not help: even its surest answers are wrong that often."
-            )
-        )
-    if curve.out_of_fold:
-        message = (
-            "The guarantee is approximate: its examples were judged out of fold by single "
-            "members, not by the ensemble. For a strict one, train with data.val_size."
-        )
-        warnings.warn(message, DreWarning, stacklevel=3)
-    return least
+        return self._detected[name]
 
 
 def watched(batches: Iterable[Prediction], detector: Detector) -> Iterator[Prediction]:

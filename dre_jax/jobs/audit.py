@@ -1,48 +1,38 @@
 """`audit`: what is amiss in a data set, image by image. It changes none of the user's files."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dre_jax import terminal, xla
-from dre_jax.calibration import Calibrator
-from dre_jax.calibration.unknown import LogitsAndScores
+from dre_jax.calibration.held_out import HeldOut
 from dre_jax.config.fields import updated
 from dre_jax.config.loading import ConfigLike, given_fields
 from dre_jax.config.schema import Config
 from dre_jax.data.corrections import DROP
-from dre_jax.data.dataset import Dataset, Split
-from dre_jax.data.examples import Examples
-from dre_jax.data.findings import Finding, copy_findings, model_findings, ranked, summary
+from dre_jax.data.dataset import Dataset, TrainingData
+from dre_jax.data.findings import Finding, find, summary
+from dre_jax.data.loading import load_dataset
 from dre_jax.data.splitting.groups import grouped
+from dre_jax.data.splitting.splits import deal_folds
 from dre_jax.errors import UserError
 from dre_jax.files import PathLike, make_writable, write_text
-from dre_jax.inference.ensemble import Ensemble
 from dre_jax.report.galleries import audit_sentences, finding_arrays, finding_sections
 from dre_jax.report.page import render
 from dre_jax.report.prediction_rows import write_csv
-from dre_jax.runs.planning.datasets import load_dataset
-from dre_jax.runs.planning.plan import Plan, make_plan
-from dre_jax.runs.planning.resolve import Requested, requested_config
-from dre_jax.runs.scoring import scored
-from dre_jax.training.heads import pretrained_features
-from dre_jax.training.judges import probed
+from dre_jax.runs.planning.plan import plan_for
+from dre_jax.runs.planning.resolve import requested_config
+from dre_jax.runs.scoring import calibration_data, out_of_fold
+from dre_jax.training.heads import fold_probes, pretrained_features
 from dre_jax.training.loop import Hooks, train
 
 _SHOWN = 60  # Of each issue, on the page.
-_FOLDS = 5
-# Every image is judged out of fold, as it is.
-_ALL_IMAGES = {
-    "data.out_of_fold": True,
+_JUDGES: dict[str, Any] = {
+    "method.name": "sne",
+    "method.members": 5,
     "data.keep_copies_together": True,
-    **dict.fromkeys(("data.train_size", "data.val_size", "data.test_size", "data.corrections")),
-    **dict.fromkeys(("data.example_weights", "train.start_from")),
-    "eval.soften_unfamiliar": False,
-    "data.imbalance": 1.0,
-    "data.label_noise": 0.0,
 }
 _HOW_TO_ACT = (
     "audit.csv lists them all. In its column action, write drop, keep, or relabel to take the "
@@ -84,63 +74,40 @@ def audit(data: Any, out: PathLike | None = None, *, config: ConfigLike = None) 
     settings, dataset = load_dataset(requested.config, data)
     if folder:
         make_writable(folder)
-    examples = Examples(dataset.class_names, grouped(dataset)[0].splits())
-    judged, doubts = _doubts(settings, examples)
-    findings = ranked([*copy_findings(examples.listed), *doubts])
-    found, rows = summary(findings, examples, judged), list(_rows(findings, examples))
-    paragraphs = [audit_sentences(found), *([_HOW_TO_ACT] if rows else [])]
+    dataset = grouped(dataset)[0]
+    held, judged = _judged(updated(settings, _JUDGES), dataset)
+    findings = find(dataset, held, judged)
+    counts, rows = summary(findings, dataset, len(judged)), list(_rows(findings, dataset))
+    paragraphs = [audit_sentences(counts), *([_HOW_TO_ACT] if rows else [])]
     terminal.say(" ".join(paragraphs if folder else paragraphs[:1]))
     if folder:
-        sections = list(finding_sections(found, finding_arrays(findings, examples, _SHOWN)))
+        sections = list(finding_sections(counts, finding_arrays(findings, dataset, _SHOWN)))
         title = f"Audit of {Path(settings.data.name).name}"
         write_text(folder / "audit.html", render(title, paragraphs, sections))
         lines = ([*row[:4], f"{row.score:.4g}", *row[5:]] for row in rows)
         write_csv(folder / "audit.csv", [Row._fields, *lines])
-    return Audit(rows, found["rare_classes"])
+    return Audit(rows, counts["rare_classes"])
 
 
-def _doubts(config: Config, examples: Examples) -> tuple[int, list[Finding]]:
-    """How many images a model could judge, and what it found."""
-    whole = _one_split(examples.splits)
-    fields: dict[str, Any] = _ALL_IMAGES | {"method.name": "sne", "method.members": _FOLDS}
-    # A plan wants a test split, which nothing here reads.
-    dataset = Dataset(tuple(examples.class_names), whole, None, whole.take(slice(1)))
-    plan = make_plan(Requested(updated(config, fields), frozenset()), dataset)
-    if (folds := plan.trainer.data.folds) is None:
-        return 0, []
-    rows, (logits, scores) = np.flatnonzero(folds >= 0), _judged(plan, folds)
-    return len(rows), list(model_findings(rows, logits[0], whole.labels[rows], scores))
-
-
-def _judged(plan: Plan, folds: np.ndarray) -> LogitsAndScores:
-    trainer, network, data = plan.trainer, plan.trainer.network, plan.trainer.data
-    if network.pretrained is not None:
-        features = pretrained_features(network, trainer.inputs.train)
-        return probed(features, data.train.labels, folds, network.classes)
+def _judged(config: Config, dataset: Dataset) -> tuple[HeldOut | None, np.ndarray]:
+    """Every image by a model that never saw it or its group, and which ones could be judged so."""
+    whole = dataset.whole
+    if (folds := deal_folds(whole, _JUDGES["method.members"], config.seed, config.data)) is None:
+        return None, np.arange(0)
+    data = TrainingData(dataset.class_names, train=whole, test=whole.take(slice(0)), folds=folds)
+    trainer = (plan := plan_for(config, data)).trainer
+    if trainer.network.pretrained is not None:
+        features = pretrained_features(trainer.network, trainer.inputs.train)
+        clusters, logits = fold_probes(features, whole, folds, len(data.class_names))
+        return out_of_fold(clusters, logits, features, whole, folds), data.calibration_rows
     with terminal.progress("Training", trainer.timetable.steps) as advance:
         members = trainer.final_variables(train(trainer, trainer.initial_state(), Hooks(advance)))
-    unfitted = Calibrator(plan.recipe, len(members), network.classes)
-    _, found = scored(
-        Ensemble(network, plan.backbone, members, data.class_names, unfitted), trainer
-    )
-    assert found.val and found.unknown and found.unknown.val is not None  # noqa: PT018
-    return LogitsAndScores(found.val.logits, found.unknown.val)
+    return calibration_data(plan.ensemble(members), trainer)[1], data.calibration_rows
 
 
-def _one_split(splits: Mapping[str, Split]) -> Split:
-    first, *_ = parts = list(splits.values())
-    labels, tags = (np.concatenate([getattr(s, key) for s in parts]) for key in ("labels", "tags"))
-    # Files are decoded into one store, which may be too large to copy.
-    if all(part.store is first.store for part in parts):
-        return Split(first.store, np.concatenate([part.rows for part in parts]), labels, tags=tags)
-    return dataclasses.replace(
-        Split.of(np.concatenate([s.images() for s in parts]), labels), tags=tags
-    )
-
-
-def _rows(findings: Sequence[Finding], examples: Examples) -> Iterator[Row]:
-    inputs, labels, names = examples.listed.inputs, examples.listed.labels, examples.class_names
+def _rows(findings: Sequence[Finding], data: Dataset) -> Iterator[Row]:
+    inputs, labels, names = data.examples["input"], data.labels, data.class_names
     for row, issue, score, twin, likelier in findings:
         other = inputs[twin] if twin is not None else "" if likelier is None else names[likelier]
-        split, action = str(examples.split_names[row]), "" if twin is None else DROP
+        split, action = str(data.split_names[row]), "" if twin is None else DROP
         yield Row(inputs[row], names[labels[row]], issue, other, float(score), split, action)

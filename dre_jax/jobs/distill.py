@@ -7,17 +7,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dre_jax import terminal, xla
 from dre_jax.config.fields import flatten, values_of
 from dre_jax.errors import UserError
 from dre_jax.files import PathLike
 from dre_jax.inference.ensemble import Ensemble
-from dre_jax.jobs.fit import plan_run, run_stages
+from dre_jax.jobs.fit import plan_run, run_plan
 from dre_jax.models.adapters import OwnModule
-from dre_jax.runs.folder import OtherData, RunFolder
+from dre_jax.runs.folder import RunFolder
 from dre_jax.runs.planning.own_code import OwnCode
 from dre_jax.runs.planning.plan import Teacher
-from dre_jax.runs.scoring import score
+from dre_jax.runs.scoring import answered
 
 # The student keeps as many weights as all its teachers together.
 _STUDENT = {
@@ -28,6 +30,8 @@ _STUDENT = {
     "train.start_from": None,
     "eval.after_training": False,
 }
+# A teacher with folds has no validation split to pass on. One fold's worth calibrates the student.
+_OWN_SPLIT = {"data.out_of_fold": False, "data.val_size": 0.2}
 
 
 @xla.in_32_bits
@@ -52,24 +56,28 @@ def distill(
     if workdir is not None and Path(workdir).expanduser().resolve() == folder.path.resolve():
         raise UserError("The student needs a folder of its own, not its teacher's.")
     teacher, results = folder.read_model(module), folder.read_results()
-    if results.get("out_of_fold"):
-        raise UserError(
-            f"The members of {run} learnt all its training images between them, so none is left "
-            "to calibrate a student on. Train the teacher with data.val_size=0.1."
-        )
-    given = values_of(folder.read_config()) | _STUDENT | flatten(config or {})
+    teachers = folder.read_config()
+    held_out = _OWN_SPLIT if results.get("out_of_fold") else {}
+    given = values_of(teachers) | _STUDENT | held_out | flatten(config or {})
     student = None if workdir is None else RunFolder(Path(workdir).expanduser())
-    try:
-        plan = plan_run(given, student, data, OwnCode(module), teacher=folder)
-    except OtherData:
-        raise UserError(
-            "The student needs its teacher's data and splits, or it would be tested on images that "
-            "the teacher learnt. Leave the seed and the data as they are."
-        ) from None
+    trainer = (plan := plan_run(given, student, data, OwnCode(module), teacher=folder)).trainer
+    if trainer.data.fingerprint != folder.read_fingerprints()["data"]:
+        with terminal.silenced():
+            tested = folder.read_splits(
+                teachers, plan.config.data.name if data is None else data
+            ).test
+        if not (held_out and np.array_equal(tested.digests(), trainer.data.test.digests())):
+            raise UserError(
+                "The student needs its teacher's data and splits, or it would be tested on images "
+                "that the teacher learnt. Leave the seed and the data as they are."
+            )
 
     def targets() -> Any:
-        logits = score(teacher, plan.trainer.data.train, "Teacher").logits
-        return teacher.calibrator.predict_proba(logits).astype("float32")
+        ours, theirs = (
+            each.trunk and each.trunk.identity for each in (trainer.network, teacher.network)
+        )
+        images = (trainer.inputs if ours and ours == theirs else trainer.data).train
+        return answered(teacher, images, "Teacher").probs.astype(np.float32)
 
     terminal.say(f"Teacher: {teacher!r}")
     figures = {"run": str(run), "ensemble": results["test"]["ensemble"], "cost": results["cost"]}
@@ -78,4 +86,4 @@ def distill(
         trainer=dataclasses.replace(plan.trainer, soft_targets=targets),
         teacher=Teacher(hashlib.sha256(folder.model.read_bytes()).hexdigest(), figures),
     )
-    return run_stages(plan, student, started, data)
+    return run_plan(plan, student, started)

@@ -12,35 +12,31 @@ import numpy as np
 
 from dre_jax import metrics, terminal, xla
 from dre_jax.arrays import to_numpy
-from dre_jax.calibration.unknown import LogitsAndScores
+from dre_jax.calibration.held_out import HeldOut
 from dre_jax.config.fields import checked, updated
 from dre_jax.config.schema import Config
 from dre_jax.data.dataset import Dataset, Split
-from dre_jax.data.decoding.files import Files, decode_files
+from dre_jax.data.decoding.files import decode_files
+from dre_jax.data.listing.files import Files
 from dre_jax.data.listing.folders import image_files
+from dre_jax.data.locating import locate, locate_shift, name_of
 from dre_jax.data.named.catalogue import is_named
 from dre_jax.data.reading import read_dataset
 from dre_jax.data.splitting.splits import subset
 from dre_jax.data.transforms.shifts import SYNTHETIC, Shift, stored_shift, synthetic_shift
 from dre_jax.errors import UserError, abbreviated, unknown_name
-from dre_jax.evaluation.assessment import Metrics, figures, split_metrics
+from dre_jax.evaluation.assessment import Metrics, all_metrics, split_metrics
 from dre_jax.evaluation.open_set import open_set_metrics
-from dre_jax.evaluation.predictions import LabelledLogits, read_predictions
+from dre_jax.evaluation.predictions import read_predictions
 from dre_jax.evaluation.shift import shift_metrics
 from dre_jax.files import PathLike, to_plain, write_json
 from dre_jax.inference.ensemble import Ensemble
-from dre_jax.jobs.other_data import labelled_split, own_splits, request_for, unseen
+from dre_jax.jobs.other_data import labelled_split, request_for, unseen
 from dre_jax.models.adapters import OwnModule
 from dre_jax.report.console import show_evaluations
 from dre_jax.runs.folder import OtherData, RunFolder
-from dre_jax.runs.planning.datasets import (
-    name_of,
-    only_split,
-    resolve,
-    resolve_shift,
-)
 from dre_jax.runs.report_file import write_report
-from dre_jax.runs.scoring import judge
+from dre_jax.runs.scoring import answered
 
 # Each gives a group of results.json, an entry's name in it, and the entry.
 Job = Callable[[], tuple[str, str, Metrics]]
@@ -114,8 +110,8 @@ def requested_by(config: Config, results: Metrics) -> Options:
     """The evaluations that a config asks for after training, and that ``results`` lacks."""
     if not (config.eval.shift or config.eval.open_set):
         raise UserError("eval.after_training needs eval.shift or eval.open_set to name a set.")
-    shift = config.eval.shift and resolve_shift(config.eval.shift)
-    open_set = config.eval.open_set and resolve(config.eval.open_set)
+    shift = config.eval.shift and locate_shift(config.eval.shift)
+    open_set = config.eval.open_set and locate(config.eval.open_set)
     return Options(
         shift=None if shift in results.get("shift", {}) else shift,
         open_set=None if open_set in results.get("open_set", {}) else open_set,
@@ -137,7 +133,7 @@ class Evaluation:
     ensemble: Ensemble
     config: Config
     options: Options
-    training_data: Any = None  # As passed to `fit`, if it is still at hand.
+    runs_test: Split | None = None  # If the run's test split is still at hand.
 
     def jobs(self) -> list[Job]:
         """Read and check all data first, and give the long work that remains."""
@@ -149,49 +145,44 @@ class Evaluation:
         if options.data is not None or (options.shift is None and options.open_set is None):
             jobs.append(self._on_data)
         if options.shift is not None:
-            source = resolve_shift(options.shift)
+            source = locate_shift(options.shift)
             jobs.append(functools.partial(self._on_shift, source, self._shift(source)))
         if options.open_set is not None:
-            source = resolve(options.open_set)
+            source = locate(options.open_set)
             jobs.append(functools.partial(self._on_open_set, source, self.unknown(source)))
         return list(jobs)
 
     def _on_data(self) -> tuple[str, str, Metrics]:
-        bins, (logits, labels) = self.config.eval.bins, self._known
-        log_probs = self.ensemble.calibrator.log_probs(logits)
-        pooled = figures(log_probs, labels, bins, intervals=True)
-        entry = split_metrics(self._known, pooled, self.ensemble.conformal, bins)
-        entry["reliability"] = metrics.reliability(np.exp(log_probs), labels, bins=bins)._asdict()
-        name = "test" if self.options.data is None else name_of(resolve(self.options.data))
+        bins, held = self.config.eval.bins, self._known
+        pooled = all_metrics(held.log_probs, held.labels, bins, intervals=True)
+        entry = split_metrics(held, pooled, self.ensemble.conformal, bins)
+        entry["reliability"] = metrics.reliability(held.probs, held.labels, bins=bins)._asdict()
+        name = "test" if self.options.data is None else name_of(locate(self.options.data))
         entry |= {"bins": bins, "left_out": 0 if self.options.data is None else self._tested[1]}
         return "evaluations", self._entry_name(name, on_data=False), self._marked(entry)
 
     def _on_shift(self, source: str, shift: Shift) -> tuple[str, str, Metrics]:
-        entry = shift_metrics(self.ensemble, shift, self._known, self.config.eval.bins)
+        answer, bins = functools.partial(answered, self.ensemble, label=""), self.config.eval.bins
+        entry = shift_metrics(
+            answer, shift, self._known, bins, bool(self.ensemble.decision.softening)
+        )
         return "shift", self._entry_name(source), self._marked(entry)
 
     def _on_open_set(self, source: Any, unknown: Split) -> tuple[str, str, Metrics]:
-        judged = judge(self.ensemble, unknown, "Unknown classes")
+        answers = answered(self.ensemble, unknown, "Unknown classes")
         chosen = self.options.open_set_classes
         name = name_of(source) + (f" ({', '.join(chosen)})" if chosen else "")
-        entry = open_set_metrics(self.ensemble, self._judged_known[0], judged)
+        entry = open_set_metrics(self.ensemble.detector, self._known, answers)
         return "open_set", self._entry_name(name), self._marked(entry, unknown)
 
-    @property
-    def _known(self) -> LabelledLogits:
-        judged, labels = self._judged_known
-        return LabelledLogits(judged.logits, labels)
-
     @functools.cached_property
-    def _judged_known(self) -> tuple[LogitsAndScores, np.ndarray]:
+    def _known(self) -> HeldOut:
         if self.options.data is not None:
-            return judge(self.ensemble, self.test_split, "Testing"), self.test_split.labels
-        stored = read_predictions(self.folder.predictions)
-        logits, labels = stored.test
-        scores = stored.unknown.test if stored.unknown else np.full(len(labels), np.nan)
+            return answered(self.ensemble, self.test_split, "Testing")
+        test = read_predictions(self.folder.predictions).test
         # The subset depends on the labels alone, so these are the rows of `test_split`.
-        rows = self._at_most(Split.of(labels, labels)).rows
-        return LogitsAndScores(logits[:, rows], scores[rows]), labels[rows]
+        rows = self._at_most(Split.of(test.labels, test.labels)).rows
+        return self.ensemble.decision.apply(test.take(rows))
 
     @property
     def test_split(self) -> Split:
@@ -204,13 +195,13 @@ class Evaluation:
             split, left_out = labelled_split(
                 self.folder,
                 self.config,
-                resolve(self.options.data),
+                locate(self.options.data),
                 self._shape,
                 self.ensemble.class_names,
             )
             return self._at_most(split), left_out
         try:
-            return self._at_most(own_splits(self.folder, self.config, self.training_data).test), 0
+            return self._at_most(self.runs_test or self.folder.read_splits(self.config).test), 0
         except OtherData as error:
             raise UserError(
                 f"{error} So the run's test split is not known. Give other test images with --data."
@@ -226,8 +217,8 @@ class Evaluation:
 
     def unknown(self, source: Any) -> Split:
         """The chosen classes of an open set."""
-        dataset = _read_unknown(resolve(source), self.config, self._shape)
-        split, names = only_split(dataset), np.array(dataset.class_names)
+        dataset = _read_unknown(locate(source), self.config, self._shape)
+        split, names = dataset.whole, np.array(dataset.class_names)
         present = names[np.unique(split.labels)].tolist()
         for name in self.options.open_set_classes:
             if name not in present:
@@ -242,7 +233,7 @@ class Evaluation:
         size = share and max(1, round(share * len(self._known.labels)))
         split = split.take(np.isin(names, chosen)[split.labels])
         if (seen := self.folder.read_seen()) is not None:
-            split, _ = unseen(split, seen, name_of(resolve(source)))
+            split, _ = unseen(split, seen, name_of(locate(source)))
         return self._at_most(split, size)
 
     def _at_most(self, split: Split, size: float | None = None) -> Split:
@@ -252,7 +243,7 @@ class Evaluation:
     def _entry_name(self, name: str, on_data: bool = True) -> str:
         """Evaluations that differ in any option get different names, and so none is lost."""
         if on_data and self.options.data is not None:
-            name += f" on {name_of(resolve(self.options.data))}"
+            name += f" on {name_of(locate(self.options.data))}"
         if self.options.test_size:
             name += f", test size {self.options.test_size}"
         if self.config.eval.bins != self.folder.read_config().eval.bins:

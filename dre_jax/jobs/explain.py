@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from dre_jax import terminal
+from dre_jax.data.dataset import Dataset
 from dre_jax.data.decoding.inputs import named_batches
-from dre_jax.data.examples import Examples
 from dre_jax.errors import UserError, collected_warnings
 from dre_jax.files import PathLike, make_writable, write_text
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.regions import decisive_regions
 from dre_jax.jobs.load import load
-from dre_jax.jobs.other_data import own_splits
 from dre_jax.models.adapters import OwnModule
 from dre_jax.report.explanations import Explanation, Neighbour, check_sentence, explanation_section
+from dre_jax.report.galleries import short_names, thumbnails
 from dre_jax.report.page import render
 from dre_jax.runs.folder import RunFolder
 from dre_jax.runs.scoring import member_outputs
@@ -99,18 +99,18 @@ def _neighbours(
     ensemble: Ensemble, folder: RunFolder, data: Any, images: np.ndarray
 ) -> Iterator[list[Neighbour]]:
     """By the first member's features."""
-    splits = own_splits(folder, config := folder.read_config(), data)
+    splits = folder.read_splits(config := folder.read_config(), data)
     training_alone = dataclasses.replace(splits, val=None, test=splits.test.take(slice(0)))
     inputs = encoded(training_alone, ensemble.network, config.data).train
     known = member_outputs(ensemble, 0, inputs, "Training images")[1]
     centre = known.mean(axis=0)
     known -= centre
     known /= np.linalg.norm(known, axis=1, keepdims=True) + 1e-12
-    examples = Examples(splits.class_names, {"train": splits.train})
+    learnt = Dataset(splits.class_names, splits.train)
     first = dataclasses.replace(ensemble, members=ensemble.members[:1])
     for features in first.features(images) - centre:
         likeness = known @ features / (np.linalg.norm(features) + 1e-12)
         rows = np.argsort(-likeness)[:_NEIGHBOURS]
         labels = (splits.class_names[label] for label in splits.train.labels[rows])
-        columns = (map(examples.short_name, rows), labels, likeness[rows].tolist())
-        yield list(map(Neighbour, *columns, examples.thumbnails(rows)))
+        columns = (short_names(learnt)[rows], labels, likeness[rows].tolist())
+        yield list(map(Neighbour, *columns, thumbnails(learnt, rows)))

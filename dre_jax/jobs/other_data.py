@@ -1,5 +1,6 @@
 """Which images a finished run may be judged on. They are known by content, not by their path."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +9,11 @@ import numpy as np
 from dre_jax import terminal
 from dre_jax.config.schema import Config, DataConfig
 from dre_jax.data.dataset import Dataset, Split, TrainingData
+from dre_jax.data.locating import name_of
 from dre_jax.data.reading import read_dataset
 from dre_jax.data.request import Request
-from dre_jax.errors import UserError, counted
-from dre_jax.runs.folder import OtherData, RunFolder
-from dre_jax.runs.planning.datasets import load_training_data, matched_by_name, name_of
+from dre_jax.errors import UserError, abbreviated, counted
+from dre_jax.runs.folder import RunFolder
 
 _PIXEL_FIELDS = ("dir", "resample", "pixel_range", "stretch", "skip_unreadable")
 _LAYOUT_FIELDS = (
@@ -23,15 +24,6 @@ _LAYOUT_FIELDS = (
     "label_column",
     "split_column",
 )
-
-
-def own_splits(folder: RunFolder, config: Config, data: Any = None) -> TrainingData:
-    """The run's splits, made again from ``data`` or from where its data was."""
-    past = (folder.read_inherited(), folder.read_near_copies())
-    config, splits = load_training_data(config, data, *past)
-    if splits.fingerprint != folder.read_fingerprints()["data"]:
-        raise OtherData(f"{config.data.name} has changed since training.")
-    return splits
 
 
 def request_for(config: Config, shape: tuple[int, ...], **layout: Any) -> Request:
@@ -92,15 +84,28 @@ def _read(
         try:
             with terminal.silenced(bool(errors)):
                 dataset = read_dataset(source, request)
-            return dataset, matched_by_name(dataset, classes, name_of(source))
+            return dataset, _matched_by_name(dataset, classes, name_of(source))
         except UserError as error:
             errors.append(error)
     raise errors[0]
 
 
+def _matched_by_name(dataset: Dataset, class_names: Sequence[str], source: str) -> Split:
+    """The data set's one split, with its labels renumbered to the model's classes."""
+    split, number = dataset.whole, {name: i for i, name in enumerate(class_names)}
+    used = [dataset.class_names[label] for label in np.unique(split.labels)]
+    if unknown := [repr(name) for name in used if name not in number]:
+        raise UserError(
+            f"{source} has classes that the model does not know: {abbreviated(unknown)}. It knows "
+            f"{abbreviated(map(repr, class_names))}. Rename them, or use --open-set."
+        )
+    renumbered = np.array([number.get(name, -1) for name in dataset.class_names], np.int32)
+    return dataclasses.replace(split, labels=renumbered[split.labels], weights=None)
+
+
 def _if_own(folder: RunFolder, config: Config, source: Any) -> TrainingData | None:
     try:
         with terminal.silenced():
-            return own_splits(folder, config, source)
+            return folder.read_splits(config, source)
     except UserError:
         return None

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dre_jax import terminal
+from dre_jax.calibration.decision import FIXED_SHARES
 from dre_jax.errors import UserError, abbreviated, collected_warnings
 from dre_jax.files import check_output
 from dre_jax.inference.ensemble import Ensemble
-from dre_jax.inference.prediction import FIXED_SHARES, NO_DETECTOR
+from dre_jax.inference.prediction import NO_DETECTOR
 from dre_jax.report.prediction_rows import FIRST_COLUMNS, rows, show_rows, write_csv
 
 _MOST_LISTED = 20

@@ -65,3 +65,8 @@ def is_robust(settings: resolved.Method) -> bool:
 
 def member_lams(settings: resolved.Method) -> tuple[float, ...]:
     return settings.lams if is_robust(settings) else (math.inf,) * settings.members
+
+
+def folded_members(config: Config) -> int:
+    """How many can each leave out a fold. Some methods see all examples between their phases."""
+    return member_count(config) if METHODS[config.method.name].adapt else 1

@@ -1,16 +1,19 @@
 """People's own photos on a page: the mistakes, and the findings of an audit."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from dre_jax.data.examples import Examples
+from dre_jax.data.dataset import Dataset
+from dre_jax.data.decoding.images import Form, conform_batch
 from dre_jax.data.findings import ISSUES, Finding
 from dre_jax.errors import abbreviated, counted
 from dre_jax.report.page import Section, photo
 
 Arrays = Mapping[str, np.ndarray]
+_SHOWN_SIDE = 160
 
 # Each issue's title, its name in a count, and what it means.
 _WORDS = {
@@ -34,15 +37,29 @@ _WORDS = {
 }
 
 
-def finding_arrays(findings: Sequence[Finding], examples: Examples, most: int) -> Arrays:
+def short_names(data: Dataset) -> np.ndarray:
+    """Each example's path below the folder that all share."""
+    start = os.path.commonprefix(inputs := data.examples["input"].tolist())  # noqa: RUF071
+    return np.array([name[start.rfind(os.sep) + 1 :] for name in inputs], object)
+
+
+def thumbnails(data: Dataset, rows: Sequence[int] | np.ndarray) -> np.ndarray:
+    *sides, channels = next(iter(data.splits().values())).image_shape
+    scale = min(1, _SHOWN_SIDE / max(sides))
+    form = Form((*(max(1, round(side * scale)) for side in sides), channels))
+    small = [conform_batch(image[None], form) for image in data.images(rows)]
+    return np.array(small, np.uint8).reshape(-1, *form.shape)
+
+
+def finding_arrays(findings: Sequence[Finding], data: Dataset, most: int) -> Arrays:
     """The worst few of each issue, as arrays that a run can store."""
     shown = [f for issue in ISSUES for f in [f for f in findings if f.issue == issue][:most]]
-    names, labels = examples.class_names, examples.listed.labels
+    names, labels, files = data.class_names, data.labels, short_names(data)
 
     def caption(each: Finding) -> str:
-        lines = [examples.short_name(each.row), f"labelled {names[labels[each.row]]}"]
+        lines = [files[each.row], f"labelled {names[labels[each.row]]}"]
         if each.twin is not None:
-            lines += [f"on the right: {examples.short_name(each.twin)}"]
+            lines += [f"on the right: {files[each.twin]}"]
             lines += [f"labelled {names[labels[each.twin]]}"]
         if each.likelier is not None:
             lines += [f"likelier {names[each.likelier]}", f"{each.score:.0%} that it is wrong"]
@@ -51,8 +68,8 @@ def finding_arrays(findings: Sequence[Finding], examples: Examples, most: int) -
     return {
         "finding_issues": np.array([each.issue for each in shown], str),
         "finding_captions": np.array([caption(each) for each in shown], str),
-        "finding_images": examples.thumbnails([each.row for each in shown]),
-        "finding_twins": examples.thumbnails([f.twin for f in shown if f.twin is not None]),
+        "finding_images": thumbnails(data, [each.row for each in shown]),
+        "finding_twins": thumbnails(data, [f.twin for f in shown if f.twin is not None]),
     }
 
 

@@ -1,1 +1,1 @@
-"""A run's folder and its stages, and one file for each job on it."""
+"""A run in order: `planning`, then `stages` (training, `scoring`, `outputs`), in its `folder`."""

@@ -17,13 +17,13 @@ import filelock
 import jax
 import numpy as np
 
-import dre_jax
 from dre_jax import xla
 from dre_jax.config.fields import differences, updated, values_of
 from dre_jax.config.loading import CONFIG_FILE_VERSION, read_config
 from dre_jax.config.resolved import Resolved
 from dre_jax.config.schema import Config
 from dre_jax.data.dataset import TrainingData
+from dre_jax.data.loading import load_training_data
 from dre_jax.errors import UserError
 from dre_jax.evaluation.assessment import RESULTS_VERSION
 from dre_jax.files import (
@@ -40,10 +40,12 @@ from dre_jax.files import (
 )
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.model_file import RUN_MODEL_NAME, is_whole, read_image_shape, read_model
+from dre_jax.methods.table import folded_members
 from dre_jax.models.adapters import OwnModule
 from dre_jax.models.behaviour import OTHER_OUTPUTS, behaves_alike
 from dre_jax.models.network import Network
 from dre_jax.training import hardware
+from dre_jax.version import __version__
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 _LEARNT_VERSION = 1
@@ -185,6 +187,14 @@ class RunFolder:
         digests = self._digests("inherited") if self.learnt.exists() else np.empty(0)
         return digests if digests.size else None
 
+    def read_splits(self, config: Config, data: Any = None) -> TrainingData:
+        """The run's splits, made again from ``data`` or from where its data was."""
+        past = (self.read_inherited(), self.read_near_copies(), folded_members(config))
+        config, splits = load_training_data(config, data, *past)
+        if splits.fingerprint != self.read_fingerprints()["data"]:
+            raise OtherData(f"{config.data.name} has changed since training.")
+        return splits
+
     def read_near_copies(self) -> np.ndarray | None:
         if not self.learnt.exists():
             return None
@@ -256,8 +266,7 @@ class RunFolder:
     ) -> None:
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
         origin = {
-            "versions": {"dre_jax": dre_jax.__version__, "python": platform.python_version()}
-            | versions,
+            "versions": {"dre_jax": __version__, "python": platform.python_version()} | versions,
             "device": xla.device_name(),
             "precision": hardware.precision_used(config.train, jax.devices()[0]),
         }

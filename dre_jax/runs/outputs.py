@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from dre_jax import terminal
-from dre_jax.calibration import Calibrator
-from dre_jax.calibration.calibrator import Recipe
+from dre_jax.calibration.decision import Decision
+from dre_jax.calibration.stage import Recipe
 from dre_jax.config.fields import differences, updated
 from dre_jax.config.schema import EvalConfig
 from dre_jax.core.algorithm import State
-from dre_jax.data.findings import summary
-from dre_jax.evaluation.assessment import Metrics, assess
+from dre_jax.data.findings import find, summary
+from dre_jax.evaluation.assessment import Metrics, assess, decide
 from dre_jax.evaluation.predictions import Predictions, read_predictions, write_predictions
 from dre_jax.files import to_plain, write_json
 from dre_jax.inference.cost import cost, sparsity
@@ -20,7 +20,7 @@ from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.model_file import save_model
 from dre_jax.methods.table import METHODS, is_robust, member_lams
 from dre_jax.report.prediction_rows import write_csv
-from dre_jax.runs.examples import example_rows, examples_of, overlap, run_findings
+from dre_jax.runs.examples import example_rows, overlap
 from dre_jax.runs.folder import RunFolder
 from dre_jax.runs.planning.plan import Plan
 from dre_jax.runs.report_file import write_mistakes, write_report
@@ -39,11 +39,10 @@ def finalize(
     begun = table.epochs[: -(-int(state.step) // table.steps_per_epoch)]
     trained = {slot for epoch in begun for slot in table.slots(epoch.phase)}
     members = trainer.final_variables(state)[: len(trained)]
-    unfitted = Calibrator(plan.recipe, len(members), trainer.network.classes)
-    ensemble = Ensemble(trainer.network, plan.backbone, members, data.class_names, unfitted)
-    ensemble, predictions = scored(ensemble, trainer)
+    ensemble = plan.ensemble(members)
+    decision, predictions = scored(ensemble, trainer)
     is_rebuilt = folder and folder.is_trained_in_full() and not stale_stage(plan, folder)
-    ensemble, results = _assessed(plan, ensemble, predictions)
+    ensemble, results = _decided(plan, ensemble, decision, predictions)
     if folder:  # Before anything that is only for the report.
         write_predictions(predictions, folder.predictions)
         save_model(ensemble, folder.model)
@@ -78,11 +77,11 @@ def redo(plan: Plan, folder: RunFolder, stage: str) -> None:
     ensemble, old = folder.read_model(plan.own.module), folder.read_results()
     is_rebuilt = stale_stage(plan, folder) is None
     if stage == "scoring":
-        ensemble, predictions = scored(ensemble, plan.trainer)
+        decision, predictions = scored(ensemble, plan.trainer)
         write_predictions(predictions, folder.predictions)
     else:
-        predictions = read_predictions(folder.predictions)
-    ensemble, results = _assessed(plan, ensemble, predictions)
+        decision, predictions = ensemble.decision, read_predictions(folder.predictions)
+    ensemble, results = _decided(plan, ensemble, decision, predictions)
     results |= {key: old[key] for key in _OF_TRAINING if key in old}
     results |= _later_evaluations(old, is_rebuilt)
     if stage != "evaluation":
@@ -100,28 +99,27 @@ def _settings(results: Metrics) -> dict[str, Any]:
     return {f"eval.{name}": value for name, value in fields.items()}
 
 
-def _assessed(plan: Plan, ensemble: Ensemble, predictions: Predictions) -> tuple[Ensemble, Metrics]:
+def _decided(
+    plan: Plan, ensemble: Ensemble, decision: Decision, predictions: Predictions
+) -> tuple[Ensemble, Metrics]:
+    """With the stages after the detector's fitted, and measured."""
     settings, method = plan.config.eval, plan.config.method
-    fitted = assess(
-        predictions, plan.recipe, settings.bins, settings.coverage, settings.discount_wrong_labels
-    )._asdict()
-    results = fitted.pop("results")
+    decision = decide(predictions, settings.settings, decision)
+    results, test = assess(predictions, decision, settings.bins), decision.apply(predictions.test)
     results["settings"] = {name: getattr(settings, name) for name in _RECORDED}
     for slot, member in enumerate(results["test"]["members"]):
         member["member"] = method.first_member + slot
         if is_robust(method) or METHODS[method.name].lists_mean_loss:
             member["lam"] = member_lams(method)[slot]
-    results["overlap"] = overlap(
-        plan.trainer.data, fitted["calibrator"], predictions, settings.bins
-    )
-    if (detector := ensemble.detector) and predictions.unknown:
+    results["overlap"] = overlap(plan.trainer.data, test, settings.bins)
+    if (detector := decision.detector) and test.unknown is not None:
         results["unknown"] = {
             "threshold": detector.threshold,
             "false_alarms": detector.false_alarms,
-            "flagged": np.mean(predictions.unknown.test > detector.threshold),
+            "flagged": np.mean(test.unknown),
             "is_held_out": predictions.val is not None,
         }
-    return dataclasses.replace(ensemble, **fitted), results
+    return ensemble.with_decision(decision), results
 
 
 def _later_evaluations(old: Metrics, still_hold: bool) -> Metrics:
@@ -147,15 +145,15 @@ def _described(
     lists_examples: bool = True,
 ) -> Metrics:
     """The results with their audit. They are written last, after the files that show them."""
-    data = plan.trainer.data
-    findings = run_findings(data, examples := examples_of(data), predictions)
-    results = to_plain(results | {"audit": summary(findings, examples, data.calibration_examples)})
+    data, decision = plan.trainer.data, ensemble.decision
+    findings = find(data, predictions.val, data.calibration_rows)
+    results = to_plain(results | {"audit": summary(findings, data, data.calibration_examples)})
     if folder:
+        test, val = decision.apply(predictions.test), predictions.val
         if lists_examples:
-            rows = example_rows(ensemble, plan.trainer.inputs, examples, predictions)
+            rows = example_rows(ensemble, plan.trainer.inputs, test, val and decision.apply(val))
             write_csv(folder.examples, rows)
-        probs = ensemble.calibrator.predict_proba(predictions.test.logits)
-        write_mistakes(folder, examples, probs, findings)
+        write_mistakes(folder, data, test.probs, findings)
         write_report(folder, results, ensemble.calibrator)
         write_json(folder.results, results)
     return results

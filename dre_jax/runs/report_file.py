@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dre_jax.calibration import Calibrator
-from dre_jax.data.examples import Examples
+from dre_jax.data.dataset import TrainingData
 from dre_jax.data.findings import Finding
 from dre_jax.evaluation.assessment import Metrics
 from dre_jax.evaluation.predictions import read_predictions
@@ -18,6 +18,8 @@ from dre_jax.report.galleries import (
     finding_arrays,
     finding_sections,
     mistake_section,
+    short_names,
+    thumbnails,
 )
 from dre_jax.report.page import Section, render
 from dre_jax.report.sections import prediction_sections, run_sections
@@ -29,11 +31,11 @@ _MISTAKES, _FINDINGS = 150, 6
 
 
 def write_mistakes(
-    folder: RunFolder, examples: Examples, probs: np.ndarray, findings: Sequence[Finding]
+    folder: RunFolder, data: TrainingData, probs: np.ndarray, findings: Sequence[Finding]
 ) -> None:
     """Keep small pictures of each class's most confident test mistakes, and of a few findings."""
     predicted, confidence = probs.argmax(axis=-1), probs.max(axis=-1)
-    labels, places = examples.splits["test"].labels, examples.rows_of("test")
+    labels, places = data.test.labels, np.flatnonzero(data.split_names == "test")
     wrong = np.flatnonzero(predicted != labels)
     wrong = wrong[np.argsort(-confidence[wrong], kind="stable")]
     turns = collections.defaultdict[int, Iterator[int]](itertools.count)
@@ -42,13 +44,13 @@ def write_mistakes(
     arrays = {
         "format_version": MISTAKES_VERSION,
         "rows": worst,
-        "inputs": np.array([examples.short_name(row) for row in places[worst]], str),
-        "images": examples.thumbnails(places[worst]),
+        "inputs": short_names(data)[places[worst]].astype(str),
+        "images": thumbnails(data, places[worst]),
         "labels": labels[worst],
         "predicted": predicted[worst],
         "confidence": confidence[worst],
     }
-    write_npz(folder.mistakes, {**arrays, **finding_arrays(findings, examples, _FINDINGS)})
+    write_npz(folder.mistakes, {**arrays, **finding_arrays(findings, data, _FINDINGS)})
 
 
 def write_report(folder: RunFolder, results: Metrics, calibrator: Calibrator) -> None:
@@ -63,7 +65,9 @@ def write_report(folder: RunFolder, results: Metrics, calibrator: Calibrator) ->
                 *finding_sections(audit, mistakes),
             ]
     of_run = [*evaluation_sections(results), *run_sections(results, folder.read_epochs())]
-    sections = list(prediction_sections(results, *test, calibrator, photos, of_run))
+    sections = list(
+        prediction_sections(results, test.logits, test.labels, calibrator, photos, of_run)
+    )
     write_text(folder.report, render(folder.path.resolve().name, verdict(results), sections))
 
 

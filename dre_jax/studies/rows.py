@@ -7,14 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from dre_jax import metrics
-from dre_jax.calibration.calibrator import Recipe, completed, fit_recipe
+from dre_jax.calibration.decision import Decision
+from dre_jax.calibration.held_out import HeldOut
+from dre_jax.calibration.stage import Recipe, Settings
+from dre_jax.config.resolved import Resolved
 from dre_jax.config.study import Row, Study
+from dre_jax.data.locating import locate_shift
 from dre_jax.errors import UserError, collected_warnings
-from dre_jax.evaluation.assessment import Metrics, headline_metrics, wrong_label_mode
-from dre_jax.evaluation.predictions import LabelledLogits, read_predictions
+from dre_jax.evaluation.assessment import Metrics, headline_metrics
+from dre_jax.evaluation.predictions import read_predictions
 from dre_jax.pooling import softmax
-from dre_jax.runs.planning.datasets import resolve_shift
-from dre_jax.runs.planning.plan import Plan, recipe_of
+from dre_jax.runs.planning.plan import Plan
 from dre_jax.studies.runs import Run, corrupted_logits, unknown_logits
 
 
@@ -31,8 +34,7 @@ def check_row(row: Row, plans: Sequence[Plan]) -> None:
     """Refuse, before anything is trained, a row that its runs cannot give."""
     members = sum(plan.config.method.members for plan in plans)
     held = plans[0].trainer.data.calibration_examples
-    recipe = _recipe(row, plans[0].recipe)
-    recipe.check()
+    recipe = _settings(row, plans[0].config).recipe
     last, available = max(row.members or [row.member or 0]), len(row.members) or members
     if last >= members or (row.size or 0) > available:
         raise UserError(f"Row {row.name!r} asks for more members than the {members} of its runs.")
@@ -47,7 +49,6 @@ def draws(study: Study, row: Row, runs: Sequence[Run]) -> Iterator[Draw]:
     config, results = runs[0].folder.read_config(), [run.folder.read_results() for run in runs]
     if len({run.folder.read_fingerprints()["data"] for run in runs}) > 1:
         raise UserError(f"Row {row.name!r} joins runs that were trained on different data.")
-    own = recipe_of(config)
     stored, bins = [read_predictions(run.folder.predictions) for run in runs], config.eval.bins
     test = _joined([each.test for each in stored])
     val = _joined([each.val for each in stored if each.val]) if stored[0].val else test
@@ -66,14 +67,10 @@ def draws(study: Study, row: Row, runs: Sequence[Run]) -> Iterator[Draw]:
     for single, _ in itertools.product(singles, range(row.draws)):
         members = np.sort(random.permutation(places)[: row.size])
         members = members if single is None else np.array([single])
-        held = random.permutation(len(val.labels))[: row.val_size]
-        fitting = LabelledLogits(val.logits[members][:, held], val.labels[held])
+        held = val.of_members(members).take(random.permutation(len(val.labels))[: row.val_size])
         with collected_warnings() as warned:
-            calibrator = fit_recipe(_recipe(row, own), *fitting)
-        # A row that names its method gets it as it was published.
-        if not (row.order or row.calibrator):
-            mode = wrong_label_mode(config.eval.discount_wrong_labels)
-            calibrator = completed(calibrator, *fitting, mode)
+            unfitted = Decision.unfitted(len(members), held.logits.shape[2])
+            calibrator = unfitted.fitted(held, _settings(row, config), ["calibrator"]).calibrator
         log_probs = calibrator.log_probs(test.logits[members])
         probs, unknown_probs = np.exp(log_probs), None
         figures = headline_metrics(log_probs, test.labels, bins) | {
@@ -94,18 +91,21 @@ def draws(study: Study, row: Row, runs: Sequence[Run]) -> Iterator[Draw]:
             unknown_probs = calibrator.predict_proba(unknown[members])
             figures["auroc"] = metrics.auroc(-probs.max(axis=-1), -unknown_probs.max(axis=-1))
             figures["entropy_gap"] = metrics.median_entropy_gap(probs, unknown_probs)
-        if study.shift and is_whole_run and calibrator.recipe == own:
-            mean = results[0]["shift"][resolve_shift(study.shift)]["mean"]
+        if study.shift and is_whole_run and calibrator.recipe == config.eval.settings.recipe:
+            mean = results[0]["shift"][locate_shift(study.shift)]["mean"]
             figures |= {"shift_accuracy": mean["accuracy"], "shift_ece": mean["ece"]}
         yield Draw(figures, warned, probs, test.labels, bins, unknown_probs)
 
 
-def _recipe(row: Row, own: Recipe) -> Recipe:
-    return Recipe._make(getattr(row, name) or getattr(own, name) for name in Recipe._fields)
+def _settings(row: Row, config: Resolved) -> Settings:
+    settings = config.eval.settings
+    recipe = {name: getattr(row, name) or getattr(settings.recipe, name) for name in Recipe._fields}
+    # A row that names its method gets it as it was published.
+    return Settings.of("ignore" if row.order or row.calibrator else settings.wrong_labels, **recipe)
 
 
-def _joined(parts: Sequence[LabelledLogits]) -> LabelledLogits:
-    return LabelledLogits(np.concatenate([part.logits for part in parts]), parts[0].labels)
+def _joined(parts: Sequence[HeldOut]) -> HeldOut:
+    return HeldOut(np.concatenate([part.member_logits for part in parts]), labels=parts[0].labels)
 
 
 def _member_costs(results: Metrics) -> np.ndarray:

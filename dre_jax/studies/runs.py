@@ -9,25 +9,24 @@ from typing import NamedTuple
 import numpy as np
 
 from dre_jax import terminal
+from dre_jax.calibration.held_out import HeldOut
 from dre_jax.config.fields import differences, updated, values_of
 from dre_jax.config.schema import Config
 from dre_jax.config.study import Study
 from dre_jax.data.dataset import Split
+from dre_jax.data.locating import locate_shift
 from dre_jax.data.named.catalogue import SOURCES, stand_in
 from dre_jax.data.transforms.shifts import mixed_corruptions
 from dre_jax.errors import UserError
-from dre_jax.evaluation.predictions import LabelledLogits
 from dre_jax.files import open_npz, write_npz
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.jobs.evaluate import Evaluation, Options, fingerprint, record
 from dre_jax.jobs.fit import fit
-from dre_jax.jobs.other_data import own_splits
 from dre_jax.runs.folder import OtherData, RunFolder
 from dre_jax.runs.narration import training_multiply_adds
-from dre_jax.runs.planning.datasets import resolve_shift
 from dre_jax.runs.planning.plan import Plan, make_plan
 from dre_jax.runs.planning.resolve import requested_config
-from dre_jax.runs.scoring import score
+from dre_jax.runs.scoring import answered
 
 
 class Run(NamedTuple):
@@ -92,7 +91,7 @@ def check_unchanged(study: Study, run: Run) -> None:
     try:
         with terminal.silenced():
             if run.config.data.name not in SOURCES:
-                own_splits(run.folder, run.folder.read_config())
+                run.folder.read_splits(run.folder.read_config())
             if study.open_set and study.open_set not in SOURCES and not _lacks_unknown(study, run):
                 with open_npz(_unknown_path(study, run)) as arrays:
                     found = fingerprint([_unknown(study, run)[1]])
@@ -118,14 +117,15 @@ def complete(study: Study, run: Run) -> None:
         record(_evaluation(run, Options(shift=study.shift)))
     if _lacks_unknown(study, run):
         ensemble, unknown = _unknown(study, run)
-        logits = score(ensemble, unknown, "Unknown classes").logits
+        logits = answered(ensemble, unknown, "Unknown classes").logits
         arrays = {"format_version": 1, "logits": logits, "fingerprint": fingerprint([unknown])}
         write_npz(_unknown_path(study, run), arrays)
     if _lacks_corrupted(study, run):
         evaluation = _evaluation(run, Options(test_size=study.corrupted))
         corrupted = mixed_corruptions(evaluation.test_split, run.config.seed)
-        scored = score(evaluation.ensemble, corrupted, "Corrupted images")
-        write_npz(_corrupted_path(study, run), {"format_version": 1, **scored._asdict()})
+        logits = answered(evaluation.ensemble, corrupted, "Corrupted images").logits
+        arrays = {"format_version": 1, "logits": logits, "labels": corrupted.labels}
+        write_npz(_corrupted_path(study, run), arrays)
 
 
 def unknown_logits(study: Study, run: Run) -> np.ndarray:
@@ -133,9 +133,9 @@ def unknown_logits(study: Study, run: Run) -> np.ndarray:
         return arrays["logits"]
 
 
-def corrupted_logits(study: Study, run: Run) -> LabelledLogits:
+def corrupted_logits(study: Study, run: Run) -> HeldOut:
     with open_npz(_corrupted_path(study, run)) as arrays:
-        return LabelledLogits(arrays["logits"], arrays["labels"])
+        return HeldOut(arrays["logits"], labels=arrays["labels"])
 
 
 def _unknown(study: Study, run: Run) -> tuple[Ensemble, Split]:
@@ -153,7 +153,7 @@ def _evaluation(run: Run, options: Options) -> Evaluation:
 
 
 def _lacks_shift(study: Study, run: Run) -> bool:
-    return bool(study.shift) and resolve_shift(study.shift) not in run.folder.read_results().get(
+    return bool(study.shift) and locate_shift(study.shift) not in run.folder.read_results().get(
         "shift", {}
     )
 

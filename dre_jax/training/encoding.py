@@ -10,47 +10,54 @@ from jax import Array
 
 from dre_jax import terminal
 from dre_jax.config.schema import DataConfig
-from dre_jax.data import cache as row_cache
-from dre_jax.data.cache import RowCache
+from dre_jax.data.cache import Cache
 from dre_jax.data.dataset import Split, TrainingData
 from dre_jax.data.storage import data_dir, writable
+from dre_jax.errors import UserError, byte_size
 from dre_jax.models.network import Network
 
 
-def trunk_cache(network: Network, config: DataConfig) -> RowCache | None:
+def trunk_cache(network: Network, config: DataConfig, count: int) -> Cache | None:
+    """For so many images. All networks share one folder, and so the budget."""
     if network.trunk is None or network.trunk.identity is None:
         return None
-    folder, budget = writable(data_dir(config.dir)) / "trunk_outputs", config.cache_gigabytes * 1e9
-    return RowCache(folder, network.trunk.identity, network.input_shape, budget)
+    folder, row = (
+        writable(data_dir(config.dir)) / "trunk_outputs",
+        (np.float16, network.input_shape),
+    )
+    cache = Cache(folder, network.trunk.identity, np.dtype(row), config.cache_gigabytes * 1e9)
+    if (size := count * cache.record.itemsize) > cache.budget:
+        raise UserError(
+            f"The trunk's outputs for {count:,} images take {byte_size(size)} on disk, and "
+            f"data.cache_gigabytes is {config.cache_gigabytes:g}. Raise that, or lower "
+            "data.image_size, or set model.depth=0, which needs a hundredth."
+        )
+    return cache
 
 
 def encoded(data: TrainingData, network: Network, config: DataConfig) -> TrainingData:
     if network.trunk is None:
         return data
-    splits = {name: split for name in ("train", "val", "test") if (split := getattr(data, name))}
-    if (cache := trunk_cache(network, config)) is None:
-        changed: dict[str, Any] = {
-            name: split.with_blocks(trunk_outputs(network, [split], np.float32))
-            for name, split in splits.items()
-        }
-        return replace(data, **changed)
-    starts = np.cumsum([0, *map(len, splits.values())])
+    splits, count = data.splits(), len(data.examples)
+    if (cache := trunk_cache(network, config, count)) is None:
+        return data.changed(
+            lambda _, s: s and s.with_blocks(trunk_outputs(network, [s], np.float32))
+        )
 
-    def compute(places: np.ndarray) -> Iterator[np.ndarray]:
-        known = starts[-1] - len(places)
+    def compute(places: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        known, is_missing = count - len(places), data.by_split(np.isin(np.arange(count), places))
         terminal.say(
             f"Running the trunk over {len(places):,} images"
             + (f"; {known:,} more need no new pass" if known else "")
         )
-        missing = (
-            split.take(places[(start <= places) & (places < end)] - start)
-            for split, start, end in zip(splits.values(), starts, starts[1:], strict=False)
-        )
-        return trunk_outputs(network, list(missing), row_cache.DTYPE)
+        missing = [split.take(is_missing[name]) for name, split in splits.items()]
+        for block in trunk_outputs(network, missing, np.float16):
+            done, places = np.split(places, [len(block)])
+            yield done, block
 
     store, rows = cache.rows(np.concatenate([each.digests() for each in splits.values()]), compute)
-    parts = zip(splits.items(), np.split(rows, starts[1:-1]), strict=True)
-    return replace(data, **{n: replace(split, store=store, rows=own) for (n, split), own in parts})
+    parts = data.by_split(rows)
+    return data.changed(lambda name, split: replace(split, store=store, rows=parts[name]))
 
 
 def trunk_outputs(network: Network, splits: Sequence[Split], dtype: Any) -> Iterator[np.ndarray]:

@@ -9,6 +9,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
 from dre_jax import terminal
+from dre_jax.calibration.unknown import Clusters
 from dre_jax.core.algorithm import State
 from dre_jax.data.dataset import Split, TrainingData
 from dre_jax.models.network import Network
@@ -16,6 +17,8 @@ from dre_jax.models.pretrained.family import HEAD
 
 _MOST_EXAMPLES = 10_000
 _INVERSE_PENALTY = 30.0  # For centred features whose mean square length is 1.
+_MOST_AUDITED = 20_000
+_AUDIT_INVERSE_PENALTY = 3.0  # A probe that fits the labels closely learns the wrong ones too.
 
 
 def with_probes(state: State, network: Network, data: TrainingData, split: Split) -> State:
@@ -64,3 +67,17 @@ def pretrained_features(network: Network, split: Split) -> np.ndarray:
             blocks.append(network.member_outputs(top, block).features[0])
             advance(done := done + len(block))
     return np.concatenate(blocks)
+
+
+def fold_probes(
+    features: np.ndarray, split: Split, folds: np.ndarray, classes: int
+) -> tuple[list[Clusters], np.ndarray]:
+    """For an audit: each fold's clusters, and logits from probes that left each fold out."""
+    clusters, logits = [], np.zeros((len(split), classes))
+    for fold in range(folds.max() + 1):
+        rows = np.flatnonzero(folds != fold)
+        learnt = split.with_store(features).take(rows[:: math.ceil(len(rows) / _MOST_AUDITED)])
+        kernel, bias = linear_probe(learnt.images(), learnt, classes, _AUDIT_INVERSE_PENALTY)
+        logits[folds == fold] = features[folds == fold] @ kernel + bias
+        clusters.append(Clusters.fit(learnt.images(), learnt.labels, classes))
+    return clusters, logits

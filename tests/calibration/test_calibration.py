@@ -9,8 +9,8 @@ from sklearn.isotonic import IsotonicRegression
 
 from dre_jax import DreWarning, UserError, metrics
 from dre_jax.calibration import fit_calibrator, fit_conformal, fit_temperature, load_calibrator
-from dre_jax.calibration.calibrator import ORDERS
 from dre_jax.calibration.maps import MAPS
+from dre_jax.calibration.stage import ORDERS
 from dre_jax.pooling import POOLINGS, pool
 from tests.helpers import ensemble_logits
 

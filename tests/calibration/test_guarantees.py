@@ -9,11 +9,11 @@ from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 
 from dre_jax.calibration import fit_conformal
-from dre_jax.calibration.abstention import Abstention
+from tests.helpers import curve_of
 
 
-def curve(confidence, is_wrong):
-    return Abstention.fit(np.c_[confidence, 1 - confidence], np.int32(is_wrong))
+def curve(confidence, is_wrong, groups=None):
+    return curve_of(np.c_[confidence, 1 + 1e-12 - confidence], np.int32(is_wrong), groups)
 
 
 def calibrated_draw(random, examples):
@@ -30,6 +30,17 @@ def test_a_guarantee_fails_at_most_as_often_as_it_says_and_the_estimate_more(exa
     estimated = np.array([each.least_confidence(risk, None) for each in curves])
     assert np.mean(guaranteed < 1) > 0.5
     assert np.mean(guaranteed < 1 - 2 * risk) <= 0.1 < 0.4 < np.mean(estimated < 1 - 2 * risk)
+
+
+def test_a_guarantee_counts_subjects_and_not_their_frames():
+    random, subjects = np.random.default_rng(0), np.arange(200).repeat(10)
+    draws = [[part[subjects] for part in calibrated_draw(random, 200)] for _ in range(200)]
+
+    def broken(groups):
+        least = [curve(*draw, groups).guaranteed_confidence(0.2, 0.9) or 1 for draw in draws]
+        return np.mean(np.array(least) < 0.6)
+
+    assert broken(subjects) <= 0.1 < 0.2 < broken(None)
 
 
 def test_five_percent_at_ninety_needs_45_right_answers():

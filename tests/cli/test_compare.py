@@ -35,6 +35,7 @@ def write_study(path, rows, **settings):
 
 
 @plots(are_drawn=True)
+@pytest.mark.slow
 def test_a_study_shares_runs_resumes_and_survives_a_failure(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("dre_jax.runs.outputs.write_report", lambda *arguments: None)
     settings = {"open_set": "digits", "open_set_classes": ("1",), "corrupted": 60}
@@ -112,6 +113,7 @@ def test_a_mistake_in_any_row_comes_before_the_first_run(rows, cause, tmp_path, 
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_every_built_in_study_builds_its_configs_and_traces_its_models(tmp_path):
     for name in studies():
         for small in (False, True):
@@ -132,6 +134,7 @@ def test_the_multi_view_data():
     assert set(map(tuple, borrowed.tolist())) == {(True, False, False)}
 
 
+@pytest.mark.slow
 def test_the_multi_view_study_finds_the_lemma_and_the_theorem(tmp_path):
     assert main(["compare", "--config", "multi_view", "--small", "--workdir", str(tmp_path)]) == 0
     rows = json.loads((tmp_path / "table.json").read_text())["rows"]

@@ -7,9 +7,9 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import dre_jax
 from dre_jax.config.loading import read_config
+from dre_jax.data.loading import load_training_data
 from dre_jax.jobs import evaluate as evaluating
 from dre_jax.main import main
-from dre_jax.runs.planning.datasets import load_training_data
 from tests.helpers import TINY, Perceptron, picture, plots, refusal, write_image
 
 TEST = load_training_data(read_config(TINY))[1].test

@@ -6,15 +6,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import dre_jax
 from dre_jax import UserError
-from dre_jax.calibration.abstention import Abstention
 from dre_jax.config.loading import read_config
+from dre_jax.data.loading import load_training_data
 from dre_jax.data.reading import read_dataset
 from dre_jax.data.request import Request
 from dre_jax.inference.model_file import save_model
 from dre_jax.main import main
 from dre_jax.report.prediction_rows import as_text
-from dre_jax.runs.planning.datasets import load_training_data
-from tests.helpers import TINY, Perceptron, picture, refusal, write_image
+from tests.helpers import TINY, Perceptron, curve_of, picture, refusal, write_image
 
 DATA = load_training_data(read_config(TINY))[1]
 
@@ -69,7 +68,7 @@ def test_the_unsure_flag_holds_on_validation_data(finished_run):
 
 def test_thresholds_by_hand():
     probs = np.array([[c, 1 - c] for c in (0.9, 0.8, 0.7, 0.6, 0.55)])
-    curve = Abstention.fit(probs, np.array([1, 0, 0, 0, 1]))
+    curve = curve_of(probs, np.array([1, 0, 0, 0, 1]))
     assert [curve.least_confidence(risk, None) for risk in (0.1, 0.25, 0.5)] == [np.inf, 0.6, 0]
     assert [curve.least_confidence(None, share) for share in (0.4, 0.5, 1)] == [0.8, 0.7, 0]
 
@@ -103,6 +102,7 @@ def test_mistakes_lose_nothing(finished_run, tmp_path, monkeypatch, capsys):
     assert len((tmp_path / "out.csv").read_text().splitlines()) == 2
 
 
+@pytest.mark.slow
 def test_a_student_learns_its_teachers_answers_and_not_the_labels(tmp_path, capsys):
     module, config = (
         Perceptron(10, 64),

@@ -45,6 +45,7 @@ def test_the_default_folder_is_named_after_the_config(finished_run, tmp_path, mo
     assert "runs/tiny holds this run, finished" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_second_start_compiles_no_step(tmp_path):
     def compiled_and_loaded(folder):
         command = [sys.executable, "-m", "dre_jax.main", "--workdir", folder, *flags(quick)]

@@ -256,6 +256,7 @@ def test_mistakes_are_named(losses, options, cause):
         run(masked_ensemble(losses, optax.sgd(0.1), **options))
 
 
+@pytest.mark.slow
 def test_the_callers_sharding_changes_nothing():
     code = """
 import chex, jax, optax

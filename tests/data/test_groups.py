@@ -9,9 +9,9 @@ from PIL import Image
 
 from dre_jax import UserError
 from dre_jax.config.loading import read_config
+from dre_jax.data.loading import load_training_data
 from dre_jax.data.splitting.copies import near_copies
 from dre_jax.runs.folder import StoredConfig
-from dre_jax.runs.planning.datasets import load_training_data
 from dre_jax.runs.planning.resolve import requested_config
 from tests.helpers import picture, scene, write_image
 
@@ -19,7 +19,7 @@ from tests.helpers import picture, scene, write_image
 def splits(data, near=None, **fields):
     settings = {"data.keep_copies_together": True, "method.name": "sne"}
     config = read_config(settings | {f"data.{name}": value for name, value in fields.items()})
-    return load_training_data(config, data, None, near)[1]
+    return load_training_data(config, data, None, near, members=3)[1]
 
 
 def saved_again(pixels, box=None):
@@ -45,7 +45,9 @@ def test_copies_share_a_split_and_a_fold(out_of_fold):
         places = [("test", made.test), *([("val", made.val)] if made.val else [])]
         folds = np.zeros(len(made.train)) if made.folds is None else made.folds
         places += [(fold, made.train.take(folds == fold)) for fold in set(folds)]
-        return {(int(n[8:-1]) % 30, side) for side, split in places for n in split.inputs}
+        return {
+            (int(n[8:-1]) % 30, side) for side, split in places for n in split.examples["input"]
+        }
 
     made = splits(data, out_of_fold=out_of_fold)
     assert (len(sides(made)), len(made.test)) == (30, 18)
@@ -83,7 +85,11 @@ def test_groups_by_a_column_a_pattern_or_an_array(tmp_path):
     ]
     assert len({each.fingerprint for each in made}) == 1
     parts = (made[2].train, made[2].val, made[2].test)
-    assert [len({people[int(n[8:-1])] for n in part.inputs}) for part in parts] == [7, 1, 2]
+    assert [len({people[int(n[8:-1])] for n in part.examples["input"]}) for part in parts] == [
+        7,
+        1,
+        2,
+    ]
     for fields, cause in (
         ({"group_by": "patient"}, "For a folder, use data.group_pattern"),
         ({"group_pattern": "p1_"}, "no group in 36 path"),
@@ -96,5 +102,5 @@ def test_groups_by_a_column_a_pattern_or_an_array(tmp_path):
 
 def test_a_fixed_camera_is_not_taken_for_one_picture(capsys):
     images = np.uint8(0.98 * scene(0) + picture(0, (60, 64, 64, 3)) % 3)
-    assert len(set(splits((images, np.arange(60) % 2)).train.numbers("group"))) == 43
+    assert len(set(splits((images, np.arange(60) % 2)).train.groups)) == 43
     assert "60 images look nearly alike" in capsys.readouterr().out

@@ -9,9 +9,10 @@ from dre_jax import UserError
 from dre_jax.config.loading import read_config
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.decoding import images
+from dre_jax.data.loading import load_training_data
+from dre_jax.data.locating import locate
 from dre_jax.data.reading import read_dataset
 from dre_jax.data.request import Request
-from dre_jax.runs.planning.datasets import load_training_data, resolve
 from tests.helpers import picture, plan, write_image
 
 IMAGES, LABELS = picture(0, (20, 8, 8, 3)), np.arange(20) % 2
@@ -155,7 +156,7 @@ def test_bad_arrays_are_named(change, cause):
 def test_a_known_name_wins_over_a_folder(tmp_path, monkeypatch):
     (tmp_path / "mnist").mkdir()
     monkeypatch.chdir(tmp_path)
-    assert (resolve("mnist"), resolve("./mnist")) == ("mnist", str(tmp_path / "mnist"))
+    assert (locate("mnist"), locate("./mnist")) == ("mnist", str(tmp_path / "mnist"))
 
 
 @pytest.mark.parametrize(
@@ -215,7 +216,7 @@ def test_a_damaged_cache_or_a_read_only_home_only_costs_time(tmp_path, monkeypat
     source = str(make(tmp_path / "photos", "a/1.png", "b/1.png"))
     request = Request(DataConfig(dir=str(tmp_path / "cache")))
     expected = read_dataset(source, request).train.images()
-    next(tmp_path.glob("cache/decoded/*/*.json")).write_text("{")
+    next(tmp_path.glob("cache/decoded/*/*.bin")).write_bytes(bytes(5000))
     assert_array_equal(read_dataset(source, request).train.images(), expected)
     (tmp_path / "home").mkdir(0o555)
     monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "home" / name)

@@ -16,9 +16,11 @@ from PIL import Image
 import dre_jax
 from dre_jax import UserError, xla
 from dre_jax.calibration import Calibrator, fit_calibrator
-from dre_jax.calibration.calibrator import Recipe
+from dre_jax.calibration.decision import Decision
+from dre_jax.calibration.stage import Recipe
 from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.inference.engines import make_engine
+from dre_jax.inference.model_file import Target
 from dre_jax.inference.onnx.ensemble_graph import to_onnx
 from dre_jax.main import main
 from dre_jax.models.backbones import Backbone
@@ -45,7 +47,9 @@ def random_ensemble(module, shape=(9, 12, 3), members=2, density=0.25, **preproc
         for _ in range(members)
     ]
     calibrator = Calibrator(Recipe("logit_mean", "pool"), members, 3)
-    return dre_jax.Ensemble(network, None, variables, ("a", "b", "c"), calibrator, engine="xla")
+    return dre_jax.Ensemble(
+        network, None, variables, [Target(("a", "b", "c"), Decision(calibrator))], engine="xla"
+    )
 
 
 def in_onnx(ensemble, images):
@@ -182,7 +186,7 @@ def test_onnx_holds_every_pooling_and_calibrator(recipe):
         axis=1
     )
     calibrator = fit_calibrator(logits, labels, **recipe._asdict())
-    assert_all_agree(dataclasses.replace(ensemble, calibrator=calibrator), sparse=False)
+    assert_all_agree(ensemble.with_calibrator(calibrator), sparse=False)
 
 
 def test_what_onnx_lacks_is_named():

@@ -130,7 +130,7 @@ def test_members_share_a_trunk_in_training_in_the_file_and_in_onnx(tmp_path):
     ]
     expected = softmax(np.mean(logits, axis=0) / loaded.calibrator.temperature, axis=-1)
     assert_allclose(loaded.predict_proba(IMAGES[:9]), expected, atol=1e-4)
-    detector = sum(array.nbytes for array in loaded.detector.arrays.values())
+    detector = sum(array.nbytes for array in loaded.decision.to_stored()[1].values())
     assert (tmp_path / "model.safetensors").stat().st_size < 1.5 * weights.nbytes + detector
     assert_allclose(in_onnx(loaded, tmp_path / "a.onnx", IMAGES[:9]), expected, atol=1e-4)
     assert [node.op_type for node in onnx.load(tmp_path / "a.onnx").graph.node].count("Tanh") == 1

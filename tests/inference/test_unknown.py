@@ -1,6 +1,7 @@
 """The detector of unknown inputs, and the other ways not to answer."""
 
 import csv
+import dataclasses
 import json
 import shutil
 
@@ -16,11 +17,13 @@ from sklearn.datasets import load_digits
 
 import dre_jax
 from dre_jax import DreWarning, UserError
-from dre_jax.calibration.softening import LogitsAndSignals, fit_softening
+from dre_jax.calibration.held_out import Answers
+from dre_jax.calibration.softening import Softening
+from dre_jax.calibration.stage import Query, Settings
 from dre_jax.calibration.unknown import Clusters, Detector
 from dre_jax.data.transforms.corruptions import corrupt
 from dre_jax.main import main
-from tests.helpers import STORED, Perceptron, picture, refusal
+from tests.helpers import STORED, Perceptron, held_out, picture, refusal
 
 IMAGES, LABELS = np.uint8(15 * load_digits().images[..., None]), load_digits().target
 MODULE, NOISE = Perceptron(10, 64), picture(0, (100, 8, 8, 1))
@@ -51,9 +54,12 @@ def test_the_distance_is_mahalanobis():
 def test_false_alarms_come_as_often_as_the_detector_says(held, expected):
     random = np.random.default_rng(0)
     new = random.normal(size=(4000, 3))
-    fits = [Detector.fit([], random.normal(size=(held, 3)), 0.05) for _ in range(300)]
+    fits = [
+        Detector.fit(held_out(None, None, signals=random.normal(size=(held, 3))), Settings())
+        for _ in range(300)
+    ]
     assert fits[0].false_alarms == pytest.approx(expected)
-    rate = np.mean([each.scores(new) > each.threshold for each in fits])
+    rate = np.mean([each.apply(Answers(None, new), Query()).unknown for each in fits])
     assert rate == pytest.approx(expected, rel=0.25)
 
 
@@ -65,7 +71,8 @@ def test_noise_is_unknown_and_never_sure_in_the_file_and_in_onnx(run, tmp_path):
         found = dre_jax.load(folder, module=MODULE).predict(images, risk=0.5)
     assert found.unknown[:100].mean() < 0.1 < 0.95 < found.unknown[100:].mean()
     assert_array_equal(found.unsure, found.unknown)
-    assert len(found) == 7
+    assert len(found) == len(changed := found._replace(label=None)) == 7
+    assert changed.unknown is found._asdict()["unknown"] is found.unknown
 
     dre_jax.export_onnx(ensemble, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
@@ -105,12 +112,11 @@ def test_softening_finds_the_temperatures_that_made_the_labels():
         signals[:, 0] += strangeness
         exact = np.maximum(0, 0.5 * signals[:, 0] - 1)
         noisy = logits * np.exp(-exact)[:, None] + random.gumbel(size=logits.shape)
-        return LogitsAndSignals(logits[None], signals, noisy.argmax(axis=1)), exact
+        return held_out(logits[None], noisy.argmax(axis=1), signals=signals), exact
 
     (clean, _), (damaged, exact) = seen(0), seen(4)
-    assert (
-        np.abs(fit_softening(clean, damaged).log_temperatures(damaged.signals) - exact).mean() < 0.1
-    )
+    softening = Softening.fit(dataclasses.replace(clean, damaged=damaged), Settings())
+    assert np.abs(softening.log_temperatures(damaged.signals) - exact).mean() < 0.1
 
 
 def test_softening_lowers_confidence_in_strange_images_alone(run, tmp_path):

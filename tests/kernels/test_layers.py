@@ -129,6 +129,7 @@ class Mixed(nn.Module):
 
 
 @pytest.mark.parametrize("method", ["dre", "dense"])
+@pytest.mark.slow
 def test_training_is_the_same_with_and_without_the_kernels(monkeypatch, method):
     monkeypatch.setattr(layers, "LEAST_MULTIPLY_ADDS", 0)
     monkeypatch.setattr(layers, "LEAST_ACTIVATIONS", 0)
@@ -154,6 +155,7 @@ def test_training_is_the_same_with_and_without_the_kernels(monkeypatch, method):
 
 
 @pytest.mark.skipif("+avx512bf16" not in llvm.FEATURES, reason="this CPU has no bfloat16")
+@pytest.mark.slow
 def test_rounded_products_change_training_a_little(monkeypatch):
     monkeypatch.setattr(layers, "LEAST_MULTIPLY_ADDS", 0)
 

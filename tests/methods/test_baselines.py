@@ -80,6 +80,7 @@ def top(values, count):
 
 
 @pytest.mark.parametrize("name", sorted(set(METHODS) - {"dre", "sne", "edge_popup", "dense"}))
+@pytest.mark.slow
 def test_learns_digits_ends_at_its_density_and_resumes_in_every_phase(name, tmp_path):
     settings = {"method.name": name, "method.density": 0.6, "method.rounds": 2, "augment.pad": 0}
     settings |= {"train.epochs": 3, "data.val_size": 0, "data.train_size": 1408}

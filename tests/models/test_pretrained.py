@@ -23,6 +23,7 @@ def features(folder, side, depth):
 
 
 @pytest.mark.parametrize("kind", ["dinov2", "vit"])
+@pytest.mark.slow
 def test_transformers_give_their_makers_features_at_any_size_and_depth(tmp_path, kind):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     model = transformers.AutoModel.from_pretrained(published.transformer(tmp_path, kind)).eval()

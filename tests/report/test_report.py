@@ -10,13 +10,13 @@ from scipy.special import log_softmax
 from sklearn.metrics import confusion_matrix
 
 from dre_jax import DreWarning, plots
-from dre_jax.calibration.calibrator import Recipe
-from dre_jax.evaluation.assessment import assess, figures
-from dre_jax.evaluation.predictions import LabelledLogits, Predictions
-from dre_jax.inference.prediction import Columns, Prediction
+from dre_jax.calibration.stage import Recipe, Settings
+from dre_jax.evaluation.assessment import all_metrics, assess, decide
+from dre_jax.evaluation.predictions import Predictions
+from dre_jax.inference.prediction import Prediction
 from dre_jax.report.prediction_rows import rows
 from dre_jax.report.verdict import confidence_state, verdict
-from tests.helpers import ensemble_logits
+from tests.helpers import ensemble_logits, held_out
 
 PROBS, LABELS = np.array([[0.9, 0.1]] * 4 + [[0.4, 0.6]] * 2), np.array([0, 0, 0, 1, 1, 0])
 
@@ -56,7 +56,7 @@ def test_the_verdict_names_the_direction(sharpness, state):
     random = np.random.default_rng(0)
     truth = 2 * random.normal(size=(3000, 5))
     labels = (truth + random.gumbel(size=truth.shape)).argmax(axis=1)
-    found = figures(log_softmax(sharpness * truth, axis=1), labels, 15, intervals=True)
+    found = all_metrics(log_softmax(sharpness * truth, axis=1), labels, 15, intervals=True)
     assert confidence_state(found).startswith(state)
 
 
@@ -75,10 +75,10 @@ def test_the_verdict_names_the_direction(sharpness, state):
 def test_a_miscalibrated_model_gets_advice(
     sharpness, val_sharpness, val_size, order, lam, expected
 ):
-    test = LabelledLogits(*ensemble_logits(1, 1500, sharpness=sharpness))
-    val = LabelledLogits(*ensemble_logits(1, val_size, sharpness=val_sharpness, seed=1))
+    test = held_out(*ensemble_logits(1, 1500, sharpness=sharpness))
+    val = held_out(*ensemble_logits(1, val_size, sharpness=val_sharpness, seed=1))
     predictions = Predictions(test, val if val_size else None, tuple("abcde"))
-    results = assess(predictions, Recipe(order=order), 15, 0.9).results
+    results = assess(predictions, decide(predictions, Settings(Recipe(order=order), "keep")), 15)
     if lam:
         results["training"], results["test"]["members"][0]["lam"] = {}, lam
     advice = " ".join(verdict(results)[3:])
@@ -114,6 +114,6 @@ def test_a_name_is_drawn_in_a_font_that_has_it_or_as_a_number():
 
 def test_a_set_with_a_bar_in_a_name_can_be_taken_apart():
     ones = np.ones((1, 2))
-    batch = Prediction.of(Columns(["x"], ["c"], [1], ones, [0], ones > 0, None), None)
+    batch = Prediction(["x"], ["c"], [1], ones, [0], ones > 0, None)
     _, row = rows([batch], ["a|b", "c"], ["set"])
     assert next(csv.reader(row[-1:], delimiter="|")) == ["a|b", "c"]

@@ -11,12 +11,11 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import dre_jax
+from benchmarks.features import audited_labels
 from dre_jax import Ensemble, UserError, as_module
 from dre_jax.config.loading import read_config
-from dre_jax.data.findings import model_findings
+from dre_jax.data.loading import load_dataset
 from dre_jax.main import main
-from dre_jax.runs.planning.datasets import load_dataset
-from dre_jax.training.judges import probed
 from tests import published
 from tests.helpers import Perceptron, plots, refusal, scene, write_image
 
@@ -95,7 +94,7 @@ def test_its_csv_corrects_data_that_has_moved(photos, audited, tmp_path, capsys)
                 r | {"action": action} if "wrong.png" in r["input"] else r for r in rows
             )
         data = load_dataset(read_config({"data.corrections": tmp_path / "edited.csv"}), moved)[1]
-        names = [name.rpartition(os.sep)[2] for name in data.train.inputs]
+        names = [name.rpartition(os.sep)[2] for name in data.train.examples["input"]]
         return {name: data.class_names[n] for name, n in zip(names, data.train.labels, strict=True)}
 
     labels = corrected("Relabel")
@@ -114,8 +113,7 @@ def test_changed_labels_are_doubted():
     rows, random = np.arange(len(truth)), np.random.default_rng(0)
     given = np.where(rows % 5 == 0, (truth + random.integers(1, 10, len(truth))) % 10, truth)
     features[1] = random.integers(17, size=64)
-    (logits,), scores = probed(features, given, random.permutation(rows) % 5, 10)
-    found = list(model_findings(rows, logits, given, scores))
+    found = audited_labels(features, given, random.permutation(rows) % 5)[1]
     hits = [each.row % 5 == 0 for each in found if each.issue == "suspect_label"]
     assert min(np.mean(hits), sum(hits) / 360) > 0.8
     assert max((each.score, each.row) for each in found if each.issue == "outlier")[1] == 1

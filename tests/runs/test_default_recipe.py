@@ -84,6 +84,7 @@ def test_the_switch_says_what_it_did(capsys):
     assert "nesterov" not in shown
 
 
+@pytest.mark.slow
 def test_the_default_ends_calibrated_where_its_members_are_not():
     # A third of these labels cannot be learnt, so members that memorise them are over-confident.
     random = np.random.default_rng(0)

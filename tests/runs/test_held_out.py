@@ -124,7 +124,7 @@ def test_a_run_that_took_no_step_gives_way_and_the_model_precedes_the_report(
 
     monkeypatch.setattr("dre_jax.runs.outputs.cost", fail)
     with monkeypatch.context() as patch:
-        patch.setattr("dre_jax.jobs.fit.train", fail)
+        patch.setattr("dre_jax.runs.stages.train", fail)
         with pytest.raises(ZeroDivisionError):
             dre_jax.fit(CONFIG | {"seed": 1}, tmp_path, data=finished / "photos", module=Small())
     with pytest.raises(ZeroDivisionError):

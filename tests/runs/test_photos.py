@@ -103,6 +103,7 @@ def test_each_example_is_judged_by_the_member_that_never_saw_it(run):
     ]
 
 
+@pytest.mark.slow
 def test_a_study_calibrates_a_pretrained_network_out_of_fold(run, weights, tmp_path):
     config = {"model.pretrained": str(weights), "model.depth": 0, "train.epochs": 1}
     config |= {"data.name": run.read_config().data.name, "data.out_of_fold": True}
@@ -160,8 +161,15 @@ def test_a_run_is_resumed_restaged_and_started_from(run, tmp_path, capsys):
     later = dre_jax.fit({"train.start_from": copy, "train.epochs": 1}, data=more).results
     assert not later["out_of_fold"]
     assert later["test"]["ensemble"]["accuracy"] > 0.8
-    with pytest.raises(UserError, match="none is left to calibrate a student"):
-        dre_jax.distill(run.path)
+
+
+def test_the_default_run_is_distilled_into_a_student_with_a_split_of_its_own(run, capsys):
+    results = dre_jax.distill(run.path, config={"train.epochs": 1}).results
+    assert (results["training"]["examples"], results["val_examples"]) == (129, 32)
+    assert results["test"]["examples"] == run.read_results()["test"]["examples"]
+    assert results["test"]["ensemble"]["accuracy"] > 0.8
+    with pytest.raises(UserError, match="tested on images that the teacher learnt"):
+        dre_jax.distill(run.path, config={"seed": 1})
 
 
 @pytest.mark.parametrize(
@@ -205,6 +213,7 @@ def test_offline_a_run_says_so_and_stays_from_scratch_once_begun(weights, tmp_pa
         {"method.name": "sne", "model.depth": 0, "data.val_size": 20},
     ],
 )
+@pytest.mark.slow
 def test_each_method_and_depth_learns_from_a_config_that_lists_every_field(weights, fields):
     config = dre_jax.get_config(fields | {"model.pretrained": str(weights)})
     results = dre_jax.fit(config, data=published.tinted(200)).results

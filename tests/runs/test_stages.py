@@ -13,9 +13,9 @@ from scipy.special import softmax
 import dre_jax
 from dre_jax import UserError
 from dre_jax.errors import Interrupted
-from dre_jax.jobs import fit as training
 from dre_jax.main import main
 from dre_jax.runs import outputs, scoring
+from dre_jax.runs import stages as training
 from dre_jax.runs.folder import RunFolder
 from dre_jax.runs.planning import budget, resolve
 from dre_jax.runs.planning.own_code import OwnCode
@@ -216,6 +216,7 @@ def test_a_budget_is_planned_once(tmp_path, monkeypatch):
     assert dre_jax.fit(settings, tmp_path, **OWN).results["bins"] == 15
 
 
+@pytest.mark.slow
 def test_a_new_run_starts_from_the_old_members_and_is_tested_on_none_of_their_images(
     finished_run, tmp_path
 ):

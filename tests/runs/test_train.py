@@ -28,6 +28,7 @@ def strict_json(text):
 
 
 @pytest.mark.usefixtures("optimised")
+@pytest.mark.slow
 def test_the_digits_preset_reaches_97_percent_and_writes_nothing(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert dre_jax.fit("digits").results["test"]["ensemble"]["accuracy"] >= 0.97
@@ -92,6 +93,7 @@ def test_a_live_run_and_foreign_files_are_refused(tmp_path, capsys):
 
 
 @pytest.mark.skipif(xla.device_name() != "cpu", reason="only the CPU is deterministic")
+@pytest.mark.slow
 def test_a_killed_run_resumes_bit_for_bit(finished_run, tmp_path, monkeypatch, capsys):
     # It is killed after epoch 3 is logged and before that epoch is saved, holding its lock.
     code = f"""
@@ -129,6 +131,7 @@ def test_a_field_that_a_stored_config_lacks_takes_its_default(finished_run, tmp_
     assert dre_jax.fit(TINY, folder).results == finished_run[1].results
 
 
+@pytest.mark.slow
 def test_a_users_module_with_all_training_options(tmp_path):
     options = {
         "augment": {"mixup": 0.2, "cutout": 2, "color_jitter": 0.2},
@@ -156,6 +159,7 @@ def test_a_users_module_with_all_training_options(tmp_path):
 
 @pytest.mark.parametrize("name", ["dense", "edge_popup"])
 @pytest.mark.usefixtures("optimised")
+@pytest.mark.slow
 def test_single_networks_learn_digits(name):
     settings = {"method.name": name, "model.width": 16, "train.epochs": 4, "data.val_size": 0}
     test = dre_jax.fit(settings | {"data.train_size": 1408, "method.density": 0.5}).results["test"]

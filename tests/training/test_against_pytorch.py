@@ -4,6 +4,7 @@ import pytest
 @pytest.mark.parametrize(
     ("model", "tuned"), [("resnet18", False), ("resnet18", True), ("resnet50", False)]
 )
+@pytest.mark.slow
 def test_one_step_gives_pytorchs_loss_and_score_gradients(model, tuned, monkeypatch):
     torch = pytest.importorskip("torch")
     from benchmarks.our_step import setup

@@ -37,6 +37,7 @@ def test_round_trip_in_a_relative_folder_keeps_only_the_newest(tmp_path, monkeyp
     assert [path.name for path in folder.iterdir()] == ["10"]
 
 
+@pytest.mark.slow
 def test_saved_on_two_devices_and_loaded_on_one(tmp_path):
     code = f"""
 import jax, pathlib

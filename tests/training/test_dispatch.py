@@ -53,6 +53,7 @@ def test_running_out_of_memory_names_the_setting():
         trained(own)
 
 
+@pytest.mark.slow
 def test_the_choices_for_an_accelerator_train_like_single_steps_of_single_members(monkeypatch):
     def result(settings):
         settings |= {"train.epochs": 1, "augment.pad": 1, "train.cpu_kernels": False}

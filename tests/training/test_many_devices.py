@@ -100,6 +100,7 @@ def test_the_mesh_uses_every_device(members, devices, shape):
     assert DeviceMesh.of(members, range(devices)).devices.shape == shape
 
 
+@pytest.mark.slow
 def test_four_devices_give_the_result_of_one(tmp_path):
     process = spawn(tmp_path / "states", devices=4)
     expected = [train_for(mesh)[1] for mesh in MESHES]
@@ -110,6 +111,7 @@ def test_four_devices_give_the_result_of_one(tmp_path):
     chex.assert_trees_all_close(list(states), expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_killing_one_of_two_processes_loses_no_finished_epoch(tmp_path):
     with two_processes(tmp_path / "run", signal.SIGKILL) as (first, second):
         assert second.wait(timeout=240) == -signal.SIGKILL
@@ -121,6 +123,7 @@ def test_killing_one_of_two_processes_loses_no_finished_epoch(tmp_path):
     assert_is_the_single_device_run(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_process_saves_and_the_run_resumes_on_one_device(tmp_path, capsys):
     with two_processes(tmp_path / "run", signal.SIGTERM) as processes:
         for text in outputs(processes):

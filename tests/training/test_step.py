@@ -33,6 +33,7 @@ def arguments(own, state, slots):
     return state.frozen, jax.device_put(take(state.members, np.array(slots))), batch, CLOCK
 
 
+@pytest.mark.slow
 def test_one_step_is_the_same_at_any_chunk_size():
     own = trainer({"model.width": 4, "augment.pad": 1}, data=noise(16, side=8), module=None)
     state = own.initial_state()

@@ -9,8 +9,9 @@ import numpy as np
 from dre_jax import terminal
 from dre_jax.arrays import to_numpy
 from dre_jax.config.schema import DataConfig
-from dre_jax.data.dataset import Dataset, Split, array_tags
+from dre_jax.data.dataset import Dataset, Split
 from dre_jax.data.decoding import given
+from dre_jax.data.examples import array_table
 from dre_jax.data.labels import SPLIT_NAMES, class_order, numbered, tidy
 from dre_jax.errors import UserError, abbreviated, unknown_name
 from dre_jax.files import texts
@@ -21,16 +22,16 @@ _KEYS = "x_train and y_train, and optionally x_val, y_val, x_test, y_test and cl
 def read_arrays(arrays: Mapping[str, Any], config: DataConfig) -> Dataset:
     """The images stay as they were given, in any size or form."""
     weights, group_by, pairs = config.example_weights, config.group_by, _pairs(arrays)
-    images, labels, tags = {}, {}, {}
+    images, labels, tables = {}, {}, {}
     for split, (x, y) in pairs.items():
         images[split] = _images(arrays[x], x, isinstance(config.pixel_range, tuple))
         labels[split] = _label_column(_array(arrays[y], y), y, len(images[split]), x)
         is_named = group_by is not None and split == "train"
         subjects = _subjects(arrays, str(group_by), len(labels[split])) if is_named else None
-        tags[split] = array_tags(x, len(labels[split]), subjects)
+        tables[split] = array_table(x, len(labels[split]), subjects)
         if images[split].dtype == object:
             is_path = [isinstance(image, str) for image in images[split]]
-            tags[split]["input"][is_path] = images[split][is_path]
+            tables[split]["input"][is_path] = images[split][is_path]
     used = {"class_names", weights, group_by, *(key for pair in pairs.values() for key in pair)}
     if unused := [key for key in arrays if key not in used]:
         terminal.say(
@@ -45,7 +46,7 @@ def read_arrays(arrays: Mapping[str, Any], config: DataConfig) -> Dataset:
         class_names = class_order(name for column in names.values() for name in column)
         numbers = {split: numbered(column, class_names) for split, column in names.items()}
     splits = {
-        split: dataclasses.replace(Split.of(images[split], numbers[split]), tags=tags[split])
+        split: dataclasses.replace(Split.of(images[split], numbers[split]), examples=tables[split])
         for split in images
     }
     if weights is not None and "train" in splits:

@@ -1,35 +1,22 @@
-"""Lists of labelled image files, and turning them into a data set."""
+"""From lists of labelled image files to a data set."""
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from dre_jax import terminal
-from dre_jax.data.dataset import Dataset, Split, new_tags
+from dre_jax.data.dataset import Dataset, Split
 from dre_jax.data.decoding import formats, images
 from dre_jax.data.decoding.cached import Job, decoded
 from dre_jax.data.decoding.survey import form_for
+from dre_jax.data.examples import new_table
 from dre_jax.data.labels import class_order, numbered
+from dre_jax.data.listing.files import Files
 from dre_jax.data.request import Request
 from dre_jax.errors import UserError, counted
 
 _MOST_LISTED = 50
-
-
-@dataclass
-class Files:
-    """One split. Paths are plain strings, which take a fraction of a Path's memory."""
-
-    paths: list[str] = field(default_factory=list)
-    labels: list[str] = field(default_factory=list)
-    weights: dict[str, float] = field(default_factory=dict)  # By path. Of all files, or of none.
-    subjects: dict[str, str] = field(default_factory=dict)  # Likewise.
-
-    def add(self, path: str, label: str) -> None:
-        self.paths.append(path)
-        self.labels.append(label)
 
 
 def decode_files(source: object, splits: Mapping[str, Files], request: Request) -> Dataset:
@@ -45,28 +32,24 @@ def decode_files(source: object, splits: Mapping[str, Files], request: Request) 
         formats.require_heic()
     form = form_for(splits[wanted[0]].paths, request)
 
-    def read(path: str) -> tuple[np.ndarray, None]:
-        return images.read_image(path, form), None
+    def read(path: str) -> tuple[np.ndarray, int]:
+        return images.read_image(path, form), 0
 
     job = Job(f"{source} ({', '.join(wanted)})", map(_stamp, paths), paths, read)
-    store, failures, _ = decoded(job, form, request.root)
-    causes = {paths[row]: cause for row, cause in failures.items()}
+    store, rows, failures = decoded(job, form, request.root)
+    causes = {paths[place]: cause for place, cause in failures.items()}
     report_unreadable(causes, request.config.skip_unreadable, len(failures) == len(paths))
 
-    result, start = {}, 0
+    result, pixels = {}, store["pixels"]
     for name in wanted:
-        labels = numbered(splits[name].labels, class_names)
-        rows = np.arange(start, start + len(labels))
-        by_path = splits[name].weights
-        weights = np.array([by_path[path] for path in splits[name].paths]) if by_path else None
-        own = splits[name]
-        tags = new_tags(own.paths, [own.subjects.get(path) for path in own.paths])
-        result[name] = Split(store, rows, labels, weights, tags).take(
-            ~np.isin(rows, list(failures))
-        )
+        files = splits[name]
+        taken, rows = np.split(rows, [len(files.paths)])
+        weights = np.array([files.weights[path] for path in files.paths]) if files.weights else None
+        table = new_table(files.paths, [files.subjects.get(path) for path in files.paths])
+        labels = numbered(files.labels, class_names)
+        result[name] = Split(pixels, taken, labels, table, weights).take(taken >= 0)
         if len(result[name]) == 0:
             raise UserError(f"No image of the {name} split of {source} can be read.")
-        start += len(labels)
     return Dataset(class_names, **result, pixel_range=form.pixel_range)
 
 

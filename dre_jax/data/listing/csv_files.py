@@ -6,10 +6,10 @@ from pathlib import Path
 
 from dre_jax import terminal
 from dre_jax.config.schema import DataConfig
-from dre_jax.data.decoding.files import Files
 from dre_jax.data.labels import SPLIT_NAMES
 from dre_jax.data.listing.csv_columns import MARKS, Columns, find_columns
 from dre_jax.data.listing.csv_table import PATH_HEADERS, Row, Table, header_key, read_table
+from dre_jax.data.listing.files import Files
 from dre_jax.data.listing.finder import Finder
 from dre_jax.data.request import spread
 from dre_jax.errors import UserError, abbreviated, counted

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from dre_jax.config.schema import DataConfig
-from dre_jax.data.decoding.files import Files
 from dre_jax.data.labels import SPLIT_NAMES, tidy
 from dre_jax.data.listing import names
+from dre_jax.data.listing.files import Files
 from dre_jax.errors import UserError, abbreviated
 
 # Each image's path, and its parts below the folder in question.

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from dre_jax import terminal
 from dre_jax.config.schema import DataConfig
-from dre_jax.data.decoding.files import Files
 from dre_jax.data.listing.csv_files import list_csv
+from dre_jax.data.listing.files import Files
 from dre_jax.data.listing.folder_tree import Found, list_tree
 from dre_jax.data.listing.folders import image_files
 from dre_jax.data.listing.names import split_of

@@ -72,9 +72,9 @@ def read_prepared(folder: Path, request: Request) -> Dataset:
         stamp = hash(tuple((path.stat().st_size, path.stat().st_mtime_ns) for path in files))
         stamps = ((stamp, row) for row in range(builder.info.splits[name].num_examples))
         job = Job(f"{folder} ({name})", stamps, _examples(builder, name), read)
-        store, _, labels = decoded(job, form, request.root)
-        assert labels is not None
-        return Split.of(store, labels).take(labels >= 0)
+        store, rows, _ = decoded(job, form, request.root)
+        split = Split.of(store["pixels"], store["label"]).take(rows[rows >= 0])
+        return split.take(split.labels >= 0)
 
     class_names = tuple(builder.info.features[label_key].names)
     return Dataset.of(class_names, {name: split(labelled[name]) for name in wanted})

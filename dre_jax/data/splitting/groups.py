@@ -20,30 +20,25 @@ _LARGEST_SHARE, _LARGEST_COUNT = 0.05, 50  # A picture with more near-copies tha
 
 
 def grouped(dataset: Dataset, near_copies: np.ndarray | None = None) -> tuple[Dataset, np.ndarray]:
-    """With the tags' numbers set, and the pairs of digests that are near-copies.
+    """With the table's numbers set, and the pairs of digests that are near-copies.
 
     A run that has begun gives the pairs that it found, so that its splits never change.
     """
-    splits = dataset.splits()
-    tags = np.concatenate([split.tags for split in splits.values()])  # type: ignore[arg-type]
-    tags["digest"] = np.concatenate([split.digests() for split in splits.values()])
-    distinct, firsts, places = np.unique(tags["digest"], return_index=True, return_inverse=True)
-    starts = np.cumsum([0, *map(len, splits.values())])
+    table, splits = dataset.examples.copy(), dataset.splits()
+    table["digest"] = np.concatenate([split.digests() for split in splits.values()])
+    distinct, firsts, places = np.unique(table["digest"], return_index=True, return_inverse=True)
     if near_copies is None:
-        is_first = np.split(np.isin(np.arange(len(tags)), firsts), starts[1:-1])
-        parts = [split.take(own) for split, own in zip(splits.values(), is_first, strict=True)]
-        near_copies = tags["digest"][np.sort(firsts)][_searched(parts)]
+        is_first = dataset.by_split(np.isin(np.arange(len(table)), firsts))
+        pairs = _searched([split.take(is_first[name]) for name, split in splits.items()])
+        near_copies = table["digest"][np.sort(firsts)][pairs]
     pairs = near_copies[np.isin(near_copies, distinct).all(axis=1)]
-    links = np.r_[np.c_[: len(tags), firsts[places]], firsts[np.searchsorted(distinct, pairs)]]
-    tags["picture"] = _joined(len(tags), links)
+    links = np.r_[np.c_[: len(table), firsts[places]], firsts[np.searchsorted(distinct, pairs)]]
+    table["picture"] = _joined(len(table), links)
     seen: dict[object, int] = {}
-    named = [(row, seen.setdefault(s, row)) for row, s in enumerate(tags["subject"]) if s]
-    tags["group"] = _joined(len(tags), np.r_[links, np.array(named, int).reshape(-1, 2)])
-    tagged = {
-        name: dataclasses.replace(splits[name], tags=own)
-        for name, own in zip(splits, np.split(tags, starts[1:-1]), strict=True)
-    }
-    return Dataset.of(dataset.class_names, tagged), near_copies
+    named = [(row, seen.setdefault(s, row)) for row, s in enumerate(table["subject"]) if s]
+    table["group"] = _joined(len(table), np.r_[links, np.array(named, int).reshape(-1, 2)])
+    parts = dataset.by_split(table)
+    return dataset.changed(lambda n, s: dataclasses.replace(s, examples=parts[n])), near_copies
 
 
 def subjects_in_paths(paths: list[str], root: PurePath, pattern: str) -> list[str]:

@@ -81,15 +81,15 @@ def make_splits(
     if config.label_noise:
         train = mislabelled(train, classes, config.label_noise, random)
         val = val and mislabelled(val, classes, config.label_noise, random)
-    folds = _folds(train.labels, members, seed, _groups(train, config)) if is_folded else None
-    return TrainingData(dataset.class_names, train, val, test, folds)
+    folds = deal_folds(train, members, seed, config) if is_folded else None
+    return TrainingData(dataset.class_names, train=train, val=val, test=test, folds=folds)
 
 
 def _groups(split: Split, config: DataConfig) -> np.ndarray:
     """Numbered from 0."""
-    if not (_has_named_groups(config) or config.keep_copies_together):
+    if split.groups is None or not (_has_named_groups(config) or config.keep_copies_together):
         return np.arange(len(split))
-    groups = np.unique(split.numbers("group"), return_inverse=True)[1]
+    groups = np.unique(split.groups, return_inverse=True)[1]
     # With one picture a class there would be no folds.
     if not _has_named_groups(config) and _is_needed(split.labels, groups).all():
         return np.arange(len(split))
@@ -111,8 +111,9 @@ def _in_order(groups: np.ndarray) -> np.ndarray:
     return groups[np.sort(np.unique(groups, return_index=True)[1])]
 
 
-def _folds(labels: np.ndarray, members: int, seed: int, groups: np.ndarray) -> np.ndarray | None:
+def deal_folds(split: Split, members: int, seed: int, config: DataConfig) -> np.ndarray | None:
     """Class by class, each group joins the smallest fold. A class's only group is in none."""
+    labels, groups = split.labels, _groups(split, config)
     order = stratified_order(labels, seed, _STREAMS["folds"])
     order = order[np.argsort(labels[order], kind="stable")]
     order = order[~_is_needed(labels, groups)[order]]

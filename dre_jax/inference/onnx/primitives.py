@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import string
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -103,16 +102,26 @@ def _pool(write: Writer, node: Node, x: str) -> str:
 
 
 def _product(write: Writer, node: Node, left: Any, right: Any) -> str:
+    """As MatMul, since runtimes' Einsum fails on some batch sizes."""
     summed, batched = node.params["dimension_numbers"]
-    letters = iter(string.ascii_lowercase)
-    first, second = ([next(letters) for _ in value.shape] for value in node.inputs)
-    for own, other in (*zip(*summed, strict=True), *zip(*batched, strict=True)):
-        second[other] = first[own]
-    free = [letter for letter in first + second if (letter in first) != (letter in second)]
-    result = [first[axis] for axis in batched[0]] + free
-    return write(
-        "Einsum", left, right, equation="{},{}->{}".format(*map("".join, (first, second, result)))
-    )
+
+    def matrices(value: Any, side: int) -> str:
+        shape, outer = node.inputs[side].shape, list(batched[side])
+        free = [axis for axis in range(len(shape)) if axis not in (*summed[side], *outer)]
+        rows, columns = (summed[side], free) if side else (free, summed[side])
+        if (order := [*outer, *rows, *columns]) != sorted(order):
+            value = write("Transpose", value, perm=order)
+        lengths = [math.prod(shape[a] for a in axes) for axes in (*zip(outer), rows, columns)]
+        return value if len(rows) == len(columns) == 1 else _reshaped(write, value, lengths)
+
+    return _reshaped(write, write("MatMul", matrices(left, 0), matrices(right, 1)), node.shape)
+
+
+def _sorted(write: Writer, node: Node, x: str) -> str:
+    axis = node.params["dimension"]
+    if node.shape[axis] % BATCH == 0:
+        raise Unsupported("a sort over the batch")
+    return write("TopK", x, [node.shape[axis]], outputs=2, axis=axis, largest=0)
 
 
 def _reshaped(write: Writer, x: Any, shape: Sequence[int]) -> str:
@@ -181,6 +190,12 @@ _RULES: Mapping[str, Callable[..., str]] = {
     "slice": _slice,
     "pad": _pad,
     "rev": _reversed,
+    "sort": _sorted,
+    "stack": lambda write, node, *xs: write(
+        "Concat",
+        *(write("Unsqueeze", x, [node.params["axis"]]) for x in xs),
+        axis=node.params["axis"],
+    ),
     "transpose": lambda write, node, x: write("Transpose", x, perm=node.params["permutation"]),
     "concatenate": lambda write, node, *xs: write("Concat", *xs, axis=node.params["dimension"]),
     "convert_element_type": lambda write, node, x: write(

@@ -9,13 +9,13 @@ from dre_jax.config.default_recipe import SMALLEST_PHOTO, leaves_network_open
 from dre_jax.config.fields import values_of
 from dre_jax.config.loading import read_config
 from dre_jax.config.schema import Config
+from dre_jax.data.locating import ARRAYS, locate
 from dre_jax.data.reading import usual_side
 from dre_jax.data.request import Request
 from dre_jax.errors import UserError
 from dre_jax.methods.table import METHODS
 from dre_jax.models.pretrained import hub
 from dre_jax.models.pretrained.backbone import check_side, describe, published_preprocessing
-from dre_jax.runs.planning.datasets import ARRAYS, resolve
 
 # A member sees about this many images, within a range of epochs.
 _SHOWN = 5000
@@ -27,7 +27,7 @@ def gets_photo_recipe(given: Mapping[str, Any], data: Any) -> bool:
     config = read_config(given)
     if not leaves_network_open(given) or (data is None and config.data.name == ARRAYS):
         return False
-    source = resolve(config.data.name if data is None else data)
+    source = locate(config.data.name if data is None else data)
     if usual_side(source, Request(config.data, config.seed)) < SMALLEST_PHOTO:
         return False
     name = str(read_config("photos").model.pretrained)

@@ -10,21 +10,23 @@ import jax
 import numpy as np
 import psutil
 
-from dre_jax.calibration.calibrator import Recipe
+from dre_jax.calibration.decision import Decision
 from dre_jax.config.fields import updated
 from dre_jax.config.resolved import Resolved
+from dre_jax.config.schema import Config
 from dre_jax.data.dataset import TrainingData
+from dre_jax.data.loading import load_training_data
 from dre_jax.data.request import Request
 from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.errors import UserError, counted
-from dre_jax.evaluation.assessment import wrong_label_mode
-from dre_jax.methods.table import METHODS
+from dre_jax.inference.ensemble import Ensemble
+from dre_jax.inference.model_file import Target
+from dre_jax.methods.table import METHODS, folded_members
 from dre_jax.models.backbones import Backbone, learns_affine
-from dre_jax.models.network import Network
+from dre_jax.models.network import Network, Variables
 from dre_jax.models.pretrained.backbone import Pretrained, describe, load_network
 from dre_jax.models.pretrained.hub import Files
 from dre_jax.runs.folder import RunFolder
-from dre_jax.runs.planning.datasets import load_training_data
 from dre_jax.runs.planning.own_code import OwnCode, check_own_code, code_fingerprints
 from dre_jax.runs.planning.resolve import Requested, resolved_config
 from dre_jax.runs.planning.warm_start import learnt_before
@@ -43,7 +45,7 @@ class Plan:
     trainer: Trainer
     backbone: Backbone | Pretrained | None  # None for a user's own module.
     own: OwnCode
-    chosen: frozenset[str]  # The config's fields that the run chose.
+    chosen: frozenset[str] = frozenset()  # The config's fields that the run chose.
     learnt: np.ndarray | None = None  # Digests of the images that the members know at the start.
     teacher: Teacher | None = None
 
@@ -51,9 +53,11 @@ class Plan:
     def config(self) -> Resolved:
         return self.trainer.config
 
-    @property
-    def recipe(self) -> Recipe:
-        return recipe_of(self.config)
+    def ensemble(self, members: Sequence[Variables]) -> Ensemble:
+        """Of trained members, with nothing fitted yet."""
+        network, names = self.trainer.network, self.trainer.data.class_names
+        target = Target(names, Decision.unfitted(len(members), len(names)))
+        return Ensemble(network, self.backbone, members, [target])
 
     @functools.cached_property
     def fingerprints(self) -> dict[str, Any]:
@@ -72,31 +76,39 @@ def make_plan(
     own: OwnCode = OwnCode(),  # noqa: B008
     *,
     begun: RunFolder | None = None,
+    is_teacher: bool = False,
     devices: Sequence[Any] | None = None,
 ) -> Plan:
-    """``begun`` is a run with the same data and splits: the one to resume, or a teacher."""
+    """``begun`` is a run whose splits must be made again: the one to resume, or a teacher."""
     learnt = begun.read_inherited() if begun else learnt_before(requested.config)
     near_copies = begun.read_near_copies() if begun else None
-    config, splits = load_training_data(requested.config, data, learnt, near_copies)
-    if begun:
+    members = folded_members(requested.config)
+    config, splits = load_training_data(requested.config, data, learnt, near_copies, members)
+    if begun and not is_teacher:
         begun.check_same_data(splits.fingerprint)
-    config = resolved_config(config, splits)
-    recipe_of(config).check(wrong_label_mode(config.eval.discount_wrong_labels))
+    return dataclasses.replace(
+        plan_for(config, splits, own, devices), chosen=requested.chosen, learnt=learnt
+    )
+
+
+def plan_for(
+    requested: Config,
+    splits: TrainingData,
+    own: OwnCode = OwnCode(),  # noqa: B008
+    devices: Sequence[Any] | None = None,
+) -> Plan:
+    config = resolved_config(requested, splits)
+    config.eval.settings  # noqa: B018 (for its errors)
     with_class_weights(splits.train, config.train.class_weights, len(splits.class_names))
 
     devices = devices or jax.devices()
     backbone, network = _networks(config, splits, own, devices[0].platform == "cpu")
     _check_memory(network, config.method.members)
-    if cache := trunk_cache(network, config.data):
-        cache.check_budget(len(splits.train) + len(splits.val or ()) + len(splits.test))
+    trunk_cache(network, config.data, len(splits.examples))  # For its errors.
     trainer = Trainer(config, splits, network, devices, own.optimizer, own.loss)
     trainer.method  # noqa: B018 (it is built now, for its errors)
     check_own_code(own, trainer)
-    return Plan(trainer, backbone, own, requested.chosen, learnt)
-
-
-def recipe_of(config: Resolved) -> Recipe:
-    return Recipe(config.eval.pooling, config.eval.order, config.eval.calibrator)
+    return Plan(trainer, backbone, own)
 
 
 def _check_memory(network: Network, members: int) -> None:

@@ -14,7 +14,6 @@ from dre_jax.core.leaves import named_leaves
 from dre_jax.errors import UserError, abbreviated
 from dre_jax.methods.table import METHODS
 from dre_jax.runs.folder import RunFolder
-from dre_jax.runs.planning.datasets import load_training_data
 from dre_jax.training import checkpoints
 from dre_jax.training.trainer import Trainer
 
@@ -40,15 +39,13 @@ def learnt_before(config: Config) -> np.ndarray | None:
     if old.learnt.exists():
         return old.read_learnt()
     try:
-        _, data = load_training_data(old.read_config())
-        old.check_same_data(data.fingerprint)
+        return old.read_splits(old.read_config()).train.digests()
     except UserError:
         terminal.say(
             f"Warning: {old.path} has no record of its training images, and its data has changed. "
             "If this run tests or calibrates on some of them, its figures will be too good."
         )
         return None
-    return data.train.digests()
 
 
 def warmed_state(trainer: Trainer, old: RunFolder, is_backbone: bool) -> State:
