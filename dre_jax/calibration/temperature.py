@@ -72,12 +72,12 @@ def minimise_over_temperature(loss: Callable[[float], float], logits: np.ndarray
     grid = np.linspace(*bounds, 9).tolist()
     best = min(range(len(grid)), key=lambda index: at(grid[index]))
     around = (grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)])
-    found = scipy.optimize.minimize_scalar(
+    refined = scipy.optimize.minimize_scalar(
         at, bounds=around, method="bounded", options={"xatol": 1e-4}
     )
-    if grid[best] in bounds and at(grid[best]) <= found.fun:
+    if grid[best] in bounds and at(grid[best]) <= refined.fun:
         return _at_bound(grid[best], bounds)
-    return math.exp(found.x)
+    return math.exp(refined.x)
 
 
 def _log_bounds(logits: np.ndarray) -> tuple[float, float]:

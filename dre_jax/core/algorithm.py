@@ -68,7 +68,7 @@ class Rule(NamedTuple):
     init_member: Callable[[Array, Structure, Arrays, Array], tuple[Arrays, Arrays]]
     # (frozen, member, context) -> the arrays that replace frozen ones. No context in prediction.
     weights: Callable[[Arrays, Member, Context | None], Arrays]
-    # (the batch's losses, member, context) -> the objective, and figures to log
+    # (the batch's losses, member, context) -> the objective, and metrics to log
     objective: Callable[[Losses, Member, Context], tuple[Array, Arrays]]
     # (member after the optimiser's step, dense gradient of `weights`, context) -> member
     update: Callable[[Member, Arrays, Context], Member] = lambda member, gradients, context: member
@@ -179,9 +179,9 @@ def _step_member(
         return rule.weights(state.frozen, member._replace(trained=trained), context)
 
     def objective(weights: Arrays, trained: Arrays) -> tuple[Array, tuple[Losses, Arrays]]:
-        found = evaluate(structure.whole(state.frozen | weights), member, context)
-        value, figures = rule.objective(found, member._replace(trained=trained), context)
-        return value, (found, figures)
+        batch_losses = evaluate(structure.whole(state.frozen | weights), member, context)
+        value, logged = rule.objective(batch_losses, member._replace(trained=trained), context)
+        return value, (batch_losses, logged)
 
     def value_at(tree: Any) -> Array:  # For optimisers that search along a line.
         return objective(weights_of(named_arrays(tree)), named_arrays(tree))[0]
@@ -189,7 +189,7 @@ def _step_member(
     # The chain rule is applied in two parts, because rules that regrow weights need the dense one.
     weights, to_trained = jax.vjp(weights_of, member.trained)
     differentiate = jax.value_and_grad(objective, argnums=(0, 1), has_aux=True)
-    (value, (found, figures)), (dense, direct) = differentiate(weights, member.trained)
+    (value, (batch_losses, logged)), (dense, direct) = differentiate(weights, member.trained)
     gradients = structure.part(jax.tree.map(jnp.add, to_trained(dense)[0], direct))
 
     trained = structure.part(member.trained)
@@ -200,24 +200,26 @@ def _step_member(
     member = member._replace(
         trained=optax.apply_updates(member.trained, named_arrays(updates)),  # type: ignore[arg-type]
         optimizer_state=optimizer_state,
-        model_state=found.state,
+        model_state=batch_losses.state,
     )
-    return rule.update(member, dense, context), Info(value, found.losses, figures, found.aux)
+    return rule.update(member, dense, context), Info(
+        value, batch_losses.losses, logged, batch_losses.aux
+    )
 
 
 def _checked(result: Any, member: Member) -> Losses:
-    found = Losses(*result) if isinstance(result, tuple) else Losses(result)
-    if jnp.ndim(found.losses) != 1:
+    returned = Losses(*result) if isinstance(result, tuple) else Losses(result)
+    if jnp.ndim(returned.losses) != 1:
         raise ValueError(
             "losses must return one loss an example, of shape (examples,), but returned shape "
-            f"{jnp.shape(found.losses)}. Leave out the mean, or sum over the other axes."
+            f"{jnp.shape(returned.losses)}. Leave out the mean, or sum over the other axes."
         )
-    if (found.state is None) != (member.model_state is None):
+    if (returned.state is None) != (member.model_state is None):
         raise ValueError(
             "losses must return (losses, new_state) if and only if init was given a model_state. "
             "To return something else, use dre_jax.Losses(losses, aux=...)."
         )
-    return found
+    return returned
 
 
 def _check_member_axis(batch: Any, members: int) -> None:

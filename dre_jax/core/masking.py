@@ -142,10 +142,12 @@ def robust_objective(
 ) -> Objective:
     """The robust loss, in which each member takes its own of ``lams_at(context)``."""
 
-    def objective(found: Losses, member: Member, context: Context) -> tuple[Array, Arrays]:
+    def objective(batch_losses: Losses, member: Member, context: Context) -> tuple[Array, Arrays]:
         lams = lams_at(context)
         lam = jnp.where(jnp.arange(len(lams)) == member.id - first_member, lams, 0).sum()
-        value = dro_loss(found.losses, lam, weights=found.weights, stop_gradient=stop_gradient)
+        value = dro_loss(
+            batch_losses.losses, lam, weights=batch_losses.weights, stop_gradient=stop_gradient
+        )
         return value, {"lam": lam}
 
     return objective
@@ -175,14 +177,14 @@ def masking_rule(
             return {p: a for p, a in chosen if jnp.issubdtype(a.dtype, jnp.floating) and a.size}
 
         shapes = {path: array.shape for path, array in floats(masked).items()}
-        own = floats(trained).keys() - shapes
-        if not (shapes or own):
+        copied = floats(trained).keys() - shapes
+        if not (shapes or copied):
             raise ValueError(f"No leaf is masked or trained. The arrays are: {', '.join(arrays)}.")
-        return shapes, own
+        return shapes, copied
 
     def init_frozen(key: Array, structure: Structure, arrays: Arrays) -> Arrays:
-        shapes, own = split(structure, arrays)
-        frozen = {path: array for path, array in arrays.items() if path not in own}
+        shapes, copied = split(structure, arrays)
+        frozen = {path: array for path, array in arrays.items() if path not in copied}
         if distribution is None:
             return frozen
         drawn = frozen_weights(fold_in(key, Stream.FROZEN), shapes, distribution, output_axis)
@@ -191,14 +193,14 @@ def masking_rule(
     def init_member(
         key: Array, structure: Structure, arrays: Arrays, member_id: Array
     ) -> tuple[Arrays, Arrays]:
-        shapes, own = split(structure, arrays)
+        shapes, copied = split(structure, arrays)
         key = fold_in(key, Stream.MEMBER, 0 if same_scores else member_id)
-        start = named_arrays(fresh_params(key)) if fresh_params and own else arrays
+        start = named_arrays(fresh_params(key)) if fresh_params and copied else arrays
         if density is None:
             scores = positive_scores(key, shapes, score_scale)
         else:
             scores = initial_scores(key, shapes, score_scale, output_axis)
-        return {path: start[path] for path in own} | scores, {}
+        return {path: start[path] for path in copied} | scores, {}
 
     def weights(frozen: Arrays, member: Member, context: Context | None) -> Arrays:
         # A leaf with both a frozen and a trained array is masked: the trained one is its scores.
@@ -211,8 +213,8 @@ def masking_rule(
 
 def _masks(scores: Arrays, density: float | None, allocation: str, search: Search) -> Arrays:
     if density is None or not scores:
-        return {path: keep_positive(own) for path, own in scores.items()}
-    counts = kept_counts({path: own.shape for path, own in scores.items()}, density, allocation)
+        return {path: keep_positive(leaf) for path, leaf in scores.items()}
+    counts = kept_counts({path: leaf.shape for path, leaf in scores.items()}, density, allocation)
     cuts = search(jax.lax.stop_gradient([scores[path] for path in counts]), list(counts.values()))
     return {path: keep_cut(scores[path], cut) for path, cut in zip(counts, cuts, strict=True)}
 

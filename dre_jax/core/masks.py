@@ -103,8 +103,8 @@ def _search(keys: Array, count: Array) -> Cut:
 def _largest_where(holds: Callable[[Array], Array], bits: int, dtype: jnp.dtype) -> Array:
     """The largest integer below ``2 ** bits`` for which the decreasing predicate holds."""
 
-    def try_bit(index: Array, found: Array) -> Array:
-        candidate = found | (jnp.ones((), dtype) << (bits - 1 - index).astype(dtype))
-        return jnp.where(holds(candidate), candidate, found)
+    def try_bit(index: Array, decided: Array) -> Array:
+        candidate = decided | (jnp.ones((), dtype) << (bits - 1 - index).astype(dtype))
+        return jnp.where(holds(candidate), candidate, decided)
 
     return jax.lax.fori_loop(jnp.int32(0), jnp.int32(bits), try_bit, jnp.zeros((), dtype))

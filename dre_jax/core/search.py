@@ -18,20 +18,20 @@ Search = Callable[[Sequence[Array], Sequence[int]], list[Cut]]
 def joint_search(scores: Sequence[Array], counts: Sequence[int]) -> list[Cut]:
     """One bisection over a table in which each layer fills whole rows."""
     layers = [
-        jnp.pad(magnitude_bits(own).ravel(), (0, -own.size % _ROW), constant_values=-1)
-        for own in scores
+        jnp.pad(magnitude_bits(leaf).ravel(), (0, -leaf.size % _ROW), constant_values=-1)
+        for leaf in scores
     ]
     keys = jnp.concatenate(layers).reshape(-1, _ROW)
     heights = np.array([layer.size // _ROW for layer in layers])
     ends, owner = np.cumsum(heights), np.repeat(np.arange(len(layers)), heights)
     starts, wanted = ends - heights, np.array(counts, np.int32)
 
-    def running(found: Array) -> Array:
+    def running(flags: Array) -> Array:
         """How many are found before each row, and in all."""
-        return jnp.cumulative_sum(found.sum(axis=1, dtype=jnp.int32), include_initial=True)
+        return jnp.cumulative_sum(flags.sum(axis=1, dtype=jnp.int32), include_initial=True)
 
-    def in_each_layer(found: Array) -> Array:
-        before = running(found)
+    def in_each_layer(flags: Array) -> Array:
+        before = running(flags)
         return before[ends] - before[starts]
 
     def try_bit(index: Array, thresholds: Array) -> Array:

@@ -63,11 +63,11 @@ def _parts(name: str) -> tuple[str, ...]:
 
 def _by_end(inputs: Iterable[str]) -> ByEnd:
     """By file name: each image's path below the folder that all share, and its row."""
-    paths, found = list(map(_parts, inputs)), collections.defaultdict(list)
+    paths, by_name = list(map(_parts, inputs)), collections.defaultdict(list)
     shared = len(os.path.commonprefix([parts[:-1] for parts in paths]))  # noqa: RUF071 (of parts)
     for row, parts in enumerate(paths):
-        found[parts[-1]].append((parts[shared:], row))
-    return found
+        by_name[parts[-1]].append((parts[shared:], row))
+    return by_name
 
 
 def _row(name: str, by_end: ByEnd) -> int | None:
@@ -75,7 +75,7 @@ def _row(name: str, by_end: ByEnd) -> int | None:
     if not (parts := _parts(name)):
         raise UserError("it names no image.")
     namesakes = by_end.get(parts[-1], [])
-    fitting = [(len(own), row) for own, row in namesakes if parts[-len(own) :] == own]
+    fitting = [(len(ending), row) for ending, row in namesakes if parts[-len(ending) :] == ending]
     return max(fitting)[1] if fitting else None
 
 

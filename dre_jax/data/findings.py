@@ -52,7 +52,7 @@ def _copy_findings(data: Dataset) -> Iterator[Finding]:
         by_digest = {digests[row]: row for row in rows}
         for row in rows.tolist():
             if len(by_label) > 1:
-                twin = next(own for label, own in by_label.items() if label != data.labels[row])
+                twin = next(other for label, other in by_label.items() if label != data.labels[row])
                 yield Finding(row, "conflicting_labels", len(rows), twin)
             elif by_digest[digests[row]] != row:
                 yield Finding(row, "duplicate", len(rows), by_digest[digests[row]])

@@ -47,11 +47,11 @@ def usual_side(source: Any, request: Request) -> int:
     with terminal.silenced():  # The real reading says it all.
         if isinstance(source, str) and is_named(source):
             source = read_named(source, request)
-        found = source if isinstance(source, Dataset) else _list_own(source, request)
-    if isinstance(found, Dataset):
-        headers = sample_headers(_first(found).store)
+        listed = source if isinstance(source, Dataset) else _list_own(source, request)
+    if isinstance(listed, Dataset):
+        headers = sample_headers(_first(listed).store)
     else:
-        headers = sample_headers([path for files in found.values() for path in files.paths])
+        headers = sample_headers([path for files in listed.values() for path in files.paths])
     return int(np.median([min(each.height, each.width) for each in headers] or [0]))
 
 
@@ -60,15 +60,15 @@ def _first(dataset: Dataset) -> Split:
 
 
 def _read_own(source: Any, request: Request) -> Dataset:
-    found = _list_own(source, request)
-    if isinstance(found, Dataset):
-        return _conformed(found, request, form_for(_first(found).store, request))
+    listed = _list_own(source, request)
+    if isinstance(listed, Dataset):
+        return _conformed(listed, request, form_for(_first(listed).store, request))
     if pattern := request.config.group_pattern:
         root = Path(source) if Path(source).is_dir() else Path(source).parent
-        for files in found.values():
+        for files in listed.values():
             subjects = subjects_in_paths(files.paths, root, pattern)
             files.subjects = dict(zip(files.paths, subjects, strict=True))
-    dataset = decode_files(Path(source), found, request)
+    dataset = decode_files(Path(source), listed, request)
     form = Form(_first(dataset).image_shape, pixel_range=dataset.pixel_range)
     return _conformed(dataset, request, form)
 

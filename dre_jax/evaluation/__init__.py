@@ -1,1 +1,1 @@
-"""From logits to the figures of results.json."""
+"""From logits to the metrics of results.json."""

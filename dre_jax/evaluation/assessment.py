@@ -1,4 +1,4 @@
-"""From logits to the figures of results.json. Everything fitted sees validation data only."""
+"""From logits to the metrics of results.json. Everything fitted sees validation data only."""
 
 import itertools
 import math
@@ -101,8 +101,8 @@ def split_metrics(
         lambda z: all_metrics(log_softmax(z.astype(np.float64)), labels, bins), logits
     )
     member_probs = np.empty_like(logits)
-    for index, own in enumerate(logits):
-        member_probs[index] = softmax(own)
+    for index, member in enumerate(logits):
+        member_probs[index] = softmax(member)
     return {
         "examples": len(labels),
         "largest_class_share": np.bincount(labels).max() / len(labels),
@@ -130,7 +130,7 @@ def all_metrics(
 ) -> Metrics:
     probs = np.exp(log_probs)
     if_calibrated = calibrated_eces(probs, bins, "equal_width")
-    found = headline_metrics(log_probs, labels, bins) | {
+    measured = headline_metrics(log_probs, labels, bins) | {
         "ece_if_calibrated": if_calibrated.mean(),
         "ece_if_calibrated_95": np.quantile(if_calibrated, 0.95),
         "ece_equal_mass": metrics.ece(probs, labels, bins=bins, binning="equal_mass"),
@@ -145,23 +145,23 @@ def all_metrics(
         "aurc": metrics.aurc(probs, labels),
     }
     if intervals:
-        found["intervals"] = metrics.bootstrap_intervals(probs, labels, bins=bins)
-    return found
+        measured["intervals"] = metrics.bootstrap_intervals(probs, labels, bins=bins)
+    return measured
 
 
 def _conformal_metrics(conformal: ConformalSets, held: HeldOut) -> Metrics:
-    found: Metrics = {"target": conformal.coverage}
+    by_kind: Metrics = {"target": conformal.coverage}
     counts = np.bincount(held.labels)
     for kind in conformal.limits:
         sets = conformal.predict_sets(held.logits, kind)
         holds = sets[np.arange(len(sets)), held.labels]
-        found[kind] = {
+        by_kind[kind] = {
             "coverage": holds.mean(),
             "worst_class": np.min(np.bincount(held.labels, holds)[counts > 0] / counts[counts > 0]),
             "size": sets.sum(axis=-1).mean(),
             "empty": (~sets.any(axis=-1)).mean(),
         }
-    return found
+    return by_kind
 
 
 def _by_ensemble_size(predictions: Predictions, pooling: str, bins: int) -> Metrics:

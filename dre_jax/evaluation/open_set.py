@@ -1,4 +1,4 @@
-"""The figures of a model on classes that it does not know."""
+"""The metrics of a model on classes that it does not know."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""The figures of a model under shift."""
+"""The metrics of a model under shift."""
 
 import collections
 from collections.abc import Callable

@@ -197,8 +197,10 @@ def _backbone(
 
 
 def _common(members: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
-    found = {name: common_array([np.asarray(own[name]) for own in members]) for name in members[0]}
-    return {name: array for name, array in found.items() if array is not None}
+    shared = {
+        name: common_array([np.asarray(member[name]) for member in members]) for name in members[0]
+    }
+    return {name: array for name, array in shared.items() if array is not None}
 
 
 def _parts(tensors: Mapping[str, np.ndarray]) -> dict[str, dict[str, np.ndarray]]:
@@ -213,11 +215,11 @@ def _variables(owner: object, shapes: Mapping[str, Any], parts: Mapping[str, Any
     variables = Variables({}, {})
     for name, shape in shapes.items():
         collection, _, path = name.partition("/")
-        own, common = parts[f"{owner}/{name}"], parts[f"{_COMMON}/{name}"]
+        stored, common = parts[f"{owner}/{name}"], parts[f"{_COMMON}/{name}"]
         if common and owner != _TRUNK:
-            array = unpack(common, tuple(shape)) * kept_places(own, tuple(shape))
+            array = unpack(common, tuple(shape)) * kept_places(stored, tuple(shape))
         else:
-            array = unpack(own, tuple(shape))
+            array = unpack(stored, tuple(shape))
         getattr(variables, collection)[path] = array
     return variables
 

@@ -80,10 +80,14 @@ def distill(
         return answered(teacher, images, "Teacher").probs.astype(np.float32)
 
     terminal.say(f"Teacher: {teacher!r}")
-    figures = {"run": str(run), "ensemble": results["test"]["ensemble"], "cost": results["cost"]}
+    teacher_metrics = {
+        "run": str(run),
+        "ensemble": results["test"]["ensemble"],
+        "cost": results["cost"],
+    }
     plan = dataclasses.replace(
         plan,
         trainer=dataclasses.replace(plan.trainer, soft_targets=targets),
-        teacher=Teacher(hashlib.sha256(folder.model.read_bytes()).hexdigest(), figures),
+        teacher=Teacher(hashlib.sha256(folder.model.read_bytes()).hexdigest(), teacher_metrics),
     )
     return run_plan(plan, student, started)

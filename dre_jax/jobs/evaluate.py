@@ -64,7 +64,7 @@ def evaluate(
     skip_unreadable: bool = False,
     module: OwnModule | None = None,
 ) -> dict[str, Any]:
-    """Evaluate a finished run. The figures join its results.json and report, and are returned.
+    """Evaluate a finished run. The metrics join its results.json and report, and are returned.
 
     Args:
         run: The run folder.

@@ -67,14 +67,16 @@ def explain(
             if data is not None:
                 raise
             terminal.say(f"Note: no similar images are shown. {error} Give its data with --data.")
-    found = []
+    explanations = []
     for (name, image), similar in zip(named, neighbours or itertools.repeat([]), strict=False):
-        found.append(each := _explained(ensemble, name, image, similar))
+        explanations.append(each := _explained(ensemble, name, image, similar))
         terminal.say(f"{name}: {each.label}, at {each.confidence:.1%}. {check_sentence(each)}")
     if out is not None:
-        page = render("Why it said so", [_INTRODUCTION], list(map(explanation_section, found)))
+        page = render(
+            "Why it said so", [_INTRODUCTION], list(map(explanation_section, explanations))
+        )
         write_text(Path(out).expanduser() / "explain.html", page)
-    return found
+    return explanations
 
 
 def _explained(

@@ -54,7 +54,7 @@ def fit(
             steps to one. It sees a flat dictionary by path, such as ``"classifier/kernel"``.
         loss: ``loss(logits, targets)`` in place of the cross-entropy. Both have the shape
             (examples, classes), the targets as probabilities; it returns one loss an example.
-        callback: Gets each epoch's figures, as a line of ``metrics.jsonl`` holds them.
+        callback: Gets each epoch's metrics, as a line of ``metrics.jsonl`` holds them.
     """
     started = time.monotonic()
     folder = None if workdir is None else RunFolder(Path(workdir).expanduser())
@@ -66,16 +66,16 @@ def plan_run(
     given: Mapping[str, Any],
     folder: RunFolder | None,
     data: Any,
-    own: OwnCode,
+    code: OwnCode,
     teacher: RunFolder | None = None,
 ) -> Plan:
     stored = folder.read_stored_config() if folder else None
-    has_own_code = own.module is not None or own.optimizer is not None
+    has_own_code = code.module is not None or code.optimizer is not None
     requested = requested_config(given, stored, data, has_own_code)
     if folder and stored:
         folder.check_same_training(requested.config)
     plan = make_plan(
-        requested, data, own, begun=folder if stored else teacher, is_teacher=not stored
+        requested, data, code, begun=folder if stored else teacher, is_teacher=not stored
     )
     # A student's config is mostly its teacher's, and not the user's.
     for note in [] if teacher else idle_settings(requested.config, plan):

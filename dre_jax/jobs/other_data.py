@@ -39,10 +39,10 @@ def labelled_split(
     dataset, split = _read(config, source, shape, classes)
     seen = seen_digests(folder, config)
     may_be_own = dataset.test is None and (seen is None or np.isin(split.digests(), seen).any())
-    if may_be_own and (own := _if_own(folder, config, source)):
+    if may_be_own and (splits := _if_own(folder, config, source)):
         name = name_of(source)
         terminal.say(f"Note: the run was trained on {name}; using the images it held out.")
-        return own.test, 0
+        return splits.test, 0
     return unseen(split, seen, name_of(source))
 
 
@@ -50,16 +50,16 @@ def seen_digests(folder: RunFolder, config: Config) -> np.ndarray | None:
     """Of the images that trained or calibrated the run, if they can still be known."""
     if (recorded := folder.read_seen()) is not None:
         return recorded
-    if (own := _if_own(folder, config, None)) is None:
+    if (splits := _if_own(folder, config, None)) is None:
         return None
-    return np.concatenate([split.digests() for split in (own.train, own.val) if split])
+    return np.concatenate([split.digests() for split in (splits.train, splits.val) if split])
 
 
 def unseen(split: Split, seen: np.ndarray | None, name: str) -> tuple[Split, int]:
     if seen is None:
         terminal.say(
             "Warning: this run has no record of its training images, and its data is gone or has "
-            f"changed. If {name} holds some of them, the figures will be too good."
+            f"changed. If {name} holds some of them, the metrics will be too good."
         )
         return split, 0
     if (is_seen := np.isin(split.digests(), seen)).all():
@@ -76,8 +76,8 @@ def _read(
     config: Config, source: Any, shape: tuple[int, ...], classes: Sequence[str]
 ) -> tuple[Dataset, Split]:
     """In the first layout that gives the model's classes: the run's own, or else a plain one."""
-    own = {name: getattr(config.data, name) for name in _LAYOUT_FIELDS}
-    layouts = [own, *({"layout": name} for name in ("auto", "folders", "file_names"))]
+    runs_layout = {name: getattr(config.data, name) for name in _LAYOUT_FIELDS}
+    layouts = [runs_layout, *({"layout": name} for name in ("auto", "folders", "file_names"))]
     requests = dict.fromkeys(request_for(config, shape, **layout) for layout in layouts)
     errors: list[UserError] = []
     for request in list(requests)[: None if isinstance(source, str) else 1]:

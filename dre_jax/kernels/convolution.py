@@ -163,10 +163,10 @@ def _input_gradient(
         (top, tap_y), (left, tap_x) = divmod(y + layer.top, down), divmod(x + layer.left, across)
         taps, phase = kernel[tap_y::down, tap_x::across].copy(), out[:, y::down, x::across]
         if taps.size and phase.size:
-            own = np.empty(phase.shape, out.dtype)
-            part = _Layer(own.shape, gradient.shape, taps.shape, 1, 1, top, left, layer.paired)
-            _apply(part, gradient, taps, own, True)
-            phase[...] = own
+            sums = np.empty(phase.shape, out.dtype)
+            part = _Layer(sums.shape, gradient.shape, taps.shape, 1, 1, top, left, layer.paired)
+            _apply(part, gradient, taps, sums, True)
+            phase[...] = sums
         else:
             phase[...] = 0
 

@@ -77,19 +77,21 @@ def _tile(_: Any, arrays: Any, places: Any) -> Any:
         ]
         with cgutils.for_range(builder, groups) as loop:
             weights = loaded(panel, loop.index, whole)
-            for row, own in zip(rows, totals, strict=True):
+            for row, row_totals in zip(rows, totals, strict=True):
                 group = builder.load(builder.gep(start(levels, row, groups), [loop.index]))
-                for total, factor in zip(own, weights, strict=True):
+                for total, factor in zip(row_totals, weights, strict=True):
                     terms = [builder.load(total), spread(builder, group, whole), factor]
                     builder.store(builder.call(add_products, terms), total)
-        for row, own in zip(rows, totals, strict=True):
+        for row, row_totals in zip(rows, totals, strict=True):
             pair = start(by_row, row, INDEX(2))
             step, low = (
                 spread(builder, builder.load(builder.gep(pair, [INDEX(at)])), real) for at in (0, 1)
             )
             columns = (loaded(by_column, INDEX(at), real) for at in range(3))
             targets = vectors(start(out, row, width), real)
-            for total, scale, summed, bias, target in zip(own, *columns, targets, strict=True):
+            for total, scale, summed, bias, target in zip(
+                row_totals, *columns, targets, strict=True
+            ):
                 product = builder.fmul(builder.sitofp(builder.load(total), real), step)
                 product = builder.fadd(product, builder.fmul(low, summed))
                 builder.store(builder.fadd(builder.fmul(product, scale), bias), target, align=4)

@@ -47,8 +47,8 @@ def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) ->
     layer = context.module
     is_dense = type(layer) is nn.Dense and context.method_name == "__call__"
     if is_dense and layer.has_variable("params", "packed"):
-        own = layer.variables["params"]
-        return _product(args[0], own["packed"], own["by_column"])
+        params = layer.variables["params"]
+        return _product(args[0], params["packed"], params["by_column"])
     return call(*args, **kwargs)
 
 

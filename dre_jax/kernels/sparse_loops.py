@@ -70,9 +70,13 @@ def _linear(row: Any, targets: Any, ends: Any, biases: Any, arrays: Any) -> None
     # All channels of one tile come first, so that the inputs under it stay in the cache.
     for at in range(0, tiles * vectors * LANES, vectors * LANES):
         for index in range(np.uint64(first_row), np.uint64(first_row + channels)):
-            own, first, last = targets[index] * size + at, ends[index], ends[index + np.uint64(1)]
-            added = residual + own if residual >= 0 else -1
-            places = (first, last, source + at, target + own, added, mask + at)
+            target_at, first, last = (
+                targets[index] * size + at,
+                ends[index],
+                ends[index + np.uint64(1)],
+            )
+            added = residual + target_at if residual >= 0 else -1
+            places = (first, last, source + at, target + target_at, added, mask + at)
             if vectors == 12:
                 _tile(12, arrays, places, biases[index], floor)
             elif vectors == 9:

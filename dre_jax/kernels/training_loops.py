@@ -27,15 +27,15 @@ def kept_entries(kernel: Any, backward: bool, most: int) -> Any:
     Returns where each channel's entries end, their values, and the rows that they read in a tile.
     """
     _, inputs, outputs = kernel.shape
-    flat, found, count = kernel.ravel(), np.empty(most + outputs + 1, np.uint32), 0
+    flat, kept, count = kernel.ravel(), np.empty(most + outputs + 1, np.uint32), 0
     for row in range(0, flat.size, outputs):
         for at in range(np.uint64(row), np.uint64(row + outputs)):
-            found[np.uint64(count)] = at
+            kept[np.uint64(count)] = at
             count += flat[at] != 0
         if count > most:
             return None
-    found = found[:count]
-    rows, columns = found // np.uint32(outputs), found % np.uint32(outputs)
+    kept = kept[:count]
+    rows, columns = kept // np.uint32(outputs), kept % np.uint32(outputs)
     if backward:
         taps = rows // np.uint32(inputs)
         rows, columns = taps * np.uint32(outputs) + columns, rows % np.uint32(inputs)
@@ -47,7 +47,7 @@ def kept_entries(kernel: Any, backward: bool, most: int) -> Any:
     for entry in range(count):
         place = ends[columns[entry] + 1]
         ends[columns[entry] + 1] += 1
-        values[place], offsets[place] = flat[found[entry]], rows[entry] * PIXELS
+        values[place], offsets[place] = flat[kept[entry]], rows[entry] * PIXELS
     return ends[:-1], values, offsets
 
 
@@ -129,9 +129,9 @@ def weight_gradient(
             for column in range(columns):
                 product = (of_x, in_x, of_gradient[column], in_gradient, out[tap])
                 for row in range(0, bottom - top, ROWS):
-                    own = row // LANES * (_PANEL + 1) * LANES + row % LANES
+                    place = row // LANES * (_PANEL + 1) * LANES + row % LANES
                     target = (top + row) * outputs + left + column * width
-                    where = (0, terms, own, 1, 0, target, outputs, int(start > 0))
+                    where = (0, terms, place, 1, 0, target, outputs, int(start > 0))
                     accumulate(4, width, paired, product, where)
                     done = (tap * columns + column) * tiles + row // ROWS
                     _fetch_part(gradient, start + pixels, pixels, done, taps * columns * tiles)

@@ -96,13 +96,13 @@ def transpose(_: Any, paired: Any, arrays: Any, places: Any) -> Any:
 
         with builder.if_else(builder.icmp_signed("!=", arguments[0], INDEX(0))) as (both, one):
             with both:
-                for row, own in enumerate(rows):
+                for row, row_sums in enumerate(rows):
                     halves = read(row, INDEX(0)), read(row, arguments[0])
-                    builder.store(_paired(builder, *halves), own)
+                    builder.store(_paired(builder, *halves), row_sums)
             with one:
-                for row, own in enumerate(rows):
-                    builder.store(read(row, INDEX(0)), own)
-        block = [builder.load(own) for own in rows]
+                for row, row_sums in enumerate(rows):
+                    builder.store(read(row, INDEX(0)), row_sums)
+        block = [builder.load(row_sums) for row_sums in rows]
         # Interleaving the two halves, once for each bit of an index, swaps rows and columns.
         half = LANES // 2
         weaves = [
@@ -177,9 +177,11 @@ def _add_pairs(builder: Any, total: Any, term: Any, factor: Any) -> None:
     for start in range(0, term.type.count, LANES):
         lanes = ir.VectorType(LANE, LANES)(list(range(start, start + LANES)))
         parts = (builder.shuffle_vector(whole, whole, lanes) for whole in (term, factor))
-        own = builder.gep(builder.bitcast(total, register.as_pointer()), [INDEX(start // LANES)])
-        terms = [builder.load(own), *(builder.bitcast(part, halves) for part in parts)]
-        builder.store(builder.call(instruction, terms), own)
+        address = builder.gep(
+            builder.bitcast(total, register.as_pointer()), [INDEX(start // LANES)]
+        )
+        terms = [builder.load(address), *(builder.bitcast(part, halves) for part in parts)]
+        builder.store(builder.call(instruction, terms), address)
 
 
 class _Bfloat(ir.Type):

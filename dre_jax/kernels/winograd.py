@@ -83,8 +83,8 @@ def weight_gradient(
     def fill(first: int, last: int) -> None:
         sums = _Spectrum.empty(*out.shape[2:])
         for group in range(first, last):
-            own = blocks[len(blocks) * group // groups : len(blocks) * (group + 1) // groups]
-            for number, (reads, writes) in enumerate(own):
+            share = blocks[len(blocks) * group // groups : len(blocks) * (group + 1) // groups]
+            for number, (reads, writes) in enumerate(share):
                 inputs = _spectrum(Kind.INPUT, x, reads)
                 outputs = _spectrum(Kind.OUTPUT, gradient, writes)
                 if paired:

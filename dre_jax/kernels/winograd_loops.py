@@ -119,11 +119,11 @@ def _transform_lanes(_: Any, kind: Any, arrays: Any, places: Any) -> Any:
             is_outside = builder.icmp_signed("<", pixel, INDEX(0))
             return builder.select(is_outside, outside, address(pixels, channel, pixel, channels))
 
-        for own, matrix in _MATRICES.items():
+        for name, matrix in _MATRICES.items():
             is_inward = len(matrix) == SPAN
             source = functools.partial(in_pixels, zeros) if is_inward else in_spectrum
             target = in_spectrum if is_inward else functools.partial(in_pixels, spare)
-            with builder.if_then(builder.icmp_signed("==", arguments[0], INDEX(own.value))):
+            with builder.if_then(builder.icmp_signed("==", arguments[0], INDEX(name.value))):
                 _sandwich(builder, matrix, source, target)
 
     return types.void(kind, arrays, places), generate

@@ -41,7 +41,9 @@ def fine_tuning(setup: Setup) -> Method:
         return {path: jnp.zeros_like(array) for path, array in arrays.items()}, {}
 
     def weights(frozen: Arrays, member: Member, context: Context | None) -> Arrays:
-        own = member.trained
-        return own | {path: start + _FINE_TUNING_RATE * own[path] for path, start in frozen.items()}
+        trained = member.trained
+        return trained | {
+            path: start + _FINE_TUNING_RATE * trained[path] for path, start in frozen.items()
+        }
 
     return Method(Rule(init_frozen, init_member, weights, setup.objective), (setup.phase,))

@@ -38,9 +38,9 @@ def adaboost(setup: Setup) -> Method:
         scale = {LOGIT_SCALE: member.extras[LOGIT_SCALE]} if context is None else {}
         return base.weights(frozen, member, context) | scale
 
-    def objective(found: Losses, member: Member, context: Context) -> tuple[Array, Arrays]:
-        boosted = member.extras["example_weights"][context.batch.rows] * found.losses
-        return dro_loss(boosted, math.inf, weights=found.weights), {}
+    def objective(batch_losses: Losses, member: Member, context: Context) -> tuple[Array, Arrays]:
+        boosted = member.extras["example_weights"][context.batch.rows] * batch_losses.losses
+        return dro_loss(boosted, math.inf, weights=batch_losses.weights), {}
 
     phases = tuple(
         setup.phase._replace(slots=(slot,), finish=functools.partial(_boost, slot))

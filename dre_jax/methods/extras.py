@@ -13,7 +13,9 @@ def group(member: Member, name: str) -> Arrays:
     """The inverse of `named`."""
     entries = (key.partition("/") for key in member.extras)
     return {
-        path: member.extras[f"{own}/{path}"] for own, _, path in entries if own == name and path
+        path: member.extras[f"{owner}/{path}"]
+        for owner, _, path in entries
+        if owner == name and path
     }
 
 

@@ -81,8 +81,8 @@ def dlth(setup: Setup) -> Method:
         }
         return apply_masks(member.trained, masks)
 
-    def objective(found: Losses, member: Member, context: Context) -> tuple[Array, Arrays]:
-        value, logged = base.objective(found, member, context)
+    def objective(batch_losses: Losses, member: Member, context: Context) -> tuple[Array, Arrays]:
+        value, logged = base.objective(batch_losses, member, context)
         clock = clock_of(context)
         strength = (clock.phase == 0) * jnp.minimum(clock.progress / _RISING_SHARE, 1)
         outside = (member.trained[path] * ~mask for path, mask in group(member, MASK).items())

@@ -24,8 +24,8 @@ def entropy(probs: AnyArray) -> AnyArray:
 def mutual_information(member_probs: AnyArray) -> AnyArray:
     """The entropy of the mean minus the members' mean entropy, shape (examples,)."""
     member_probs = checked_probs(member_probs, "member_probs", ndim=3)
-    own = sum(entropy(probs) for probs in member_probs) / len(member_probs)
-    return namespace(member_probs).maximum(entropy(member_probs.mean(axis=0)) - own, 0)
+    members_mean = sum(entropy(probs) for probs in member_probs) / len(member_probs)
+    return namespace(member_probs).maximum(entropy(member_probs.mean(axis=0)) - members_mean, 0)
 
 
 def disagreement(member_probs: AnyArray) -> AnyArray:
@@ -39,7 +39,7 @@ def disagreement(member_probs: AnyArray) -> AnyArray:
 def example_disagreement(member_probs: AnyArray) -> AnyArray:
     """For each example, the share of member pairs whose labels differ."""
     votes = checked_probs(member_probs, "member_probs", ndim=3).argmax(axis=-1)
-    differing = sum((votes != own[None]).sum(axis=0) for own in votes)
+    differing = sum((votes != member[None]).sum(axis=0) for member in votes)
     return differing / (len(votes) * (len(votes) - 1) or np.nan)
 
 

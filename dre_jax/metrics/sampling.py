@@ -28,14 +28,14 @@ def bootstrap_intervals(
     }
     columns, count = np.stack(list(means.values())).astype(float), len(gaps)
 
-    def figures(repeats: np.ndarray) -> np.ndarray:
+    def measure(repeats: np.ndarray) -> np.ndarray:
         error = abs(np.bincount(index, repeats * gaps)).sum()
         return np.append(np.einsum("fn,n->f", columns, repeats), error) / count
 
     random = np.random.default_rng(seed)
     draws = (random.integers(count, size=count) for _ in range(resamples))
-    samples = np.stack([figures(np.bincount(draw, minlength=count) * 1.0) for draw in draws])
-    inflation = samples[:, -1].mean() - figures(np.ones(count))[-1]
+    samples = np.stack([measure(np.bincount(draw, minlength=count) * 1.0) for draw in draws])
+    inflation = samples[:, -1].mean() - measure(np.ones(count))[-1]
     samples[:, -1] = np.maximum(samples[:, -1] - inflation, 0)
     low, high = np.quantile(samples, [0.025, 0.975], axis=0).tolist()
     # Resampling gives a point where all are right.

@@ -37,7 +37,7 @@ class Function(nn.Module):
                 arrays[path] = start = self.start(path)
                 if jnp.issubdtype(start.dtype, jnp.floating):
                     layer, _, name = _parameter_path(path, start).partition("/")
-                    arrays[path] = self.scope.push(layer).param(name, lambda _, own=start: own)  # type: ignore[union-attr]
+                    arrays[path] = self.scope.push(layer).param(name, lambda _, value=start: value)  # type: ignore[union-attr]
         return self.function(self.structure.whole(arrays), inputs)
 
     @nn.nowrap

@@ -190,8 +190,8 @@ class Network:
     @functools.cached_property
     def has_convolutions(self) -> bool:
         shared = self.trunk.variables.params if self.trunk else {}
-        own = (self.example or self.shapes).params
-        return any(len(shape) > 2 for shape in kernel_shapes(shared | own).values())
+        params = (self.example or self.shapes).params
+        return any(len(shape) > 2 for shape in kernel_shapes(shared | params).values())
 
     @functools.cached_property
     def multiply_adds(self) -> dict[str, int]:

@@ -6,9 +6,9 @@ from dre_jax.report.tables import Results, uncalibrated
 _ENOUGH_VAL_EXAMPLES = 1000
 
 
-def direction(figures: Results) -> int:
+def direction(metrics: Results) -> int:
     """1 if clearly over-confident on average, -1 if under-confident, else 0."""
-    low, high = figures["intervals"]["confidence_gap"]
+    low, high = metrics["intervals"]["confidence_gap"]
     return int(low > 0) - int(high < 0)
 
 
@@ -20,14 +20,14 @@ def advice(results: Results) -> str:
 
 
 def _calibration_step(results: Results, is_run: bool) -> str:
-    figures, examples = results["test"]["ensemble"], results["val_examples"]
+    metrics, examples = results["test"]["ensemble"], results["val_examples"]
     prefix = "eval." if is_run else "--"
     where = "data.val_size" if is_run else "val_logits and val_labels"
     if not examples:
         return f"hold out validation examples ({where}), so that a temperature can be fitted."
-    if figures["order"] == "pool":
+    if metrics["order"] == "pool":
         return f"set {prefix}order=pool_then_calibrate."
-    if results.get("out_of_fold") and direction(figures) > 0:
+    if results.get("out_of_fold") and direction(metrics) > 0:
         return (
             "the training photos seem easier than the test photos. Look for near-copies among "
             "them, or give a val folder that is drawn like the test photos."
@@ -39,23 +39,23 @@ def _calibration_step(results: Results, is_run: bool) -> str:
         )
     if examples < _ENOUGH_VAL_EXAMPLES:
         shrink = (
-            "" if figures["calibrator"] == "shrunk_ts" else f", or {prefix}calibrator=shrunk_ts"
+            "" if metrics["calibrator"] == "shrunk_ts" else f", or {prefix}calibrator=shrunk_ts"
         )
         more = f"{where}, or data.out_of_fold=true" if is_run else where
         return (
             f"{examples:,} validation examples calibrate only roughly. Use more ({more}){shrink}."
         )
-    if direction(figures) > 0:
+    if direction(metrics) > 0:
         return (
             "the validation examples seem easier than the test examples. Draw both from the same "
             "source, and keep near-copies of training images out of the validation split."
         )
-    if direction(figures) < 0:
+    if direction(metrics) < 0:
         return (
             "the validation examples seem harder than the test examples. Draw both from the same "
             "source, and look for wrong labels in the validation split."
         )
-    other = "irova_ts" if figures["calibrator"] == "ets" else "ets"
+    other = "irova_ts" if metrics["calibrator"] == "ets" else "ets"
     return (
         f"this calibrator does not suit all levels of confidence. Try {prefix}calibrator={other}."
     )

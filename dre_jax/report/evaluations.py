@@ -25,8 +25,8 @@ from dre_jax.report.tables import (
     Results,
     Table,
     conformal_table,
-    figure_cells,
     member_title,
+    metric_cells,
     percent,
 )
 from dre_jax.report.verdict import accuracy_sentences, confidence_sentences
@@ -53,8 +53,8 @@ def evaluation_sections(results: Results, with_plots: bool = True) -> Iterator[S
 
 def _data_section(name: str, entry: Results) -> Section:
     members = entry["members"] if len(entry["members"]) > 1 else []
-    rows = [[member_title(*pair), *figure_cells(pair[1])] for pair in enumerate(members)]
-    rows.append(["saved predictor", *figure_cells(entry["ensemble"])])
+    rows = [[member_title(*pair), *metric_cells(pair[1])] for pair in enumerate(members)]
+    rows.append(["saved predictor", *metric_cells(entry["ensemble"])])
     tables = [Table(("", *FIGURE_HEADER), rows, len(members))]
     if entry["conformal"]:
         tables.append(conformal_table(entry["conformal"]))
@@ -72,18 +72,18 @@ def _data_plots(entry: Results) -> list[tuple[str, Any]]:
 def _shift_section(name: str, entry: Results) -> Section:
     clean, mean, kinds = entry["clean"], entry["mean"], entry["corruptions"]
     rows = [
-        ["clean", *figure_cells(clean)],
+        ["clean", *metric_cells(clean)],
         *(
-            [kind + ("" if each["in_mean"] else " (not in the mean)"), *figure_cells(each["mean"])]
+            [kind + ("" if each["in_mean"] else " (not in the mean)"), *metric_cells(each["mean"])]
             for kind, each in kinds.items()
         ),
-        *([f"severity {level}", *figure_cells(f)] for level, f in entry["severities"].items()),
-        ["mean", *figure_cells(mean)],
+        *([f"severity {level}", *metric_cells(f)] for level, f in entry["severities"].items()),
+        ["mean", *metric_cells(mean)],
     ]
     every = [
-        [f"{kind}, {level}", *figure_cells(figures)]
+        [f"{kind}, {level}", *metric_cells(measured)]
         for kind, each in kinds.items()
-        for level, figures in each["severities"].items()
+        for level, measured in each["severities"].items()
     ]
     return Section(
         f"Under shift: {name}",
@@ -104,7 +104,7 @@ def _shift_section(name: str, entry: Results) -> Section:
 def _shift_plots(entry: Results) -> list[tuple[str, Any]]:
     def draw(metric: str, ax: Axes) -> None:
         def line(severities: Results, **style: Any) -> None:
-            values = [figures[metric] for figures in (entry["clean"], *severities.values())]
+            values = [measured[metric] for measured in (entry["clean"], *severities.values())]
             ax.plot([0, *map(int, severities)], values, **style)
 
         metric_axes(ax, "Severity", metric)
@@ -121,8 +121,8 @@ def _shift_plots(entry: Results) -> list[tuple[str, Any]]:
 def _open_set_section(name: str, entry: Results) -> Section:
     keys = ("auroc", "average_precision", "fpr95_unknown_positive", "fpr95_known_positive")
     rows = [
-        [_SCORE_TITLES[score], *(percent(figures[key]) for key in keys)]
-        for score, figures in entry["scores"].items()
+        [_SCORE_TITLES[score], *(percent(measured[key]) for key in keys)]
+        for score, measured in entry["scores"].items()
     ]
     known, unknown = entry["known_examples"], entry["unknown_examples"]
     return Section(
@@ -144,7 +144,7 @@ def _open_set_section(name: str, entry: Results) -> Section:
 
 
 def _open_set_verdict(entry: Results) -> str:
-    aurocs = {name: figures["auroc"] for name, figures in entry["scores"].items()}
+    aurocs = {name: measured["auroc"] for name, measured in entry["scores"].items()}
     # Twice the deviation of the AUROC of a score that knows nothing.
     known, unknown = entry["known_examples"], entry["unknown_examples"]
     chance = 0.5 + max(_SLIGHT_AUROC, 2 * math.sqrt((known + unknown + 1) / (12 * known * unknown)))

@@ -81,13 +81,15 @@ def finding_sections(audit: Mapping[str, Any], arrays: Arrays) -> Iterator[Secti
         for caption, image in zip(arrays["finding_captions"], arrays["finding_images"], strict=True)
     ]
     for issue in ISSUES:
-        if own := [
+        if of_issue := [
             p for p, i in zip(pictures, arrays["finding_issues"], strict=True) if i == issue
         ]:
             (title, _, meaning), count = _WORDS[issue], audit["counts"][issue]
-            text = meaning + (f" These are the first {len(own)}." if len(own) < count else "")
+            text = meaning + (
+                f" These are the first {len(of_issue)}." if len(of_issue) < count else ""
+            )
             layout = "pairs" if "duplicate" in issue or issue == ISSUES[0] else "photos"
-            yield Section(f"{title} ({count:,})", text, pictures=own, layout=layout)
+            yield Section(f"{title} ({count:,})", text, pictures=of_issue, layout=layout)
 
 
 def audit_sentences(audit: Mapping[str, Any]) -> str:

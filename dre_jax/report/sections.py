@@ -47,7 +47,7 @@ def prediction_sections(
     views = [(uncalibrated(results), np.exp(pool_transformed(logits, calibrator.recipe.pooling)))]
     if calibrator.recipe.order != "pool":
         views.append((test["ensemble"], probs))
-    pooled = [(method_title(method, members), method, own) for method, own in views]
+    pooled = [(method_title(method, members), method, view) for method, view in views]
 
     yield from _classes(results["class_names"], probs, labels)
     yield from photos
@@ -62,14 +62,14 @@ def prediction_sections(
             plotted(
                 f"{title}\nECE {method['ece']:.2%}; "
                 f"{method['ece_if_calibrated']:.2%} if calibrated",
-                partial(plots.reliability_diagram, own, labels, bins=results["bins"]),
+                partial(plots.reliability_diagram, view, labels, bins=results["bins"]),
             )
-            for title, method, own in pooled
+            for title, method, view in pooled
         ],
     )
     histograms = [
-        plotted(title, partial(plots.confidence_histogram, own, labels), SMALL)
-        for title, _, own in pooled
+        plotted(title, partial(plots.confidence_histogram, view, labels), SMALL)
+        for title, _, view in pooled
     ] + [
         plotted(
             member_title(slot, member),
@@ -97,7 +97,7 @@ def prediction_sections(
         )
     yield from of_run
     yield Section(
-        "All figures of the saved predictor",
+        "All metrics of the saved predictor",
         "The intervals resample the test examples. They leave out what another training seed or "
         "validation split would change.",
         [detail_table(results)],
@@ -108,7 +108,7 @@ def prediction_sections(
         yield Section("Beside its teacher", text, [teacher_table(results)])
     yield Section(
         "Members and methods" if members > 1 else "Methods",
-        f"All figures are on the test examples, and everything fitted saw {kind} examples only. "
+        f"All metrics are on the test examples, and everything fitted saw {kind} examples only. "
         "The marked row is the saved predictor. “If calibrated” is the ECE that a perfectly "
         "calibrated model would show on this many examples. The gap is mean confidence minus "
         "accuracy, so above 0 is over-confident. TS is temperature scaling, by T. Shrunk TS keeps "

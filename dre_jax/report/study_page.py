@@ -61,7 +61,7 @@ def write_study(
     table = study_table(summaries)
     seeds = f"{len(study.seeds)} seeds" if len(study.seeds) > 1 else "the one seed"
     notes = [
-        f"Test figures: the mean ± the deviation over {seeds}, and over the draws of a row that "
+        f"Test metrics: the mean ± the deviation over {seeds}, and over the draws of a row that "
         "has several. To choose among rows, use the validation NLL instead."
     ]
     if any(each.row.published for each in summaries):
@@ -100,9 +100,11 @@ def _charts(study: Study, summaries: Sequence[Summary]) -> Iterator[Section]:
     ):
         placed = [each for each in summaries if getattr(each.row, place) and each.mean]
         for panel in dict.fromkeys(each.row.panel for each in placed):
-            own = [each for each in placed if each.row.panel == panel]
-            keys = [key for key in present_keys(own) if key in _PLOTTED]
-            drawn = [plotted(COLUMNS[k].title, partial(draw, study, own, k), size) for k in keys]
+            in_panel = [each for each in placed if each.row.panel == panel]
+            keys = [key for key in present_keys(in_panel) if key in _PLOTTED]
+            drawn = [
+                plotted(COLUMNS[k].title, partial(draw, study, in_panel, k), size) for k in keys
+            ]
             yield Section(f"{title}: {panel}" if panel else title, pictures=drawn, layout="wide")
 
 
@@ -130,7 +132,9 @@ def _curves(study: Study, summaries: Sequence[Summary], key: str, ax: Axes) -> N
     curves: dict[str, list[tuple[float, ...]]] = {}
     for each in summaries:
         assert each.row.point is not None
-        values = (COLUMNS[key].scale * own.get(key, 0) for own in (each.mean, each.deviation))
+        values = (
+            COLUMNS[key].scale * statistic.get(key, 0) for statistic in (each.mean, each.deviation)
+        )
         curves.setdefault(each.row.point[0], []).append((each.row.point[1], *values))
     for name, points in curves.items():
         x, y, deviation = zip(*sorted(points), strict=True)

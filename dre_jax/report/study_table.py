@@ -86,8 +86,10 @@ def csv_rows(summaries: Sequence[Summary]) -> Iterator[list[str]]:
     keys = present_keys(summaries)
     yield ["name", *(key + end for key in keys for end in ("", "_deviation")), "seeds", "published"]
     for each in summaries:
-        figures = (own.get(key, "") for key in keys for own in (each.mean, each.deviation))
-        yield [each.row.name, *map(str, figures), str(each.seeds), each.row.published]
+        cells = (
+            statistic.get(key, "") for key in keys for statistic in (each.mean, each.deviation)
+        )
+        yield [each.row.name, *map(str, cells), str(each.seeds), each.row.published]
 
 
 def markdown(table: Table) -> str:

@@ -33,11 +33,11 @@ def percent(share: float | None, form: str = ".2f") -> str:
     return "–" if share is None else f"{100 * share:{form}}"
 
 
-def figure_cells(figures: Results) -> list[str]:
+def metric_cells(metrics: Results) -> list[str]:
     return [
-        *(percent(figures[key]) for key in ("accuracy", "ece", "ece_if_calibrated")),
-        percent(figures["confidence_gap"], "+.2f"),
-        *(f"{figures[key]:.4f}" for key in ("nll", "brier")),
+        *(percent(metrics[key]) for key in ("accuracy", "ece", "ece_if_calibrated")),
+        percent(metrics["confidence_gap"], "+.2f"),
+        *(f"{metrics[key]:.4f}" for key in ("nll", "brier")),
     ]
 
 
@@ -69,7 +69,7 @@ def calibration_kind(results: Results) -> str:
 
 
 def uncalibrated(results: Results) -> Results:
-    """The figures of the chosen pooling without its calibrator."""
+    """The metrics of the chosen pooling without its calibrator."""
     return results["methods"][Recipe(results["test"]["ensemble"]["pooling"], "pool").name]
 
 
@@ -78,24 +78,24 @@ def main_table(results: Results, every_method: bool, most_members: int) -> Table
     members, chosen = results["test"]["members"], results["test"]["ensemble"]
     rows = []
     if 1 < len(members) <= most_members:
-        rows = [[member_title(*pair), *figure_cells(pair[1]), ""] for pair in enumerate(members)]
+        rows = [[member_title(*pair), *metric_cells(pair[1]), ""] for pair in enumerate(members)]
     elif len(members) > 1:
         mean = {key: sum(m[key] for m in members) / len(members) for key in _averaged(members[0])}
-        rows = [[f"mean of {len(members)} members", *figure_cells(mean), ""]]
+        rows = [[f"mean of {len(members)} members", *metric_cells(mean), ""]]
     methods = results["methods"].values() if every_method else [uncalibrated(results)]
     # A single model makes all poolings and orders the same, and they share a title.
     titled = {method_title(method, len(members)): method for method in (*methods, chosen)}
     marked = len(rows) + list(titled).index(method_title(chosen, len(members)))
-    rows += [[title, *figure_cells(m), _temperature(m)] for title, m in titled.items()]
+    rows += [[title, *metric_cells(m), _temperature(m)] for title, m in titled.items()]
     return Table(("", *FIGURE_HEADER, "T"), rows, marked)
 
 
 def detail_table(results: Results) -> Table:
-    """The chosen method's figures with their intervals, and the ensemble's diversity."""
+    """The chosen method's metrics with their intervals, and the ensemble's diversity."""
     test = results["test"]
-    figures, parts = test["ensemble"], test["deviation_decomposition"]
+    metrics, parts = test["ensemble"], test["deviation_decomposition"]
 
-    def row(title: str, key: str, source: Results = figures) -> list[str]:
+    def row(title: str, key: str, source: Results = metrics) -> list[str]:
         scale, digits = (100, 2) if title.endswith("%") else (1, 4)
         ends = [f"{scale * end:.{digits}f}" for end in source.get("intervals", {}).get(key, ())]
         floor = source.get(f"{key}_if_calibrated")
@@ -164,8 +164,8 @@ def threshold_table(results: Results) -> Table:
 
 def cost_table(cost: Results, members: int) -> Table:
     rows = [
-        [title, *(f"{count:,}" for count in (own["kept"], members * own["dense"], own["dense"]))]
-        for title, own in (
+        [title, *(f"{count:,}" for count in (part["kept"], members * part["dense"], part["dense"]))]
+        for title, part in (
             ("Parameters", cost["parameters"]),
             ("Multiply-adds an image", cost["multiply_adds"]),
         )
@@ -179,14 +179,16 @@ def cost_table(cost: Results, members: int) -> Table:
 
 def latency_table(cost: Results) -> Table:
     times = cost["latency_seconds"]
-    rows = [[name, *(f"{1000 * t:.2f}" for t in own.values())] for name, own in times.items()]
+    rows = [
+        [name, *(f"{1000 * t:.2f}" for t in by_batch.values())] for name, by_batch in times.items()
+    ]
     return Table(("Engine", *(f"Batch {size}, ms" for size in times["xla"])), rows)
 
 
 def teacher_table(results: Results) -> Table:
-    def row(title: str, figures: Results, cost: Results) -> list[str]:
+    def row(title: str, metrics: Results, cost: Results) -> list[str]:
         counts = (f"{cost[key]['kept']:,}" for key in ("parameters", "multiply_adds"))
-        return [title, *figure_cells(figures), *counts, megabytes(cost["file_bytes"])]
+        return [title, *metric_cells(metrics), *counts, megabytes(cost["file_bytes"])]
 
     teacher = results["teacher"]
     rows = [

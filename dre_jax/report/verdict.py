@@ -1,4 +1,4 @@
-"""What the figures mean, in plain words."""
+"""What the metrics mean, in plain words."""
 
 from dre_jax.report.advice import advice, direction
 from dre_jax.report.tables import Results, calibration_kind, method_title, uncalibrated
@@ -38,43 +38,43 @@ def threshold_sentences(results: Results) -> str:
 
 
 def accuracy_sentences(split: Results) -> str:
-    figures, own = split["ensemble"], [member["accuracy"] for member in split["members"]]
-    low, high = figures["intervals"]["accuracy"]
+    metrics, alone = split["ensemble"], [member["accuracy"] for member in split["members"]]
+    low, high = metrics["intervals"]["accuracy"]
     text = (
-        f"The {'ensemble' if len(own) > 1 else 'model'} is right on {figures['accuracy']:.1%} of "
+        f"The {'ensemble' if len(alone) > 1 else 'model'} is right on {metrics['accuracy']:.1%} of "
         f"{split['examples']:,} test examples (95% interval {low:.1%} to {high:.1%})."
     )
     if (largest := split.get("largest_class_share")) is not None and largest < 1:
         text += f" Always naming the largest class would score {largest:.1%}"
         text += "." if low > largest else ", so this is no better than guessing."
-    if len(own) > 1:
-        text += f" Alone, its {len(own)} members reach {min(own):.1%} to {max(own):.1%}."
+    if len(alone) > 1:
+        text += f" Alone, its {len(alone)} members reach {min(alone):.1%} to {max(alone):.1%}."
     if split["examples"] < _FEW_EXAMPLES:
-        text += " With so few examples, all figures and intervals are rough."
+        text += " With so few examples, all metrics and intervals are rough."
     return text
 
 
-def confidence_state(figures: Results) -> str:
-    if not _is_miscalibrated(figures):
+def confidence_state(metrics: Results) -> str:
+    if not _is_miscalibrated(metrics):
         return "calibrated, as far as these examples can tell"
-    degree = "slightly " if figures["ece"] < _SLIGHT_ECE else ""
-    if not direction(figures):
+    degree = "slightly " if metrics["ece"] < _SLIGHT_ECE else ""
+    if not direction(metrics):
         return f"right on average but {degree}off at some levels of confidence"
-    return degree + ("over-confident" if direction(figures) > 0 else "under-confident")
+    return degree + ("over-confident" if direction(metrics) > 0 else "under-confident")
 
 
-def _is_miscalibrated(figures: Results, least_ece: float = 0.0) -> bool:
+def _is_miscalibrated(metrics: Results, least_ece: float = 0.0) -> bool:
     # A gap that all bins share shows sooner in the mean than in the ECE.
-    limit = figures["ece_if_calibrated" if direction(figures) else "ece_if_calibrated_95"]
-    return bool(figures["ece"] > max(limit, least_ece))
+    limit = metrics["ece_if_calibrated" if direction(metrics) else "ece_if_calibrated_95"]
+    return bool(metrics["ece"] > max(limit, least_ece))
 
 
-def confidence_sentences(figures: Results) -> str:
+def confidence_sentences(metrics: Results) -> str:
     return (
-        f"It is {confidence_state(figures)}: its mean confidence is "
-        f"{figures['accuracy'] + figures['confidence_gap']:.1%}, and its calibration error (ECE) "
-        f"is {figures['ece']:.2%}, where a perfectly calibrated model would show "
-        f"{figures['ece_if_calibrated']:.2%}."
+        f"It is {confidence_state(metrics)}: its mean confidence is "
+        f"{metrics['accuracy'] + metrics['confidence_gap']:.1%}, and its calibration error (ECE) "
+        f"is {metrics['ece']:.2%}, where a perfectly calibrated model would show "
+        f"{metrics['ece_if_calibrated']:.2%}."
     )
 
 
@@ -86,10 +86,10 @@ def _overlap_sentences(results: Results) -> str:
         f"{shared} is among the training images."
     )
     if (without := overlap["without"]) is None:
-        return f"{text} So these figures say nothing about new images."
+        return f"{text} So these metrics say nothing about new images."
     return (
         f"{text} On the other {total - overlap['examples']:,} it is right on "
-        f"{without['accuracy']:.1%}, with an ECE of {without['ece']:.2%}. Trust those figures."
+        f"{without['accuracy']:.1%}, with an ECE of {without['ece']:.2%}. Trust those metrics."
     )
 
 
@@ -98,19 +98,19 @@ def _advice(results: Results) -> str:
 
 
 def _wrong_label_sentences(results: Results) -> str:
-    figures = results["test"]["ensemble"]
-    if not figures.get("wrong_share"):
+    metrics = results["test"]["ensemble"]
+    if not metrics.get("wrong_share"):
         return ""
     flag = "eval.discount_wrong_labels=true" if "training" in results else "--discount-wrong-labels"
     meaning = (
         "The probabilities describe the true class, so they look over-confident against test "
         "labels that are as often wrong."
-        if figures["discounted"]
+        if metrics["discounted"]
         else "The probabilities describe the labels as given, so they look under-confident "
         f"against correct test labels; {flag} makes them describe the true class."
     )
     return (
-        f"About {figures['wrong_share']:.0%} of the {calibration_kind(results)} labels seem "
+        f"About {metrics['wrong_share']:.0%} of the {calibration_kind(results)} labels seem "
         f"wrong: even the surest answers disagree with them about that often. {meaning} Errors "
         "that favour one class cannot be seen this way, and a model that is often sure and wrong "
         "looks the same."

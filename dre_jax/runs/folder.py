@@ -202,9 +202,12 @@ class RunFolder:
             return arrays.get("near_copies")
 
     def write_learnt(self, data: TrainingData, inherited: np.ndarray | None) -> None:
-        own = data.train.digests()
-        arrays = {"own": own, "inherited": own[:0] if inherited is None else np.unique(inherited)}
-        arrays["calibrated"] = own[:0] if data.val is None else data.val.digests()
+        learnt = data.train.digests()
+        arrays = {
+            "own": learnt,
+            "inherited": learnt[:0] if inherited is None else np.unique(inherited),
+        }
+        arrays["calibrated"] = learnt[:0] if data.val is None else data.val.digests()
         arrays |= {} if data.near_copies is None else {"near_copies": data.near_copies}
         write_npz(self.learnt, {"format_version": _LEARNT_VERSION, **arrays})
 
@@ -314,7 +317,7 @@ class RunFolder:
             raise kind(f"{self.path} holds a different run: {listed}. {_ELSEWHERE}")
 
 
-def _is_same(stored: Any, found: Any) -> bool:
-    if not (isinstance(stored, list) and isinstance(found, list)):
-        return bool(stored == found)
-    return np.allclose(np.array(stored, float), found, rtol=1e-4, atol=0, equal_nan=True)
+def _is_same(stored: Any, current: Any) -> bool:
+    if not (isinstance(stored, list) and isinstance(current, list)):
+        return bool(stored == current)
+    return np.allclose(np.array(stored, float), current, rtol=1e-4, atol=0, equal_nan=True)

@@ -93,8 +93,8 @@ def _model_details(plan: Plan) -> Iterator[str]:
     yield f"{method.name}, {method.members} x {name}"
     if isinstance(backbone, Pretrained):
         yield f"revision {backbone.revision[:7]}"
-        own = "its own copy of" if entry.trains_weights else "a mask over"
-        top = f"a head and {own} the last {model.depth} of {backbone.blocks} blocks"
+        kind = "its own copy of" if entry.trains_weights else "a mask over"
+        top = f"a head and {kind} the last {model.depth} of {backbone.blocks} blocks"
         yield f"each {top if model.depth else 'a head alone'}"
         return
     if "density" in entry.reads:
@@ -113,7 +113,7 @@ def _training_details(plan: Plan) -> Iterator[str]:
     if train.start_from:
         yield f"from the members of {train.start_from}"
     yield f"batch {table.batch_size}"
-    if plan.own.optimizer is None and train.optimizer == "adamw":
+    if plan.code.optimizer is None and train.optimizer == "adamw":
         yield f"AdamW at {train.learning_rate:g}"
     if isinstance(train.class_weights, tuple):
         pairs = zip(data.class_names, train.class_weights, strict=True)

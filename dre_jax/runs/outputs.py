@@ -54,7 +54,7 @@ def finalize(
     if state.step < table.steps:
         results["training"]["stopped_at"] = {"step": state.step, "of": table.steps}
     results |= {"sparsity": sparsity(ensemble), "cost": cost(ensemble)}
-    results |= {"teacher": plan.teacher.figures} if plan.teacher else {}
+    results |= {"teacher": plan.teacher.metrics} if plan.teacher else {}
     if folder and folder.is_finished():
         results |= _later_evaluations(folder.read_results(), bool(is_rebuilt))
     results = _described(plan, folder, results, ensemble, predictions)
@@ -74,7 +74,7 @@ def stale_stage(plan: Plan, folder: RunFolder) -> str | None:
 
 def redo(plan: Plan, folder: RunFolder, stage: str) -> None:
     """From that stage on, with the members or the logits that the run saved."""
-    ensemble, old = folder.read_model(plan.own.module), folder.read_results()
+    ensemble, old = folder.read_model(plan.code.module), folder.read_results()
     is_rebuilt = stale_stage(plan, folder) is None
     if stage == "scoring":
         decision, predictions = scored(ensemble, plan.trainer)

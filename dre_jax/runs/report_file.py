@@ -54,8 +54,8 @@ def write_mistakes(
 
 
 def write_report(folder: RunFolder, results: Metrics, calibrator: Calibrator) -> None:
-    test, figures = read_predictions(folder.predictions).test, results["test"]["ensemble"]
-    wrong = round(len(test.labels) * (1 - figures["accuracy"]))
+    test, metrics = read_predictions(folder.predictions).test, results["test"]["ensemble"]
+    wrong = round(len(test.labels) * (1 - metrics["accuracy"]))
     with open_npz(folder.mistakes) as mistakes:
         check_version(folder.mistakes, int(mistakes["format_version"]), MISTAKES_VERSION)
         photos = [mistake_section(mistakes, results["class_names"], wrong)]

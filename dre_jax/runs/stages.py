@@ -54,7 +54,7 @@ def _advance(
         else:
             terminal.say(f"{folder.path} holds this run, trained. Only its {stage} is done again.")
             hosts.on_first(lambda: outputs.redo(plan, folder, stage))
-        return folder.read_model(plan.own.module)
+        return folder.read_model(plan.code.module)
 
 
 def _claim(plan: Plan, folder: RunFolder, held: contextlib.ExitStack) -> str | None:

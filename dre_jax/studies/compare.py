@@ -81,14 +81,16 @@ def _tabulate(study: Study, runs: Mapping[Config, Run], workdir: Path) -> None:
     warned: dict[str, dict[str, None]] = {}  # Each warning's rows, in order.
     for row in study.rows:
         by_seed = ([runs[config] for config in _seeded(row, seed)] for seed in study.seeds)
-        ready = [own for own in by_seed if all(is_complete(study, run) for run in own)]
+        ready = [
+            seed_runs for seed_runs in by_seed if all(is_complete(study, run) for run in seed_runs)
+        ]
         samples: list[dict[str, float]] = []
-        for own in ready:
-            for draw in draws(study, row, own):
+        for seed_runs in ready:
+            for draw in draws(study, row, seed_runs):
                 if not (samples or row.cell or row.point):
                     shown = (draw.probs, draw.labels, draw.bins, draw.unknown_probs)
                     plots.append(row_plots(row.name, *shown))
-                samples.append(draw.figures)
+                samples.append(draw.measured)
                 for warning in draw.warnings:
                     warned.setdefault(warning, {})[row.name] = None
         summaries.append(summarise(row, len(ready), samples))

@@ -68,12 +68,15 @@ def measure(model: Model, lam: float, seed: int) -> dict[str, Array]:
     inputs, labels = sample(train_key, model, model.single_view)
 
     def loss(filters: Array) -> Array:
-        found = logits(filters, inputs)
-        return dro_cross_entropy(found, labels, lam, stop_gradient=model.stop_gradient)
+        scores = logits(filters, inputs)
+        return dro_cross_entropy(scores, labels, lam, stop_gradient=model.stop_gradient)
 
     filters = 0.05 * jax.random.normal(start_key, (model.classes, model.filters, model.dimensions))
     filters = jax.lax.fori_loop(
-        0, model.steps, lambda _, own: own - model.learning_rate * jax.grad(loss)(own), filters
+        0,
+        model.steps,
+        lambda _, weights: weights - model.learning_rate * jax.grad(loss)(weights),
+        filters,
     )
     classes, rows = jnp.arange(model.classes), jnp.arange(model.examples)
     inputs, labels = sample(test_key, model, 1.0)

@@ -1,4 +1,4 @@
-"""A row's figures, from the logits that its runs saved."""
+"""A row's metrics, from the logits that its runs saved."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ from dre_jax.studies.runs import Run, corrupted_logits, unknown_logits
 
 
 class Draw(NamedTuple):
-    figures: Metrics
+    measured: Metrics
     warnings: list[str]  # Of fitting the calibrator.
     probs: np.ndarray
     labels: np.ndarray
@@ -73,28 +73,28 @@ def draws(study: Study, row: Row, runs: Sequence[Run]) -> Iterator[Draw]:
             calibrator = unfitted.fitted(held, _settings(row, config), ["calibrator"]).calibrator
         log_probs = calibrator.log_probs(test.logits[members])
         probs, unknown_probs = np.exp(log_probs), None
-        figures = headline_metrics(log_probs, test.labels, bins) | {
+        measured = headline_metrics(log_probs, test.labels, bins) | {
             "ece_if_calibrated": metrics.ece_if_calibrated(probs, bins=bins),
             "confidence_gap": metrics.confidence_gap(probs, test.labels),
             "disagreement": metrics.disagreement(softmax(test.logits[members])),
         }
         keys = ("parameters", "multiply_adds", "training_seconds")
-        figures |= dict(zip(keys, costs[members].sum(axis=0), strict=True))
+        measured |= dict(zip(keys, costs[members].sum(axis=0), strict=True))
         if stored[0].val:
             val_probs = calibrator.predict_proba(val.logits[members])
-            figures["val_nll"] = metrics.nll(val_probs, val.labels)
+            measured["val_nll"] = metrics.nll(val_probs, val.labels)
         if corrupted:
             damaged = calibrator.predict_proba(corrupted.logits[members])
-            figures["corrupted_accuracy"] = metrics.accuracy(damaged, corrupted.labels)
-            figures["corrupted_ece"] = metrics.ece(damaged, corrupted.labels, bins=bins)
+            measured["corrupted_accuracy"] = metrics.accuracy(damaged, corrupted.labels)
+            measured["corrupted_ece"] = metrics.ece(damaged, corrupted.labels, bins=bins)
         if unknown is not None:
             unknown_probs = calibrator.predict_proba(unknown[members])
-            figures["auroc"] = metrics.auroc(-probs.max(axis=-1), -unknown_probs.max(axis=-1))
-            figures["entropy_gap"] = metrics.median_entropy_gap(probs, unknown_probs)
+            measured["auroc"] = metrics.auroc(-probs.max(axis=-1), -unknown_probs.max(axis=-1))
+            measured["entropy_gap"] = metrics.median_entropy_gap(probs, unknown_probs)
         if study.shift and is_whole_run and calibrator.recipe == config.eval.settings.recipe:
             mean = results[0]["shift"][locate_shift(study.shift)]["mean"]
-            figures |= {"shift_accuracy": mean["accuracy"], "shift_ece": mean["ece"]}
-        yield Draw(figures, warned, probs, test.labels, bins, unknown_probs)
+            measured |= {"shift_accuracy": mean["accuracy"], "shift_ece": mean["ece"]}
+        yield Draw(measured, warned, probs, test.labels, bins, unknown_probs)
 
 
 def _settings(row: Row, config: Resolved) -> Settings:

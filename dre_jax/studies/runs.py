@@ -94,8 +94,8 @@ def check_unchanged(study: Study, run: Run) -> None:
                 run.folder.read_splits(run.folder.read_config())
             if study.open_set and study.open_set not in SOURCES and not _lacks_unknown(study, run):
                 with open_npz(_unknown_path(study, run)) as arrays:
-                    found = fingerprint([_unknown(study, run)[1]])
-                    if arrays.get("fingerprint", found) != found:
+                    current = fingerprint([_unknown(study, run)[1]])
+                    if arrays.get("fingerprint", current) != current:
                         raise OtherData(f"{study.open_set} has changed since it was scored.")
     except OtherData as error:
         raise UserError(

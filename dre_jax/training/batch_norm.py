@@ -45,7 +45,7 @@ def recomputed(
 
     def renewed(member: Variables) -> Variables:
         on_device = jax.device_put(member)
-        found = [jax.device_get(compiled(on_device, split.images(rows))) for rows in batches]
-        return member._replace(batch_stats=jax.tree.map(lambda *x: np.mean(x, axis=0), *found))
+        by_batch = [jax.device_get(compiled(on_device, split.images(rows))) for rows in batches]
+        return member._replace(batch_stats=jax.tree.map(lambda *x: np.mean(x, axis=0), *by_batch))
 
     return [renewed(member) for member in members]

@@ -172,8 +172,8 @@ def _is_plain(path: Path) -> bool:
 
 def _checkpointer() -> ocp.Checkpointer:
     # Each process works alone, and so may do it beside the collectives of training.
-    own = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    index = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=index, active_processes={index})
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 

@@ -21,7 +21,7 @@ class Chunks:
         self.slots = np.split(np.arange(len(self.ids)), range(size, len(self.ids), size))
         self.frozen = mesh.replicate(state.frozen)
         self.local_frozen = mesh.localise(self.frozen)
-        self.members = [mesh.spread_members(take(state.members, own)) for own in self.slots]
+        self.members = [mesh.spread_members(take(state.members, slots)) for slots in self.slots]
         # The frozen weights never change, so the host's copy serves every checkpoint.
         self._rest = state._replace(members=None)  # type: ignore[arg-type]
 
@@ -37,7 +37,8 @@ class Chunks:
     def reset_totals(self) -> None:
         for index, chunk in enumerate(self.members):
             zeros = {
-                name: np.zeros(own.shape, own.dtype) for name, own in group(chunk, TOTALS).items()
+                name: np.zeros(total.shape, total.dtype)
+                for name, total in group(chunk, TOTALS).items()
             }
             self.members[index] = with_group(chunk, TOTALS, self.mesh.spread_members(zeros))
 

@@ -54,11 +54,11 @@ def trial(step: Any, frozen: Any, chunk: Any, batch: Any, clock: Any) -> Trial:
     needs = compiled.memory_analysis()
 
     def seconds() -> float:
-        own, _ = jax.block_until_ready(compiled(frozen, chunk, batch, clock))
+        stepped, _ = jax.block_until_ready(compiled(frozen, chunk, batch, clock))
         start = time.perf_counter()
         for _ in range(_TIMED_DISPATCHES):
-            own, _ = compiled(frozen, own, batch, clock)
-        jax.block_until_ready(own)
+            stepped, _ = compiled(frozen, stepped, batch, clock)
+        jax.block_until_ready(stepped)
         return (time.perf_counter() - start) / (_TIMED_DISPATCHES * np.size(clock.step))
 
     return Trial(needs.temp_size_in_bytes if needs else 0, seconds)
@@ -81,5 +81,5 @@ def dispatches(first: int, examples: int, batch_size: int, steps: int) -> list[r
 
 def rows(orders: np.ndarray, batches: range, batch_size: int) -> np.ndarray:
     """Each member's examples in a dispatch: (members, batch), or (members, steps, batch)."""
-    own = orders[:, batches.start * batch_size : batches.stop * batch_size]
-    return own if len(batches) == 1 else own.reshape(len(orders), len(batches), batch_size)
+    taken = orders[:, batches.start * batch_size : batches.stop * batch_size]
+    return taken if len(batches) == 1 else taken.reshape(len(orders), len(batches), batch_size)

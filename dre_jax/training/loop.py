@@ -60,12 +60,12 @@ class _Loop:
     def run(self, epoch: Epoch) -> None:
         started, table, chunks = time.monotonic(), self.table, self.chunks
         orders = np.stack([self._order(slot, epoch) for slot in range(len(chunks.ids))])
-        active = [at for at, own in enumerate(chunks.slots) if own[0] in table.slots(epoch.phase)]
+        active = [at for at, part in enumerate(chunks.slots) if part[0] in table.slots(epoch.phase)]
         first, most = self.step % table.steps_per_epoch, self.trainer.steps_per_dispatch
         groups = dispatch.dispatches(first, table.examples, table.batch_size, most)
         own_orders = [orders[chunks.slots[at]] for at in active]
         batches = self.trainer.feeder(
-            dispatch.rows(own, group, table.batch_size) for group in groups for own in own_orders
+            dispatch.rows(part, group, table.batch_size) for group in groups for part in own_orders
         )
         logged: dict[int, Arrays] = {}
         for group in groups:
@@ -93,8 +93,8 @@ class _Loop:
     def _close(self, epoch: Epoch, logged: dict[int, Arrays], started: float) -> None:
         trainer, state = self.trainer, self._checked_snapshot(epoch)
         by_slot = {
-            int(slot): take(figures, index)
-            for at, figures in trainer.mesh.fetch(logged).items()
+            int(slot): take(measured, index)
+            for at, measured in trainer.mesh.fetch(logged).items()
             for index, slot in enumerate(self.chunks.slots[at])
         }
         members = training_metrics(state.members, by_slot)
@@ -106,10 +106,12 @@ class _Loop:
         if self._is_turn(epoch, trainer.config.train.validate_every) and (
             val := trainer.inputs.val
         ):
-            figures = validation_metrics(
+            measured = validation_metrics(
                 self._logits(state, val), val.labels, trainer.config.eval.bins
             )
-            members = [member | own for member, own in zip(members, figures, strict=True)]
+            members = [
+                member | validated for member, validated in zip(members, measured, strict=True)
+            ]
         rate = None if trainer.own_optimizer else self.table.clock(self.step - 1).learning_rate
         seconds = round(time.monotonic() - started, 3)
         self.hooks.epoch_done(

@@ -78,12 +78,12 @@ class DeviceMesh:
         """
         if self.devices.size == 1:
             return step
-        whole, own = PartitionSpec(), PartitionSpec(MEMBER)
+        whole, by_member = PartitionSpec(), PartitionSpec(MEMBER)
         return jax.shard_map(
             step,
             mesh=self.mesh,
-            in_specs=(whole, own, own, whole),
-            out_specs=own,
+            in_specs=(whole, by_member, by_member, whole),
+            out_specs=by_member,
             axis_names={MEMBER} if self.data_devices > 1 else {MEMBER, DATA},
             check_vma=False,
         )

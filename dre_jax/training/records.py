@@ -1,4 +1,4 @@
-"""The figures of an epoch, as a line of metrics.jsonl holds them."""
+"""The metrics of an epoch, as a line of metrics.jsonl holds them."""
 
 from typing import Any
 
@@ -12,16 +12,16 @@ from dre_jax.training.step import TOTALS
 
 def training_metrics(members: Member, logged: dict[int, dict[str, float]]) -> list[dict[str, Any]]:
     """``logged`` has the last step's diagnostics of each slot that trained."""
-    figures: list[dict[str, Any]] = [{"member": int(i)} for i in np.asarray(members.id)]
+    records: list[dict[str, Any]] = [{"member": int(i)} for i in np.asarray(members.id)]
     sums = {name: np.asarray(total) for name, total in group(members, TOTALS).items()}
-    for slot, own in logged.items():
+    for slot, entry in logged.items():
         totals = {name: total[slot] for name, total in sums.items()}
-        figures[slot] |= own | {
+        records[slot] |= entry | {
             "loss": totals["loss"] / totals["examples"],
             "cross_entropy": totals["cross_entropy"] / totals["examples"],
             "accuracy": totals["correct"] / totals["examples"],
         }
-    return figures
+    return records
 
 
 def validation_metrics(logits: np.ndarray, labels: np.ndarray, bins: int) -> list[dict[str, Any]]:

@@ -60,7 +60,7 @@ def classifier_losses(
             inputs, (targets, weights) = mixup(mixup_key, inputs, (targets, weights), changes.mixup)
         inputs = mesh.over_data(inputs.astype(dtype))
         # Flax computes in the widest type that it is given, so biases and scales are cast too.
-        variables = Variables({path: own.astype(dtype) for path, own in params.items()}, state)
+        variables = Variables({path: array.astype(dtype) for path, array in params.items()}, state)
         with nn.intercept_methods(interceptor) if interceptor else contextlib.nullcontext():
             logits, state = network.train_pass(variables, inputs, dropout_key)
         sums = {
@@ -75,7 +75,7 @@ def classifier_losses(
 def compiled_step(
     algorithm: Algorithm, structure: Structure, key: Any, mesh: DeviceMesh, is_tuned: bool
 ) -> Any:
-    """(frozen, a chunk of members, their batches, clock) -> the chunk, and figures to log.
+    """(frozen, a chunk of members, their batches, clock) -> the chunk, and metrics to log.
 
     The chunk's buffers are donated. If the clock has an axis of several steps, the batches have it
     after the member axis, and all those steps are taken. ``key`` gives the random key.
@@ -97,7 +97,9 @@ def compiled_step(
         if jnp.ndim(clock.step) == 0:
             return one_step(frozen, chunk, batch, clock)
         by_step = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), batch), clock
-        chunk, logged = jax.lax.scan(lambda own, each: one_step(frozen, own, *each), chunk, by_step)
+        chunk, logged = jax.lax.scan(
+            lambda carry, each: one_step(frozen, carry, *each), chunk, by_step
+        )
         return chunk, {name: values[-1] for name, values in logged.items()}
 
     options = {"donate_argnums": 1, "out_shardings": mesh.member_sharding}

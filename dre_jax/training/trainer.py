@@ -78,8 +78,8 @@ class Trainer:
 
     @functools.cached_property
     def optimizer(self) -> optax.GradientTransformation:
-        own, train = self.own_optimizer, self.config.train
-        if own is None:
+        given, train = self.own_optimizer, self.config.train
+        if given is None:
             return named_optimizer(
                 train.optimizer,
                 train.momentum,
@@ -87,7 +87,7 @@ class Trainer:
                 train.weight_decay,
                 self.network.pretrained is not None,
             )
-        return own(train.epochs * self.timetable.steps_per_epoch) if callable(own) else own
+        return given(train.epochs * self.timetable.steps_per_epoch) if callable(given) else given
 
     def algorithm(self, ids: Any) -> Algorithm:
         # The compiler could not split the CPU's kernels along the data axis.

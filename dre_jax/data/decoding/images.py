@@ -115,9 +115,9 @@ def _file_of(source: AnyImage) -> str | None:
 
 def _as_image(values: np.ndarray, form: Form) -> Image.Image:
     if values.dtype != np.uint8:
-        own = colours(values)
-        alpha = values[..., own.shape[-1] :] * (255 / full_scale(values))
-        values = np.dstack([_eight_bits(own, form), alpha.clip(0, 255).round()]).astype(np.uint8)
+        colour = colours(values)
+        alpha = values[..., colour.shape[-1] :] * (255 / full_scale(values))
+        values = np.dstack([_eight_bits(colour, form), alpha.clip(0, 255).round()]).astype(np.uint8)
     return Image.fromarray(values[..., 0] if values.shape[-1] == 1 else values)
 
 

@@ -20,7 +20,9 @@ _BULK = (0.001, 0.999)
 
 
 def sample_headers(sources: Images) -> list[Header]:
-    return [found for found in try_each(images.header, _sample(sources)) if type(found) is Header]
+    return [
+        header for header in try_each(images.header, _sample(sources)) if type(header) is Header
+    ]
 
 
 def form_for(sources: Images, request: Request) -> Form:
@@ -28,7 +30,9 @@ def form_for(sources: Images, request: Request) -> Form:
         return request.form(request.model_shape)
     config, headers = request.config, sample_headers(sources)
     # Three means are those of a run that has begun in colour, or the user's wish for it.
-    is_open = not config.channels and all(len(own or ()) < 3 for own in (config.mean, config.std))
+    is_open = not config.channels and all(
+        len(given or ()) < 3 for given in (config.mean, config.std)
+    )
     if is_open and any(each.channels == 3 for each in headers) and _look_grey(_sample(sources)):
         headers = [each._replace(channels=1) for each in headers]
     form = request.form(request.shape(lambda: [each[:3] for each in headers]))
@@ -76,9 +80,9 @@ def _measured_range(sources: Images) -> tuple[float, float] | None:
         return np.r_[np.quantile(values, (0, *_BULK, 1)), images.full_scale(content)]
 
     terminal.say(f"Measuring the range of values in {len(sources):,} images of over 8 bits")
-    if not (found := [row for row in try_each(levels, sources) if isinstance(row, np.ndarray)]):
+    if not (quantiles := [row for row in try_each(levels, sources) if isinstance(row, np.ndarray)]):
         return None
-    (least, low), (high, most, top) = np.min(found, axis=0)[:2], np.max(found, axis=0)[2:]
+    (least, low), (high, most, top) = np.min(quantiles, axis=0)[:2], np.max(quantiles, axis=0)[2:]
     # A few hot or dead pixels must not squeeze all others into one level.
     if width := high - low:
         least, most = max(least, low - width), min(most, high + width)

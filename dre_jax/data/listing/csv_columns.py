@@ -39,14 +39,16 @@ def find_columns(path: Path, table: Table, config: DataConfig) -> Columns:
     keys = {column: header_key(header.cell(column)) for column in columns}
 
     def only(kind: str, *choices: list[int]) -> int:
-        found = next(filter(None, choices), [])
-        if len(found) != 1:
-            names = abbreviated(repr(header.cell(c) or sample[0].cell(c)) for c in found or columns)
+        matches = next(filter(None, choices), [])
+        if len(matches) != 1:
+            names = abbreviated(
+                repr(header.cell(c) or sample[0].cell(c)) for c in matches or columns
+            )
             raise UserError(
                 f"{path}: cannot tell which column holds the {kind}, among {names}. Name it with "
                 f"--config.data.{kind}_column=HEADER."
             )
-        return found[0]
+        return matches[0]
 
     if image is None:
         files = [
@@ -82,13 +84,13 @@ def _named_column(path: Path, table: Table, name: str | None, field: str) -> int
     if name is None:
         return None
     cells = table.header.cells if table.header else []
-    found = [column for column, cell in enumerate(cells) if header_key(cell) == header_key(name)]
-    if len(found) != 1:
+    matches = [column for column, cell in enumerate(cells) if header_key(cell) == header_key(name)]
+    if len(matches) != 1:
         raise UserError(
             f"data.{field} needs one column {name!r} in {path}. Its headers are: "
             f"{abbreviated(map(repr, cells)) or 'none'}."
         )
-    return found[0]
+    return matches[0]
 
 
 def _is_used(table: Table, column: int) -> bool:

@@ -68,9 +68,9 @@ def read_columns(path: Path, keys: Sequence[str]) -> list[tuple[int, list[str]]]
     """Each row's line and its cells under these headers, for a table whose headers are fixed."""
     rows = read_rows(path, keys)
     for start, header in enumerate(rows):
-        if set(keys) <= set(found := [header_key(cell) for cell in header.cells]):
+        if set(keys) <= set(titles := [header_key(cell) for cell in header.cells]):
             below = rows_below(path, header, rows[start + 1 :])
-            return [(row.line, [row.cell(found.index(key)) for key in keys]) for row in below]
+            return [(row.line, [row.cell(titles.index(key)) for key in keys]) for row in below]
     raise UserError(f"{path} needs the columns {', '.join(keys)}, as dre-jax audit writes them.")
 
 

@@ -42,13 +42,13 @@ class Finder:
 
     def find(self, cell: str) -> str:
         """The file's path. For a missing file it is where the file should have been."""
-        if len(found := self._look(cell, self._place)) > 1:
+        if len(paths := self._look(cell, self._place)) > 1:
             raise UserError(
-                f"{self._table}: {cell!r} may be {abbreviated(found)}. Write its whole name, or "
+                f"{self._table}: {cell!r} may be {abbreviated(paths)}. Write its whole name, or "
                 "move the others away."
             )
         absent = cell if _is_absolute(cell) else os.path.join(self._place.folders[0], cell)
-        return found[0] if found else absent
+        return paths[0] if paths else absent
 
     def check_found(self) -> None:
         if not self._hits(self._place):
@@ -83,22 +83,26 @@ class Finder:
     def _places(self, choices: list[tuple[str, ...]]) -> list[_Place]:
         depths = (len(PureWindowsPath(cell).parts) for cell in self._sample if _is_absolute(cell))
         return [
-            _Place(own, dropped) for dropped in range(max(depths, default=1)) for own in choices
+            _Place(folders, dropped)
+            for dropped in range(max(depths, default=1))
+            for folders in choices
         ]
 
     def _hits(self, place: _Place) -> int:
         return sum(bool(self._look(cell, place)) for cell in self._sample)
 
     def _look(self, cell: str, place: _Place) -> list[str]:
-        found = (path for f in place.folders for path in self._look_in(cell, f, place.dropped))
-        return list(dict.fromkeys(map(os.path.normpath, found)))
+        paths = (path for f in place.folders for path in self._look_in(cell, f, place.dropped))
+        return list(dict.fromkeys(map(os.path.normpath, paths)))
 
     def _look_in(self, cell: str, folder: str, dropped: int) -> list[str]:
         if os.path.isfile(exact := os.path.join(folder, cell)):
             return [exact]
         paths = [folder]
         for part in PureWindowsPath(cell).parts[dropped if _is_absolute(cell) else 0 :]:
-            paths = [os.path.join(own, name) for own in paths for name in self._names(own, part)]
+            paths = [
+                os.path.join(parent, name) for parent in paths for name in self._names(parent, part)
+            ]
         return list(filter(os.path.isfile, paths))
 
     def _names(self, folder: str, part: str) -> list[str]:
@@ -112,11 +116,11 @@ class Finder:
 
 def _below(root: str) -> list[str]:
     """Two levels of folders."""
-    found: list[str] = []
+    folders: list[str] = []
     for folder in (root, *children(root)[0][:_MOST_FOLDERS]):
         with contextlib.suppress(UserError):  # A neighbour need not be ours to read.
-            found += children(folder)[0]
-    return found[:_MOST_FOLDERS]
+            folders += children(folder)[0]
+    return folders[:_MOST_FOLDERS]
 
 
 def _is_absolute(cell: str) -> bool:

@@ -25,14 +25,14 @@ class _Side(NamedTuple):
 Sides: TypeAlias = Mapping[_Side, Tree]
 
 
-class Found(NamedTuple):
+class Listing(NamedTuple):
     splits: dict[str, Files]
     description: str
     notes: Sequence[str] = ()
     is_guess: bool = False  # Whether a table of labels would be the better source.
 
 
-def list_tree(root: Path, paths: Sequence[str], config: DataConfig) -> Found:
+def list_tree(root: Path, paths: Sequence[str], config: DataConfig) -> Listing:
     start = len(os.path.join(root, ""))
     whole = {path: tuple(path[start:].split(os.sep)) for path in paths}
     layout, pattern = config.layout or "auto", config.label_pattern
@@ -40,30 +40,30 @@ def list_tree(root: Path, paths: Sequence[str], config: DataConfig) -> Found:
         sides = _split_folders(root, whole, is_strict=True)
         return _by_folders(root, sides, _described(sides))
     tree = _unwrapped(whole)
-    sides = {side: _unwrapped(own) for side, own in _split_folders(root, tree).items()}
+    sides = {side: _unwrapped(subtree) for side, subtree in _split_folders(root, tree).items()}
     if pattern:
         return _by_pattern(root, _flat_sides(root, tree) or sides, whole, pattern)
     if layout == "file_names":
         return _by_file_names(root, _flat_sides(root, tree) or sides)
     if layout == "subfolders":
-        inner = {side: _below(own) for side, own in sides.items()}
+        inner = {side: _below(subtree) for side, subtree in sides.items()}
         return _by_folders(root, inner, _described(sides), "subfolders")
     return _worked_out(root, tree, sides)
 
 
-def _worked_out(root: Path, tree: Tree, sides: Sides) -> Found:
+def _worked_out(root: Path, tree: Tree, sides: Sides) -> Listing:
     first = sides[min(sides, key=lambda side: side.split != "train")]
     folders = _folders(first)
     file_names = [parts[-1] for parts in first.values()]
     if _Side("train") in sides and (flat := _flat_sides(root, tree)):
         if all(map(names.is_container, folders)):
             return _by_file_names(root, flat, is_guess=True)
-        own = {(parts[0], names.class_in(parts[-1])) for parts in tree.values()}
-        if names.hold_classes(file_names) and len(dict(own)) < len(own):
+        inside = {(parts[0], names.class_in(parts[-1])) for parts in tree.values()}
+        if names.hold_classes(file_names) and len(dict(inside)) < len(inside):
             raise _two_ways(root, folders, "in the files' names", "file_names")
     if not folders or (len(folders) == 1 and names.is_container(next(iter(folders)))):
         return _by_file_names(root, sides, is_guess=True)
-    inner = collections.Counter(name for own in folders.values() for name in _folders(own))
+    inner = collections.Counter(name for inside in folders.values() for name in _folders(inside))
     shared = [name for name, count in inner.items() if count > max(1, len(folders) / 2)]
     if len(shared) < 2:
         return _by_folders(root, sides, _described(sides))
@@ -80,11 +80,11 @@ def _two_ways(root: Path, folders: Mapping[str, Tree], other: str, layout: str) 
 
 
 def _folders(tree: Tree) -> dict[str, Tree]:
-    found: dict[str, dict[str, Sequence[str]]] = collections.defaultdict(dict)
+    folders: dict[str, dict[str, Sequence[str]]] = collections.defaultdict(dict)
     for path, parts in tree.items():
         if len(parts) > 1:
-            found[parts[0]][path] = parts[1:]
-    return dict(found)
+            folders[parts[0]][path] = parts[1:]
+    return dict(folders)
 
 
 def _below(tree: Tree) -> Tree:
@@ -94,10 +94,10 @@ def _below(tree: Tree) -> Tree:
 def _unwrapped(tree: Tree) -> Tree:
     """Without folders that only hold other folders, as unpacking an archive leaves them."""
     while len(folders := _folders(tree)) == 1:
-        ((name, own),) = folders.items()
-        if name.lower() in SPLIT_NAMES or 2 * len(_below(own)) <= len(tree):
+        ((name, inside),) = folders.items()
+        if name.lower() in SPLIT_NAMES or 2 * len(_below(inside)) <= len(tree):
             break
-        tree = own
+        tree = inside
     return tree
 
 
@@ -105,7 +105,9 @@ def _split_folders(root: Path, tree: Tree, is_strict: bool = False) -> Sides:
     """Folders that are splits of class folders. If there are none, the whole is for training."""
     folders = _folders(tree)
     # Beside bus and car, a folder train with only images in it is a class.
-    nested = {name: _folders(_unwrapped(own)) for name, own in folders.items() if _below(own)}
+    nested = {
+        name: _folders(_unwrapped(inside)) for name, inside in folders.items() if _below(inside)
+    }
     roles = {name: SPLIT_NAMES.get(name.lower()) for name in folders}
     loose = {name: names.split_of(name) for name in folders}
     held = collections.Counter(inner for name in nested if loose[name] for inner in nested[name])
@@ -116,7 +118,7 @@ def _split_folders(root: Path, tree: Tree, is_strict: bool = False) -> Sides:
     if not (first := next((name for name in nested if roles[name]), None)):
         return {_Side("train"): tree}
     # A folder such as seg_pred has no classes, and is left out.
-    labelled = [name for name, own in nested.items() if own.keys() - {name}]
+    labelled = [name for name, inside in nested.items() if inside.keys() - {name}]
     if others := [name for name in (folders if is_strict else labelled) if not roles[name]]:
         raise UserError(
             f"{root} mixes the split folder {first} with other folders of images: "
@@ -165,7 +167,7 @@ def _listed(sides: Sides, label: Callable[[str, Sequence[str]], str | None]) -> 
     return dict(splits)
 
 
-def _by_folders(root: Path, sides: Sides, rest: str, level: str = "folders") -> Found:
+def _by_folders(root: Path, sides: Sides, rest: str, level: str = "folders") -> Listing:
     splits = _listed(sides, lambda _, parts: tidy(parts[0]) if len(parts) > 1 else None)
     if not splits:
         raise _no_classes(root)
@@ -176,12 +178,14 @@ def _by_folders(root: Path, sides: Sides, rest: str, level: str = "folders") -> 
             f"the subfolders of each class are merged, such as {os.path.join(*min(inner))}. To "
             "make them the classes, set --config.data.layout=subfolders."
         )
-    return Found(splits, f"the classes are the {level}{rest}", notes)
+    return Listing(splits, f"the classes are the {level}{rest}", notes)
 
 
-def _by_file_names(root: Path, sides: Sides, is_guess: bool = False) -> Found:
+def _by_file_names(root: Path, sides: Sides, is_guess: bool = False) -> Listing:
     def file_names(split: str) -> list[str]:
-        return [own[-1] for side in sides if side.split == split for own in sides[side].values()]
+        return [
+            entry[-1] for side in sides if side.split == split for entry in sides[side].values()
+        ]
 
     classes = set(map(names.class_in, file_names("train")))
     if is_guess and not names.hold_classes(file_names("train")):
@@ -193,10 +197,10 @@ def _by_file_names(root: Path, sides: Sides, is_guess: bool = False) -> Found:
     kept = {side: tree for side, tree in sides.items() if is_labelled[side] or not classes}
     if not (splits := _listed(kept, lambda _, parts: names.class_in(parts[-1]))):
         raise _no_classes(root)
-    return Found(splits, f"the classes are in the files' names{_described(kept)}", (), is_guess)
+    return Listing(splits, f"the classes are in the files' names{_described(kept)}", (), is_guess)
 
 
-def _by_pattern(root: Path, sides: Sides, whole: Tree, pattern: str) -> Found:
+def _by_pattern(root: Path, sides: Sides, whole: Tree, pattern: str) -> Listing:
     try:
         compiled = re.compile(pattern)
     except re.error as error:
@@ -209,7 +213,7 @@ def _by_pattern(root: Path, sides: Sides, whole: Tree, pattern: str) -> Found:
     if not (splits := _listed(sides, label)):
         some = abbreviated(map("/".join, whole.values()), 3) or "there are none"
         raise UserError(f"data.label_pattern finds no class in the paths below {root}: {some}.")
-    return Found(splits, f"the classes are what {pattern} finds in the paths{_described(sides)}")
+    return Listing(splits, f"the classes are what {pattern} finds in the paths{_described(sides)}")
 
 
 def _no_classes(root: Path) -> UserError:

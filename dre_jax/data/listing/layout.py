@@ -14,7 +14,7 @@ from dre_jax import terminal
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.listing.csv_files import list_csv
 from dre_jax.data.listing.files import Files
-from dre_jax.data.listing.folder_tree import Found, list_tree
+from dre_jax.data.listing.folder_tree import Listing, list_tree
 from dre_jax.data.listing.folders import image_files
 from dre_jax.data.listing.names import split_of
 from dre_jax.errors import UserError, abbreviated, counted
@@ -31,18 +31,18 @@ def is_listable(path: Path) -> bool:
 def list_images(path: Path, config: DataConfig) -> dict[str, Files]:
     """The labelled images of a folder or a table, by split. Without splits they are all "train"."""
     if path.is_dir():
-        found = _list_folder(path, config)
+        listing = _list_folder(path, config)
     else:
-        found = Found(list_csv(path, config), f"the labels are in {path.name}")
-    if config.layout != "folders" and _is_unlabelled(found.splits):
-        label = found.splits.pop("test").labels[0]
+        listing = Listing(list_csv(path, config), f"the labels are in {path.name}")
+    if config.layout != "folders" and _is_unlabelled(listing.splits):
+        label = listing.splits.pop("test").labels[0]
         terminal.say(
             f"Note: the test images are all {label!r}, which is no label, and are left out."
         )
-    sizes = ", ".join(f"{len(files.paths):,} {name}" for name, files in found.splits.items())
-    terminal.say(f"Layout: {found.description}; images: {sizes}")
-    _note_masks([file for files in found.splits.values() for file in files.paths])
-    return found.splits
+    sizes = ", ".join(f"{len(files.paths):,} {name}" for name, files in listing.splits.items())
+    terminal.say(f"Layout: {listing.description}; images: {sizes}")
+    _note_masks([file for files in listing.splits.values() for file in files.paths])
+    return listing.splits
 
 
 class _Table(NamedTuple):
@@ -51,7 +51,7 @@ class _Table(NamedTuple):
     splits: dict[str, Files]
 
 
-def _list_folder(root: Path, config: DataConfig) -> Found:
+def _list_folder(root: Path, config: DataConfig) -> Listing:
     others: list[str] = []
     paths = list(image_files(root, others))
     is_open = config.layout in (None, "auto") and not config.label_pattern
@@ -60,26 +60,26 @@ def _list_folder(root: Path, config: DataConfig) -> Found:
     tables = list(_tables(root, candidates[:_MOST_TABLES], paths, config, faults))
     names = abbreviated(os.path.relpath(table.path, root) for table in tables)
     try:
-        found = list_tree(root, paths, config)
+        listing = list_tree(root, paths, config)
     except UserError as error:
         if not (tables or faults):
             raise
         if not tables:
             raise UserError(f"{error} A table there cannot be used: {faults[0]}") from None
-        found = None
-    if found and not all(_agrees(table, found) for table in tables):
-        if not found.is_guess:
+        listing = None
+    if listing and not all(_agrees(table, listing) for table in tables):
+        if not listing.is_guess:
             raise UserError(
-                f"{root} can be read in two ways: {found.description}, or the labels are in "
+                f"{root} can be read in two ways: {listing.description}, or the labels are in "
                 f"{names}. For the first, set --config.data.layout=folders. For the second, give "
                 f"a table as the data: --data {tables[0].path}"
             )
-        found = None
-    if found is None:
-        found = Found(_joined(root, tables), f"the labels are in {names}")
+        listing = None
+    if listing is None:
+        listing = Listing(_joined(root, tables), f"the labels are in {names}")
         others = sorted(set(others) - {table.path for table in tables})
-    _note_unused(root, others, paths, found)
-    return found
+    _note_unused(root, others, paths, listing)
+    return listing
 
 
 def _tables(
@@ -103,18 +103,18 @@ def _tables(
             yield _Table(path, next(filter(None, named), None), splits)
 
 
-def _agrees(table: _Table, found: Found) -> bool:
+def _agrees(table: _Table, listing: Listing) -> bool:
     """Whether the table sorts most images as the folders do, if by other names."""
-    own = {
+    by_folders = {
         os.path.normpath(path): label
-        for files in found.splits.values()
+        for files in listing.splits.values()
         for path, label in zip(files.paths, files.labels, strict=True)
     }
     pairs = [
-        (own[path], label)
+        (by_folders[path], label)
         for files in table.splits.values()
         for path, label in zip(files.paths, files.labels, strict=True)
-        if path in own
+        if path in by_folders
     ]
     is_renaming = len(set(pairs)) == len(dict(pairs))
     return is_renaming or 2 * sum(first == second for first, second in pairs) > len(pairs)
@@ -124,14 +124,14 @@ def _joined(root: Path, tables: Sequence[_Table]) -> dict[str, Files]:
     splits: dict[str, Files] = {}
     for table in tables:
         is_one = len(tables) > 1 and table.splits.keys() == {"train"}
-        own = {table.split or "train": table.splits["train"]} if is_one else table.splits
-        if own.keys() & splits:
+        added = {table.split or "train": table.splits["train"]} if is_one else table.splits
+        if added.keys() & splits:
             names = abbreviated(os.path.relpath(each.path, root) for each in tables)
             raise UserError(
                 f"{root} holds several tables of labels for one split: {names}. Give one of them "
                 f"as the data, such as --data {tables[0].path}"
             )
-        splits |= own
+        splits |= added
     return splits
 
 
@@ -143,15 +143,15 @@ def _is_unlabelled(splits: Mapping[str, Files]) -> bool:
     return len(tested) == 1 and tested.isdisjoint(map(str.casefold, set(splits["train"].labels)))
 
 
-def _note_unused(root: Path, others: list[str], paths: list[str], found: Found) -> None:
-    for note in found.notes:
+def _note_unused(root: Path, others: list[str], paths: list[str], listing: Listing) -> None:
+    for note in listing.notes:
         terminal.say(f"Note: {note}")
     if others:
         names = abbreviated((os.path.relpath(path, root) for path in others), 5)
         has_table = any(path.lower().endswith(_TABLE_SUFFIXES) for path in others)
         advice = ". To take the labels from a table, give it as --data." if has_table else ""
         terminal.say(f"Note: left out, as no images: {names}{advice}")
-    used = {os.path.normpath(path) for files in found.splits.values() for path in files.paths}
+    used = {os.path.normpath(path) for files in listing.splits.values() for path in files.paths}
     if unused := [os.path.relpath(p, root) for p in paths if os.path.normpath(p) not in used]:
         terminal.say(
             f"Note: left out, for want of a label: {counted(len(unused), 'image')}, such as "
@@ -163,7 +163,7 @@ def _note_masks(paths: Sequence[str]) -> None:
     by_stem = collections.defaultdict(list)
     for path in paths:
         by_stem[_MASK_ENDING.sub("", os.path.splitext(path)[0])].append(path)
-    if twins := [own for own in by_stem.values() if len(own) > 1]:
+    if twins := [namesakes for namesakes in by_stem.values() if len(namesakes) > 1]:
         first, second = twins[0][0], os.path.basename(twins[0][1])
         terminal.say(
             f"Note: {sum(map(len, twins)):,} files share a name with another, such as {first} and "

@@ -34,9 +34,9 @@ def class_in(file_name: str) -> str | None:
 
 
 def hold_classes(file_names: Sequence[str]) -> bool:
-    found = {class_in(name) for name in file_names}
-    are_plain = all(name and not _CAMERAS.match(name.replace("_", " ")) for name in found)
-    return are_plain and 2 <= len(found) <= len(file_names) / 2
+    classes = {class_in(name) for name in file_names}
+    are_plain = all(name and not _CAMERAS.match(name.replace("_", " ")) for name in classes)
+    return are_plain and 2 <= len(classes) <= len(file_names) / 2
 
 
 def _words(name: str) -> list[str]:

@@ -44,8 +44,8 @@ def find(root: Path, names: Sequence[str]) -> Path | None:
 
 def fetch(root: Path, remote: Remote, subfolder: str = "") -> Path:
     """The file from ``root / subfolder``, downloaded first if it is not there."""
-    if found := find(root, [str(Path(subfolder, remote.name))]):
-        return found
+    if path := find(root, [str(Path(subfolder, remote.name))]):
+        return path
 
     def download(url: str, partial: str, _: object) -> None:
         _download(url, Path(partial), remote)
@@ -80,8 +80,8 @@ def unpacked(root: Path, versions: Mapping[str, Remote]) -> Path:
 
     Only the first archive is ever downloaded.
     """
-    if found := find(root, list(versions)):
-        return found
+    if path := find(root, list(versions)):
+        return path
     for folder, remote in versions.items():
         if archive := find(root, [remote.name]):
             return extract(archive, folder, writable(root))

@@ -60,9 +60,9 @@ def places(files: MnistFiles, name: str = _FILES[0]) -> list[str]:
 
 def read_mnist(files: MnistFiles, root: Path) -> Dataset:
     # data.dir may be the set's own folder.
-    own = next((folder for folder in files.folders if root.match(folder)), None)
-    if own and any(root.glob(_FILES[0] + "*")):
-        root = root.parents[own.count("/")]
+    subfolder = next((folder for folder in files.folders if root.match(folder)), None)
+    if subfolder and any(root.glob(_FILES[0] + "*")):
+        root = root.parents[subfolder.count("/")]
     paths = [
         find(root, places(files, name))
         or fetch(root, Remote(f"{files.site}{name}.gz", f"sha256:{digest}"), files.folders[0])

@@ -45,7 +45,7 @@ def read_retinopathy(
         split = next((name for name, end in _HELD_OUT.items() if position[patient] < end), "train")
         splits[split].add(path, label)
     if is_balanced:
-        splits = {name: _balanced(own, request.seed) for name, own in splits.items()}
+        splits = {name: _balanced(part, request.seed) for name, part in splits.items()}
     return decode_files(table, splits, request)
 
 

@@ -26,10 +26,12 @@ def prepared_folder(root: Path, name: str) -> Path | None:
     """The newest prepared version of ``name``, which may be set, set/config or set:version."""
     name, _, version = name.partition(":")
     for folder in (root / name, writable(root) / name):
-        found = list(folder.glob(f"{version or '[0-9]*'}/dataset_info.json"))
-        found = [info.parent for info in found if info.parent.name.replace(".", "").isdecimal()]
-        if found:
-            return max(found, key=lambda path: list(map(int, path.name.split("."))))
+        versions = list(folder.glob(f"{version or '[0-9]*'}/dataset_info.json"))
+        versions = [
+            info.parent for info in versions if info.parent.name.replace(".", "").isdecimal()
+        ]
+        if versions:
+            return max(versions, key=lambda path: list(map(int, path.name.split("."))))
     return None
 
 

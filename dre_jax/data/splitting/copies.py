@@ -76,8 +76,8 @@ def detail_likeness(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         step = np.linalg.solve(slopes @ slopes.transpose(0, 2, 1) + np.eye(3), slopes @ gap)
         warp = np.clip(warp + step[..., 0], [-0.25, -5, -5], [0.25, 5, 5]).astype(np.float32)
     details = [
-        (_view(each, own, places, 0.7) - _view(each, own, places, 1.4)).reshape(len(first), -1)
-        for each, own in ((first, still), (second, warp))
+        (_view(each, shift, places, 0.7) - _view(each, shift, places, 1.4)).reshape(len(first), -1)
+        for each, shift in ((first, still), (second, warp))
     ]
     is_plain = np.minimum(*(each.std(axis=1) for each in details)) < _FAINTEST_DETAIL
     return np.where(is_plain, 0, np.einsum("np,np->n", *map(_unit, details)))

@@ -60,16 +60,16 @@ def describe(files: Files, depth: int) -> Pretrained:
     with _understood(files):
         config = files.json("config.json")
         layouts = {name: family.layout(config) for name, family in FAMILIES.items()}
-    found = [Pretrained(*files, name, layout, depth) for name, layout in layouts.items() if layout]
-    if not found:
+    known = [Pretrained(*files, name, layout, depth) for name, layout in layouts.items() if layout]
+    if not known:
         kind = config.get("model_type") or config.get("architecture") or "unnamed"
         raise UserError(
             f"{files.name} is a network of a kind ({kind}) that model.pretrained cannot read. It "
             f"reads {_SUPPORTED}."
         )
-    if depth > found[0].blocks:
-        raise UserError(f"model.depth is {depth}, but {files.name} has {found[0].blocks} blocks.")
-    return found[0]
+    if depth > known[0].blocks:
+        raise UserError(f"model.depth is {depth}, but {files.name} has {known[0].blocks} blocks.")
+    return known[0]
 
 
 def published_preprocessing(backbone: Pretrained) -> Pixels:

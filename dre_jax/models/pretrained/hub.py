@@ -60,10 +60,10 @@ def locate(name: str, revision: str | None = None) -> Files:
     if not Path(name).is_dir():
         raise UserError(f"model.pretrained takes a folder or a Hub name; {name} is no folder.")
     with Files(name, "").path(WEIGHTS).open("rb") as file:
-        found = hashlib.file_digest(file, "sha256").hexdigest()[:40]
-    if revision not in (None, found):
+        digest = hashlib.file_digest(file, "sha256").hexdigest()[:40]
+    if revision not in (None, digest):
         raise UserError(f"The weights in {name} are not those of model.revision, {revision}.")
-    return Files(name, found)
+    return Files(name, digest)
 
 
 def _download(name: str, file: str, revision: str | None) -> Path:

@@ -97,13 +97,13 @@ def _parameters(tensors: Tensors, module: ResNet) -> dict[str, np.ndarray]:
             layers[f"block{block}_{index}"] = f"{theirs}.conv{index}", f"{theirs}.bn{index}"
         if f"{theirs}.downsample.0.weight" in tensors:
             layers[f"block{block}_shortcut"] = f"{theirs}.downsample.0", f"{theirs}.downsample.1"
-    found = {}
+    arrays = {}
     for ours, (conv, norm) in layers.items():
         deviation = np.sqrt(tensors[f"{norm}.running_var"] + _BATCH_NORM_EPSILON)
-        found[f"{ours}/scale"] = scale = tensors[f"{norm}.weight"] / deviation
-        found[f"{ours}/bias"] = tensors[f"{norm}.bias"] - tensors[f"{norm}.running_mean"] * scale
-        found[f"{ours}/conv/kernel"] = channels_last(tensors[f"{conv}.weight"])
-    return found
+        arrays[f"{ours}/scale"] = scale = tensors[f"{norm}.weight"] / deviation
+        arrays[f"{ours}/bias"] = tensors[f"{norm}.bias"] - tensors[f"{norm}.running_mean"] * scale
+        arrays[f"{ours}/conv/kernel"] = channels_last(tensors[f"{conv}.weight"])
+    return arrays
 
 
 RESNET = Family(ResNet, _layout, _pixels, _parameters)

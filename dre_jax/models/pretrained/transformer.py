@@ -130,22 +130,22 @@ def _parameters(tensors: Tensors, module: Transformer) -> dict[str, np.ndarray]:
     # A network saved with a classifier has its family's name before each of these.
     tensors = {k.removeprefix("vit.").removeprefix("dinov2."): v for k, v in tensors.items()}
     layers = {"patches": "embeddings.patch_embeddings.projection", "norm": "layernorm"}
-    found = {"positions": _positions(tensors, module.side // module.patch)}
+    arrays = {"positions": _positions(tensors, module.side // module.patch)}
     for block in range(module.blocks):
         ours, theirs = f"block{block + 1}/", f"encoder.layer.{block}."
         for name, names in _LAYERS.items():
             is_first = f"{theirs}{names[0]}.weight" in tensors
             layers[ours + name] = theirs + names[0 if is_first else -1]
         for name, key in _GAINS.items():
-            found[ours + name] = tensors.get(theirs + key, np.ones(module.width))
+            arrays[ours + name] = tensors.get(theirs + key, np.ones(module.width))
     for ours, theirs in layers.items():
         weight = tensors[f"{theirs}.weight"]
-        found[f"{ours}/bias"] = tensors.get(f"{theirs}.bias", np.zeros(len(weight)))
+        arrays[f"{ours}/bias"] = tensors.get(f"{theirs}.bias", np.zeros(len(weight)))
         if weight.ndim == 1:
-            found[f"{ours}/scale"] = weight
+            arrays[f"{ours}/scale"] = weight
         else:
-            found[f"{ours}/kernel"] = channels_last(weight).reshape(-1, len(weight))
-    return found
+            arrays[f"{ours}/kernel"] = channels_last(weight).reshape(-1, len(weight))
+    return arrays
 
 
 def _positions(tensors: Tensors, grid: int) -> np.ndarray:

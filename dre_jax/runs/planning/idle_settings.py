@@ -60,7 +60,7 @@ def _causes(plan: Plan) -> Iterator[tuple[str, str, tuple[str, ...]]]:
     for size in ("pad", "cutout"):
         if not getattr(config.augment, size):
             yield f"without augment.{size}", "augment", (f"{size}_fill",)
-    if plan.own.optimizer is not None:
+    if plan.code.optimizer is not None:
         yield "on your own optimizer", "train", _OPTIMIZER
     if not plan.trainer.network.shapes.batch_stats:
         yield "without BatchNorm", "train", ("recompute_batch_norm",)

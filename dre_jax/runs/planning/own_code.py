@@ -26,16 +26,16 @@ class OwnCode(NamedTuple):
     loss: ExampleLoss | None = None
 
 
-def check_own_code(own: OwnCode, trainer: Trainer) -> None:
+def check_own_code(code: OwnCode, trainer: Trainer) -> None:
     name = trainer.config.method.name
-    if own.module is not None and ends_in_softmax(trainer.network):
+    if code.module is not None and ends_in_softmax(trainer.network):
         terminal.warn(
             "module ends in a softmax, and the loss applies another, so it will learn badly and "
             "never be confident. Return the values from before the softmax."
         )
-    if own.optimizer is not None and METHODS[name].sets_rates:
+    if code.optimizer is not None and METHODS[name].sets_rates:
         raise UserError(f"{name} sets its own learning rates, so use train.optimizer with it.")
-    if own.optimizer is not None:
+    if code.optimizer is not None:
         try:
             jax.eval_shape(lambda: _optimizer_probe(trainer))
         except Exception as error:  # It is the user's code, and may raise anything.
@@ -43,26 +43,26 @@ def check_own_code(own: OwnCode, trainer: Trainer) -> None:
                 "optimizer must be an Optax optimiser, such as optax.adam(1e-3), or a function "
                 f"from the number of steps to one. This one failed: {error}"
             ) from error
-    if own.loss is not None:
+    if code.loss is not None:
         advice = (
             "loss(logits, targets) gets two arrays of shape (examples, classes), the second of "
             "probabilities, and must return one loss an example."
         )
         try:
-            shape = _loss_probe(own.loss, trainer.network.classes).shape
+            shape = _loss_probe(code.loss, trainer.network.classes).shape
         except Exception as error:
             raise UserError(f"{advice} This one failed: {error}") from error
         if shape != (_PROBE_EXAMPLES,):
             raise UserError(f"{advice} For {_PROBE_EXAMPLES} examples it returns shape {shape}.")
 
 
-def code_fingerprints(own: OwnCode, trainer: Trainer) -> dict[str, Any]:
+def code_fingerprints(code: OwnCode, trainer: Trainer) -> dict[str, Any]:
     """Functions have no stable text, so they are known by what they give for fixed inputs."""
     return {
-        "module": None if own.module is None else _module_fingerprint(trainer.network),
-        "module_outputs": own.module and module_outputs(trainer.network),
-        "optimizer": own.optimizer and jax.jit(lambda: _optimizer_probe(trainer))().tolist(),
-        "loss": own.loss and _loss_probe(own.loss, trainer.network.classes).tolist(),
+        "module": None if code.module is None else _module_fingerprint(trainer.network),
+        "module_outputs": code.module and module_outputs(trainer.network),
+        "optimizer": code.optimizer and jax.jit(lambda: _optimizer_probe(trainer))().tolist(),
+        "loss": code.loss and _loss_probe(code.loss, trainer.network.classes).tolist(),
     }
 
 
@@ -87,18 +87,20 @@ def _loss_probe(loss: ExampleLoss, classes: int) -> jax.Array:
 def _optimizer_probe(trainer: Trainer) -> jax.Array:
     """The sizes of the first updates to a tree with the model's paths and tiny arrays."""
     state, optimizer = trainer.state_shapes, trainer.optimizer
-    tiny = {path: jnp.ones((2,) * (own.ndim - 1)) for path, own in state.members.trained.items()}
+    tiny = {
+        path: jnp.ones((2,) * (value.ndim - 1)) for path, value in state.members.trained.items()
+    }
     params = state.structure.part(tiny)
 
     def squares(tree: Any) -> jax.Array:
         return jnp.stack([jnp.sum(leaf**2) for leaf in jax.tree.leaves(tree)]).sum()
 
-    def update(own: Any, scale: jax.Array) -> tuple[Any, jax.Array]:
+    def update(value: Any, scale: jax.Array) -> tuple[Any, jax.Array]:
         gradients = jax.tree.map(lambda leaf: scale * leaf, params)
         extra = {"value": squares(params), "grad": gradients, "value_fn": squares}
-        updates, own = optax.with_extra_args_support(optimizer).update(
-            gradients, own, params, **extra
+        updates, value = optax.with_extra_args_support(optimizer).update(
+            gradients, value, params, **extra
         )
-        return own, squares(updates) ** 0.5
+        return value, squares(updates) ** 0.5
 
     return jax.lax.scan(update, optimizer.init(params), 0.3 ** jnp.arange(_PROBE_STEPS))[1]

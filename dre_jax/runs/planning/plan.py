@@ -37,14 +37,14 @@ from dre_jax.training.trainer import Trainer
 
 class Teacher(NamedTuple):
     fingerprint: str
-    figures: dict[str, Any]  # For results.json.
+    metrics: dict[str, Any]  # For results.json.
 
 
 @dataclass(frozen=True)
 class Plan:
     trainer: Trainer
     backbone: Backbone | Pretrained | None  # None for a user's own module.
-    own: OwnCode
+    code: OwnCode
     chosen: frozenset[str] = frozenset()  # The config's fields that the run chose.
     learnt: np.ndarray | None = None  # Digests of the images that the members know at the start.
     teacher: Teacher | None = None
@@ -62,8 +62,8 @@ class Plan:
     @functools.cached_property
     def fingerprints(self) -> dict[str, Any]:
         teacher = self.teacher.fingerprint if self.teacher else None
-        own = code_fingerprints(self.own, self.trainer)
-        return {"data": self.trainer.data.fingerprint, "teacher": teacher} | own
+        of_code = code_fingerprints(self.code, self.trainer)
+        return {"data": self.trainer.data.fingerprint, "teacher": teacher} | of_code
 
     def choosing(self, fields: Mapping[str, Any]) -> "Plan":
         trainer = dataclasses.replace(self.trainer, config=updated(self.config, fields))
@@ -73,7 +73,7 @@ class Plan:
 def make_plan(
     requested: Requested,
     data: Any = None,
-    own: OwnCode = OwnCode(),  # noqa: B008
+    code: OwnCode = OwnCode(),  # noqa: B008
     *,
     begun: RunFolder | None = None,
     is_teacher: bool = False,
@@ -87,14 +87,14 @@ def make_plan(
     if begun and not is_teacher:
         begun.check_same_data(splits.fingerprint)
     return dataclasses.replace(
-        plan_for(config, splits, own, devices), chosen=requested.chosen, learnt=learnt
+        plan_for(config, splits, code, devices), chosen=requested.chosen, learnt=learnt
     )
 
 
 def plan_for(
     requested: Config,
     splits: TrainingData,
-    own: OwnCode = OwnCode(),  # noqa: B008
+    code: OwnCode = OwnCode(),  # noqa: B008
     devices: Sequence[Any] | None = None,
 ) -> Plan:
     config = resolved_config(requested, splits)
@@ -102,13 +102,13 @@ def plan_for(
     with_class_weights(splits.train, config.train.class_weights, len(splits.class_names))
 
     devices = devices or jax.devices()
-    backbone, network = _networks(config, splits, own, devices[0].platform == "cpu")
+    backbone, network = _networks(config, splits, code, devices[0].platform == "cpu")
     _check_memory(network, config.method.members)
     trunk_cache(network, config.data, len(splits.examples))  # For its errors.
-    trainer = Trainer(config, splits, network, devices, own.optimizer, own.loss)
+    trainer = Trainer(config, splits, network, devices, code.optimizer, code.loss)
     trainer.method  # noqa: B018 (it is built now, for its errors)
-    check_own_code(own, trainer)
-    return Plan(trainer, backbone, own)
+    check_own_code(code, trainer)
+    return Plan(trainer, backbone, code)
 
 
 def _check_memory(network: Network, members: int) -> None:
@@ -124,7 +124,7 @@ def _check_memory(network: Network, members: int) -> None:
 
 
 def _networks(
-    config: Resolved, data: TrainingData, own: OwnCode, on_cpu: bool
+    config: Resolved, data: TrainingData, code: OwnCode, on_cpu: bool
 ) -> tuple[Backbone | Pretrained | None, Network]:
     model, classes = config.model, len(data.class_names)
     form, crop = Request(config.data).form(data.train.image_shape), config.augment.resized_crop
@@ -132,14 +132,14 @@ def _networks(
         form.shape, config.data.mean, config.data.std, crop, *form[1:], model.mirror
     )
     if model.pretrained:
-        if own.module is not None:
+        if code.module is not None:
             raise UserError("module and model.pretrained each choose the network. Drop one.")
         published = describe(Files(model.pretrained, str(model.revision)), model.depth)
         published = published._replace(trunk_precision=model.trunk_precision)
         network = load_network(published, preprocess, classes)
         return published, dataclasses.replace(network, on_cpu=on_cpu)
-    if own.module is not None:
-        return None, Network.of_own(own.module, preprocess, classes, on_cpu=on_cpu)
+    if code.module is not None:
+        return None, Network.of_own(code.module, preprocess, classes, on_cpu=on_cpu)
     is_learned = config.method.learned_affine and learns_affine(model.name)
     affine = METHODS[config.method.name].trains_weights or is_learned
     backbone = Backbone(model.name, classes, affine, model.width, model.stem)

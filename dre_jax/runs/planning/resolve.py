@@ -186,8 +186,8 @@ def _normalisation(config: Config, data: TrainingData) -> dict[str, tuple[float,
     given, channels = (config.data.mean, config.data.std), data.train.image_shape[-1]
     measured = ((), ()) if all(given) else channel_statistics(data.train)
     fields = {}
-    for name, own, found in zip(("data.mean", "data.std"), given, measured, strict=True):
-        values = own or found
+    for name, stated, estimate in zip(("data.mean", "data.std"), given, measured, strict=True):
+        values = stated or estimate
         if len(values) not in (1, channels):
             raise UserError(
                 f"{name} has {len(values)} values, but the images have "

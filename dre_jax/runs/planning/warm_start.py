@@ -43,7 +43,7 @@ def learnt_before(config: Config) -> np.ndarray | None:
     except UserError:
         terminal.say(
             f"Warning: {old.path} has no record of its training images, and its data has changed. "
-            "If this run tests or calibrates on some of them, its figures will be too good."
+            "If this run tests or calibrates on some of them, its metrics will be too good."
         )
         return None
 
