@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 from benchmarks.features import audited_labels, features_of, folds_of, with_wrong_labels
 from dre_jax.calibration import fit_calibrator
 from dre_jax.data.listing.folders import image_files
-from dre_jax.data.splitting.copies import near_copies
+from dre_jax.data.splitting.copies import Thumbnails, is_one_picture, look_alikes
 
 PLANTED, SIDE = 200, 224
 
@@ -46,8 +46,9 @@ def planting(paths):
     planted = [
         saved_again(c(Image.open(paths[i]), random)) for i, c in zip(chosen, changes, strict=True)
     ]
-    images = itertools.chain(map(Image.open, paths), planted)
-    pairs = near_copies(as_read(image)[None] for image in images)
+    images = np.array([as_read(i) for i in itertools.chain(map(Image.open, paths), planted)])
+    pairs = look_alikes(Thumbnails.of([images]))
+    pairs = pairs[[is_one_picture(*images[pair]) for pair in pairs]]
     links = set(map(tuple, pairs.tolist()))
     found = np.array([(own, len(paths) + place) in links for place, own in enumerate(chosen)])
     joined = np.unique(pairs[pairs.max(axis=1) < len(paths)])
@@ -78,7 +79,7 @@ def search_cost(paths, count):
 
     tracemalloc.start()
     started = time.process_time()
-    near_copies(blocks())
+    look_alikes(Thumbnails.of(blocks()))
     return time.process_time() - started, tracemalloc.get_traced_memory()[1] / 1e6
 
 

@@ -71,7 +71,7 @@ def tables(draw):
     "read",
     [
         lambda path: list_images(path, DataConfig()),
-        lambda path: read_columns(path, ("input", "action")),
+        lambda path: read_columns(path, ("input", "label"), ("input", "action")),
         read_predictions,
     ],
 )

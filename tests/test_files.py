@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from dre_jax import terminal
+from dre_jax.errors import byte_size
 from dre_jax.files import atomic_write, to_json
 
 
@@ -41,3 +42,8 @@ def test_a_log_gets_plain_lines_with_the_time_left(capsys, monkeypatch):
         for now[0], done in ((50, 1), (55, 2), (170, 25)):
             advance(done)
     assert capsys.readouterr().out == "Training: 25%, 6.2 min left\n"
+
+
+def test_sizes_can_be_read():
+    sizes = [byte_size(count) for count in (0, 999, 12_300, 4e7, 2.5e12)]
+    assert sizes == ["0 bytes", "999 bytes", "12.3 kB", "40.0 MB", "2.5 TB"]

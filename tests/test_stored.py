@@ -5,10 +5,14 @@ import shutil
 
 import numpy as np
 from numpy.testing import assert_allclose
+from scipy.special import softmax
 
 import dre_jax
+from dre_jax.data.dataset import Split
+from dre_jax.data.splitting.learnt import with_copies
+from dre_jax.runs.learnt_file import LearntFile
 from dre_jax.training import checkpoints
-from tests.helpers import STORED
+from tests.helpers import STORED, scene
 
 RUN = STORED / "run_v1"
 
@@ -104,3 +108,18 @@ def test_version_1_members_sets_and_intervals():
     ]
     intervals = dre_jax.calibration.load_intervals(STORED / "intervals_v1.json")
     assert_allclose(intervals.predict_intervals([[9], [11]]), [[7], [13]])
+
+
+def test_a_version_3_calibrator_floors_logits_at_its_depth():
+    calibrator = dre_jax.calibration.load_calibrator(STORED / "calibrator_v3.json")
+    assert_allclose(calibrator.predict_proba([[0, -1e6]]), [softmax([0, -2])])
+
+
+def test_a_version_2_record_knows_copies_of_its_images():
+    record, images = (
+        LearntFile(STORED / "learnt_v2.npz"),
+        np.array([scene(0, 32) | 1, scene(5, 32)]),
+    )
+    split = Split.of(images, [0, 0])
+    seen = with_copies(record.read_seen(), record.read("sketches"), split)
+    assert np.isin(split.digests(), seen).tolist() == [True, False]

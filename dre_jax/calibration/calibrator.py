@@ -13,7 +13,12 @@ from dre_jax.calibration.class_shares import assumed_shares, checked_shares, est
 from dre_jax.calibration.held_out import HeldOut
 from dre_jax.calibration.maps import MAPS, Map
 from dre_jax.calibration.stage import AnyAnswers, Query, Recipe, Settings
-from dre_jax.calibration.temperature import minimise_over_temperature, prior_deviation
+from dre_jax.calibration.temperature import (
+    floored,
+    minimise_over_temperature,
+    prior_deviation,
+    tail_depth,
+)
 from dre_jax.calibration.wrong_labels import fit_wrong_labels
 from dre_jax.errors import DreWarning, UserError
 from dre_jax.files import PathLike, read_json, write_json
@@ -28,7 +33,7 @@ from dre_jax.metrics.inputs import (
 )
 from dre_jax.pooling import log_softmax, pool_transformed
 
-FORMAT_VERSION = 2  # It adds stated class shares. Other calibrators are written as 1.
+FORMAT_VERSION = 3  # 2 adds stated class shares, and 3 the depth. A file gets the least it needs.
 _TINY_SHARE = 1e-30
 
 
@@ -44,6 +49,7 @@ class Calibrator:
     wrong_share: float = 0.0  # Of the labels that it was fitted on, if clearly above 0.
     assumed_shares: list[float] | None = None  # Of the classes, as the members learnt them.
     shares: list[float] | None = None  # Stated in their place.
+    depth: float | None = None  # The furthest that a member's logit counts below its top one.
 
     @classmethod
     def fit(cls, held: HeldOut, settings: Settings) -> "Calibrator":
@@ -122,7 +128,7 @@ class Calibrator:
 
     def save(self, path: PathLike) -> None:
         """Write a JSON file for `load_calibrator`."""
-        version = 1 if self.shares is None else FORMAT_VERSION
+        version = FORMAT_VERSION if self.depth else 1 if self.shares is None else 2
         write_json(Path(path), {"format_version": version, **self.to_dict()})
 
     def to_dict(self) -> dict[str, Any]:
@@ -134,6 +140,7 @@ class Calibrator:
             "wrong_share": self.wrong_share,
             "assumed_shares": self.assumed_shares,
             "shares": self.shares,
+            "depth": self.depth,
         }
 
     @classmethod
@@ -147,6 +154,7 @@ class Calibrator:
             stored.get("wrong_share", 0.0),
             stored.get("assumed_shares"),
             stored.get("shares"),
+            stored.get("depth"),
         )
 
     def _assumed(self) -> np.ndarray:
@@ -162,6 +170,7 @@ class Calibrator:
         return shares / shares.sum()
 
     def _each_member(self, logits: np.ndarray) -> np.ndarray:
+        logits = floored(logits, self.depth)
         if not (maps := self.before[: len(logits)]):  # Out of fold they are all the same.
             return logits
         if not any(each.mixture or each.knots for each in maps):
@@ -206,11 +215,10 @@ def fit_calibrator(
 
 def fit_recipe(recipe: Recipe, held: HeldOut) -> Calibrator:
     """The published method alone."""
-    (pooling, order, calibrator), logits, labels = recipe, held.logits, held.labels
-    unfitted, has_prior = (
-        Calibrator(recipe, held.members, logits.shape[2]),
-        calibrator == "shrunk_ts",
-    )
+    (pooling, order, calibrator), labels = recipe, held.labels
+    depth = None if order == "pool" else tail_depth(held.logits, labels)
+    logits, has_prior = floored(held.logits, depth), calibrator == "shrunk_ts"
+    unfitted = Calibrator(recipe, held.members, logits.shape[2], depth=depth)
 
     def can_fit(scores: np.ndarray) -> bool:
         return has_prior or _has_mistakes(scores, labels)

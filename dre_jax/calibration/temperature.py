@@ -9,10 +9,19 @@ import numpy as np
 import scipy
 
 from dre_jax.errors import DreWarning
-from dre_jax.metrics.inputs import AnyArray, checked_labels, checked_logits, refuse_probs
+from dre_jax.metrics.inputs import (
+    SMALLEST_PROBABILITY,
+    AnyArray,
+    checked_labels,
+    checked_logits,
+    namespace,
+    refuse_probs,
+)
 from dre_jax.pooling import floored_exp
 
 _RANGE = 100.0
+_UNDERFLOW = -math.log(SMALLEST_PROBABILITY)  # Where probabilities from a file are floored.
+_ABSURD = 20  # Times the usual gap between logits.
 
 
 def prior_deviation(log_temperature: float) -> float:
@@ -35,7 +44,27 @@ def fit_temperature(logits: AnyArray, labels: AnyArray) -> float:
     1.8205
     """
     logits = refuse_probs(checked_logits(logits))
-    return most_probable_temperature(logits, checked_labels(labels, logits, scores_name="logits"))
+    labels = checked_labels(labels, logits, scores_name="logits")
+    return most_probable_temperature(floored(logits, tail_depth(logits, labels)), labels)
+
+
+def tail_depth(logits: np.ndarray, labels: np.ndarray) -> float | None:
+    """How far below its top a logit may count, if a few mistakes lie absurdly deep.
+
+    Naive Bayes, for one, can put the true class a million below, which alone would decide T.
+    """
+    gaps = logits.max(axis=-1) - logits[..., np.arange(len(labels)), labels]
+    if gaps.max() <= _UNDERFLOW:
+        return None
+    mistakes = gaps[gaps > 0]
+    usual = max(_median_margin(logits), float(np.median(mistakes)) * (len(mistakes) >= 10))
+    return max(_UNDERFLOW, 2 * usual) if gaps.max() > _ABSURD * usual else None
+
+
+def floored(logits: np.ndarray, depth: float | None) -> np.ndarray:
+    if depth is None:
+        return logits
+    return namespace(logits).maximum(logits, logits.max(axis=-1, keepdims=True) - depth)
 
 
 def most_probable_temperature(
@@ -80,9 +109,13 @@ def minimise_over_temperature(loss: Callable[[float], float], logits: np.ndarray
     return math.exp(refined.x)
 
 
-def _log_bounds(logits: np.ndarray) -> tuple[float, float]:
+def _median_margin(logits: np.ndarray) -> float:
     top_two = np.partition(logits, max(0, logits.shape[-1] - 2), axis=-1)[..., -2:]
-    margin = float(np.median(np.ptp(top_two, axis=-1))) or 1.0
+    return float(np.median(np.ptp(top_two, axis=-1))) or 1.0
+
+
+def _log_bounds(logits: np.ndarray) -> tuple[float, float]:
+    margin = _median_margin(logits)
     return math.log(min(1, margin) / _RANGE), math.log(max(1, margin) * _RANGE)
 
 

@@ -12,6 +12,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, metavar="DIR", required=True, help="for audit.html and audit.csv"
     )
+    parser.add_argument("--config", metavar="FILE_OR_PRESET", help="as for train")
+    parser.add_argument(
+        "--corrections",
+        metavar="CSV",
+        action="append",
+        help="an earlier audit.csv, whose decisions stay",
+    )
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out damaged images")
     parser.set_defaults(overrides={})
     parser.epilog = "Set any config field with a flag such as --config.data.group_by=patient."
@@ -20,8 +27,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     tune_for_training()
 
+    from dre_jax.config.loading import given_fields
     from dre_jax.jobs.audit import audit
 
-    skipping = {"data.skip_unreadable": True} if options.skip_unreadable else {}
-    audit(options.data, options.out, config=options.overrides | skipping)
+    flags = {
+        "data.skip_unreadable": options.skip_unreadable,
+        "data.corrections": options.corrections,
+    }
+    given = {name: value for name, value in flags.items() if value}
+    audit(
+        options.data, options.out, config=given_fields(options.config) | options.overrides | given
+    )
     terminal.say(f"Report: {options.out / 'audit.html'}")

@@ -8,7 +8,9 @@ from dre_jax import terminal
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run folder or model file")
-    parser.add_argument("inputs", metavar="INPUT", nargs="+", help="images, folders or .npy arrays")
+    parser.add_argument(
+        "inputs", metavar="INPUT", nargs="+", help="images, folders, CSV or .npy files"
+    )
     parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="for explain.html")
     parser.add_argument("--data", metavar="PATH", help="the run's data, if it has moved")
 

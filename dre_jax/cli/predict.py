@@ -16,7 +16,9 @@ _EXTRAS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run folder or model file")
-    parser.add_argument("inputs", metavar="INPUT", nargs="+", help="images, folders or .npy arrays")
+    parser.add_argument(
+        "inputs", metavar="INPUT", nargs="+", help="images, folders, CSV or .npy files"
+    )
     parser.add_argument("--out", type=Path, metavar="FILE.csv", help="default: print a table")
     parser.add_argument("--engine", default="auto", help="auto, xla or sparse")
     for name, text in _EXTRAS.items():

@@ -18,7 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--workdir", metavar="DIR", help="default: runs/NAME_OF_THE_CONFIG")
     parser.add_argument("--skip-unreadable", action="store_true", help="leave out damaged images")
-    parser.add_argument("--corrections", metavar="CSV", help="an audit.csv to act on")
+    parser.add_argument(
+        "--corrections",
+        metavar="CSV",
+        action="append",
+        help="an audit.csv to act on; may be repeated",
+    )
     several = parser.add_argument_group("one run in several processes")
     several.add_argument("--distributed", action="store_true", help="under Slurm or Open MPI")
     several.add_argument("--coordinator", metavar="HOST:PORT", help="elsewhere: where 0 listens")

@@ -40,9 +40,11 @@ def recipe_fields(given: Mapping[str, Any], stored: Config | None = None) -> dic
     return recipe
 
 
-def leaves_network_open(given: Mapping[str, Any]) -> bool:
-    """Whether photos would get a pretrained network."""
-    return not any(n.startswith(_FROM_SCRATCH) and n not in _OF_ANY_NETWORK for n in given)
+def from_scratch_fields(given: Mapping[str, Any]) -> list[str]:
+    """Those that keep photos from getting a pretrained network."""
+    return [
+        name for name in given if name.startswith(_FROM_SCRATCH) and name not in _OF_ANY_NETWORK
+    ]
 
 
 def photo_fields(given: Mapping[str, Any]) -> dict[str, Any]:

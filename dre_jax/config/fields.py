@@ -82,6 +82,9 @@ def checked(name: str, value: Any) -> Any:
         kinds.remove(type(None))
     if kinds == [int, float] and str(value).rstrip("0") == "1.":  # A share of all, not one example.
         return 1.0
+    if tuple[str, ...] in kinds:  # Paths, which may hold commas.
+        paths = tuple(_convert(name, v, [str]) for v in (value if np.ndim(value) else [value]))
+        return paths[0] if len(paths) == 1 else paths or None
     converted = _convert(name, value, kinds)
     within = field.metadata["within"]
     items = converted if isinstance(converted, tuple) else (converted,)

@@ -57,9 +57,12 @@ class DataConfig:
     std: tuple[float, ...] | None = setting(None, POSITIVE)
     image_size: int | None = setting(None, Range(lambda value: 4 <= value <= 1024, "in [4, 1024]"))
     channels: int | None = setting(None, Range(lambda value: value in (1, 3), "1 or 3"))
-    resample: Literal["bilinear", "bicubic"] | None = setting(None)
+    resample: Literal["bilinear", "bicubic", "lanczos", "nearest", "box", "hamming"] | None = (
+        setting(None)
+    )
     stretch: bool = setting(False)
     pixel_range: tuple[float, ...] | Literal["full"] | None = setting(None, LEVELS)
+    decoding: int | None = setting(None, Range(lambda value: value in (1, 2), "1 or 2"))
     classes: int | None = setting(None, Range(lambda value: value >= 2, "2 or more"))
     imbalance: float = setting(1.0, Range(lambda value: 1 <= value < math.inf, "1 or more"))
     label_noise: float = setting(0.0, BELOW_ONE)
@@ -68,7 +71,7 @@ class DataConfig:
     group_by: str | None = setting(None)
     group_pattern: str | None = setting(None)
     # The fingerprint stands in for this too.
-    corrections: str | None = setting(None, stage=None)
+    corrections: str | tuple[str, ...] | None = setting(None, stage=None)
     skip_unreadable: bool = setting(False, stage=None)
     cache_gigabytes: float = setting(20.0, POSITIVE, stage=None)
 

@@ -1,5 +1,6 @@
 """One member's training step, mapped over the members. Every method trains through it."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from jax import Array
 
 from dre_jax.core.draws import fold_in
 from dre_jax.core.leaves import Arrays, Structure, named_arrays, take
+from dre_jax.errors import DreWarning
 
 
 class Member(NamedTuple):
@@ -112,6 +114,15 @@ def ensemble_algorithm(
     def init(key: Array, params: Any, model_state: Any = None) -> State:
         structure, arrays = Structure.of(params), jax.tree.map(jnp.asarray, named_arrays(params))
 
+        keys = [p for p, a in arrays.items() if jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key)]
+        if keys and not with_key:
+            message = (
+                f"params holds a random key, {keys[0]}, which stays the same for every step and "
+                "member, and so does dropout's pattern. Pass with_key=True, and use the key that "
+                "losses then gets."
+            )
+            warnings.warn(message, DreWarning, stacklevel=2)
+
         def init_member(member_id: Array) -> Member:
             trained, extras = rule.init_member(key, structure, arrays, member_id)
             optimizer_state = optimizer.init(structure.part(trained))
@@ -119,7 +130,9 @@ def ensemble_algorithm(
 
         members = over_members(init_member, jnp.asarray(ids, jnp.int32))
         # A weakly typed array would come back strong from the first step, and compile it twice.
-        members = jax.tree.map(lambda x: x.astype(x.dtype) if x.weak_type else x, members)
+        members = jax.tree.map(
+            lambda x: x.astype(x.dtype) if jax.typeof(x).weak_type else x, members
+        )
         return State(jnp.int32(0), structure, rule.init_frozen(key, structure, arrays), members)
 
     def step(key: Array, state: State, batch: Any, **extra: Any) -> tuple[State, Info]:

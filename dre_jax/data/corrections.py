@@ -1,15 +1,19 @@
-"""`data.corrections`: an audit's CSV, given back to leave out or relabel images."""
+"""`data.corrections`: audits' CSV files, given back to leave out or relabel images."""
 
 import collections
 import dataclasses
+import functools
+import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
 
 import numpy as np
 
 from dre_jax import terminal
 from dre_jax.data.dataset import Dataset, Split
+from dre_jax.data.findings import ISSUES
 from dre_jax.data.labels import tidy
 from dre_jax.data.listing.csv_table import read_columns
 from dre_jax.errors import UserError, counted, unknown_name
@@ -17,66 +21,144 @@ from dre_jax.errors import UserError, counted, unknown_name
 DROP, RELABEL = "drop", "relabel"
 _ACTIONS = ("keep", DROP, RELABEL)
 _DROPPED = -1
-ByEnd = dict[str, list[tuple[tuple[str, ...], int]]]
+# By an image's row and issue: its new label, if any, and the file that says so.
+_Decided = dict[tuple[int, str], tuple[int | None, str]]
 
 
-def corrected(dataset: Dataset, path: Path) -> Dataset:
-    inputs = dataset.examples["input"]
-    by_end, wanted, lost = _by_end(inputs), dict[int, int](), 0
-    for line, (name, action, other) in read_columns(path, ("input", "action", "other")):
+class Line(NamedTuple):
+    """Of audit.csv. Version 1 ends with the action."""
+
+    input: str
+    label: str
+    issue: str
+    other: str
+    score: str
+    split: str
+    action: str
+    other_probability: str
+    audited_label: str  # The label as the audit wrote it, which shows if another was typed in.
+    content: str
+
+    @property
+    def is_retyped(self) -> bool:
+        return self.audited_label not in ("", self.label)
+
+
+def content_of(name: str) -> str:
+    """A file's size and a digest of its bytes. Nothing, if there is no such file."""
+    if not os.path.isfile(name):  # noqa: PTH113 (a Path refuses very long names)
+        return ""
+    with Path(name).open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        return f"{file.tell()}-{digest[:16]}"
+
+
+def read_lines(paths: str | Sequence[str] | None) -> Iterator[tuple[str, int, Line]]:
+    """With the file and the line's number."""
+    for path in [paths] if isinstance(paths, str) else paths or ():
+        for number, cells in read_columns(Path(path), Line._fields, ("input", "action", "other")):
+            line = Line._make(cells)
+            content = line.content or content_of(line.input)
+            yield path, number, line._replace(action=line.action.lower(), content=content)
+
+
+def corrected(dataset: Dataset, paths: str | Sequence[str]) -> Dataset:
+    """Decisions add up. Where two files differ on an image's issue, the later one counts."""
+    images, decided = _Images(dataset.examples["input"].tolist()), _Decided()
+    lost, applied = collections.Counter[str](), set()
+    for path, number, line in read_lines(paths):
         try:
-            label = _new_label(action.lower(), other, dataset.class_names)
-            if label is None:
-                continue
-            if (row := _row(name, by_end)) is None:
-                lost += 1
-            elif _DROPPED in (label, wanted.setdefault(row, label)):
-                wanted[row] = _DROPPED
-            elif wanted[row] != label:
-                raise UserError(f"an earlier line gives {name!r} another class.")
+            label, rows = _new_label(line, dataset.class_names), images.rows(line)
+            for row in rows if line.action or line.is_retyped else ():
+                _decide(decided, (row, line.issue), label, path)
         except UserError as error:
-            raise UserError(f"{path}, line {line}: {error}") from None
-    if lost and not wanted:
-        raise UserError(f"{path} is for other data: this has none of the images that it corrects.")
-    if lost:
-        terminal.say(f"Note: the images of {counted(lost, 'line')} of {path} are no longer there.")
+            raise UserError(f"{path}, line {number}: {error}") from None
+        if rows:
+            applied.add(path)
+        elif label is not None:
+            lost[path] += 1
+        if rows and label is None and not line.audited_label and line.label in dataset.class_names:
+            _note_other_label(f"{path}, line {number}", line, dataset, rows[0])
+    for path, count in lost.items():
+        if path not in applied:
+            raise UserError(f"{path} is for other data: this has none of the images in it.")
+        terminal.say(f"Note: the images of {counted(count, 'line')} of {path} are no longer there.")
 
     labels = dataset.labels.copy()
-    labels[list(wanted)] = list(wanted.values())
+    for (row, _), (label, _) in decided.items():
+        if label is not None and labels[row] != _DROPPED:
+            labels[row] = label
     parts = dataset.by_split(labels)
     return dataset.changed(lambda name, split: _changed(name, split, parts[name]))
 
 
-def _new_label(action: str, other: str, class_names: tuple[str, ...]) -> int | None:
-    if action and action not in _ACTIONS:
-        raise unknown_name("action", action, _ACTIONS)
-    if action != RELABEL:
-        return _DROPPED if action == DROP else None
-    if (name := other if other in class_names else other.removeprefix("'")) not in class_names:
-        raise unknown_name("class in the column other", other, class_names)
+def _new_label(line: Line, class_names: tuple[str, ...]) -> int | None:
+    if line.action and line.action not in _ACTIONS:
+        raise unknown_name("action", line.action, _ACTIONS)
+    if line.action == DROP or not (line.action == RELABEL or line.is_retyped):
+        return _DROPPED if line.action == DROP else None
+    column, name = ("label", line.label) if line.is_retyped else ("other", line.other)
+    if (name := name if name in class_names else name.removeprefix("'")) not in class_names:
+        raise unknown_name(f"class in the column {column}", name, class_names)
     return class_names.index(name)
+
+
+def _decide(
+    decided: _Decided,
+    key: tuple[int, str],
+    label: int | None,
+    path: str,
+) -> None:
+    rivals = (decided.get((key[0], issue), (None, "")) for issue in {*ISSUES, key[1]})
+    classes = {label, *(other for other, file in rivals if file == path)} - {None, _DROPPED}
+    if len(classes) > 1:
+        raise UserError("an earlier line gives this image another class.")
+    if decided.pop(key, None) == (_DROPPED, path):
+        label = _DROPPED
+    decided[key] = label, path
+
+
+def _note_other_label(place: str, line: Line, dataset: Dataset, row: int) -> None:
+    if line.label != (label := dataset.class_names[dataset.labels[row]]):
+        terminal.say(
+            f"Note: {place} has the label {line.label!r}, and the data's {label!r} stays. To "
+            "change it, write relabel under action and the class under other."
+        )
+
+
+class _Images:
+    """Finds a line's image by its content, so that the data may have moved or been renamed."""
+
+    def __init__(self, inputs: list[str]) -> None:
+        self._inputs, self._by_name = inputs, collections.defaultdict(list)
+        paths = list(map(_parts, inputs))
+        shared = len(os.path.commonprefix([parts[:-1] for parts in paths]))  # noqa: RUF071
+        for row, parts in enumerate(paths):
+            self._by_name[parts[-1]].append((parts[shared:], row))
+
+    def rows(self, line: Line) -> list[int]:
+        if not (parts := _parts(line.input)):
+            raise UserError("it names no image.")
+        namesakes = self._by_name.get(parts[-1], [])
+        fitting = [(len(end), row) for end, row in namesakes if parts[-len(end) :] == end]
+        by_path = [max(fitting)[1]] if fitting else []
+        if not line.content or (by_path and content_of(self._inputs[by_path[0]]) == line.content):
+            return by_path
+        of_size = self._by_size.get(line.content.partition("-")[0], [])
+        same = [row for row in of_size if content_of(self._inputs[row]) == line.content]
+        # A duplicate has the content of its original, which must stay.
+        return same[:-1] if line.issue == "duplicate" else same
+
+    @functools.cached_property
+    def _by_size(self) -> dict[str, list[int]]:
+        rows = collections.defaultdict(list)
+        for row, path in enumerate(map(Path, self._inputs)):
+            rows[str(path.stat().st_size) if path.is_file() else ""].append(row)
+        return rows
 
 
 def _parts(name: str) -> tuple[str, ...]:
     return PureWindowsPath(tidy(name).removeprefix("'")).parts
-
-
-def _by_end(inputs: Iterable[str]) -> ByEnd:
-    """By file name: each image's path below the folder that all share, and its row."""
-    paths, by_name = list(map(_parts, inputs)), collections.defaultdict(list)
-    shared = len(os.path.commonprefix([parts[:-1] for parts in paths]))  # noqa: RUF071 (of parts)
-    for row, parts in enumerate(paths):
-        by_name[parts[-1]].append((parts[shared:], row))
-    return by_name
-
-
-def _row(name: str, by_end: ByEnd) -> int | None:
-    """The image whose path this one ends with, so that the data may have moved."""
-    if not (parts := _parts(name)):
-        raise UserError("it names no image.")
-    namesakes = by_end.get(parts[-1], [])
-    fitting = [(len(ending), row) for ending, row in namesakes if parts[-len(ending) :] == ending]
-    return max(fitting)[1] if fitting else None
 
 
 def _changed(name: str, split: Split, labels: np.ndarray) -> Split:

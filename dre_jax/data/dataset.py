@@ -128,9 +128,10 @@ class Dataset:
 
     def images(self, rows: Sequence[int] | np.ndarray) -> Iterator[np.ndarray]:
         """The image of each of these rows of the table."""
-        starts = {n: np.argmax(self.split_names == n) for n in self.splits()}
+        splits = self.splits()
+        starts = dict(zip(splits, np.cumsum([0, *map(len, splits.values())]), strict=False))
         for row, name in zip(rows, self.split_names[np.array(rows, int)], strict=True):
-            yield self.splits()[name].images(np.array([row - starts[name]]))[0]
+            yield splits[name].images(np.array([row - starts[name]]))[0]
 
     @property
     def whole(self) -> Split:
@@ -153,7 +154,6 @@ class TrainingData(Dataset):
     # In place of a validation split: the slot of the member that leaves out each training example.
     # Where it is no member's, all learn the example.
     folds: np.ndarray | None = None
-    near_copies: np.ndarray | None = None  # Pairs of digests, if they were looked for.
 
     def rows_of(self, slot: int) -> np.ndarray:
         """The training examples that a member learns."""

@@ -11,7 +11,7 @@ COLUMNS = np.dtype(
         ("subject", object),  # The group that the user named, such as a patient, or None.
         ("digest", "<u8"),  # Its identity, from its pixels. Caches and records of runs go by it.
         ("picture", np.int64),  # Equal for copies and near-copies.
-        ("group", np.int64),  # Equal for all that a chain of pictures and subjects joins.
+        ("group", np.int64),  # Equal for all that a chain of look-alikes and subjects joins.
     ]
 )
 

@@ -1,7 +1,8 @@
-"""What is amiss in a data set: copies, conflicting and doubted labels, outliers, rare classes."""
+"""What is amiss in a data set: copies, doubted labels, blank images, outliers, rare classes."""
 
 import collections
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,23 +11,28 @@ from dre_jax.calibration.decision import Decision
 from dre_jax.calibration.held_out import HeldOut
 from dre_jax.calibration.stage import Recipe, Settings
 from dre_jax.data.dataset import Dataset
+from dre_jax.data.decoding.formats import UnreadableImage, read_header
+from dre_jax.data.splitting.copies import Thumbnails, sharpness
 from dre_jax.errors import collected_warnings
 
-ISSUES = ("conflicting_labels", "duplicate", "near_duplicate", "suspect_label", "outlier")
+ISSUES = ("conflicting_labels", "duplicate", "near_duplicate", "blank", "suspect_label", "outlier")
 _JUDGING = Settings(Recipe("logit_mean", calibrator="shrunk_ts"), wrong_labels="discount")
 _USUAL_WRONG_SHARE = 0.02  # Assumed of labels that show no share of their own.
 _SUSPECT_CHANCE = 0.25  # Looking at a right label costs less than missing a wrong one.
 _OUTLIER_SCORE = 4.0
+_BLANK_RANGE = 6  # Grey levels in a thumbnail, which averages a sensor's noise away.
 _FEWEST_IN_CLASS, _RARE_SHARE = 10, 0.1  # Of the median class.
 
 
 class Finding(NamedTuple):
     row: int
     issue: str
-    # The size of a set of copies, the chance that a label is wrong, or the detector's score.
+    # The size of a set of copies, how even an image is, the chance that a label is wrong, or the
+    # detector's score.
     score: float
     twin: int | None = None
     likelier: int | None = None
+    likelier_chance: float | None = None
 
 
 def find(data: Dataset, held: HeldOut | None, rows: np.ndarray) -> list[Finding]:
@@ -36,28 +42,47 @@ def find(data: Dataset, held: HeldOut | None, rows: np.ndarray) -> list[Finding]
         # Copies of one picture stay side by side.
         return ISSUES.index(each.issue), -each.score, max(each.row, each.twin or 0)
 
-    return sorted(
-        [*_copy_findings(data), *(_model_findings(held, rows) if held else ())], key=place
-    )
+    of_pixels = [*_copy_findings(data), *_blank_findings(data)] if _is_searched(data) else []
+    return sorted([*of_pixels, *(_model_findings(held, rows) if held else ())], key=place)
+
+
+def _is_searched(data: Dataset) -> bool:
+    return bool(data.examples["picture"].all())
 
 
 def _copy_findings(data: Dataset) -> Iterator[Finding]:
-    """Of each picture's copies, the last is taken for the original, so test images stay."""
-    pictures, digests = data.examples["picture"], data.examples["digest"]
-    if not pictures.all():
-        return
+    """Of a picture's copies the best stays, and among equals the last, which favours the test's."""
+    pictures, digests, labels = data.examples["picture"], data.examples["digest"], data.labels
     order = np.argsort(pictures, kind="stable")
-    for rows in np.split(order, np.flatnonzero(np.diff(pictures[order])) + 1):
-        by_label = {data.labels[row]: row for row in rows}
-        by_digest = {digests[row]: row for row in rows}
-        for row in rows.tolist():
-            if len(by_label) > 1:
-                twin = next(other for label, other in by_label.items() if label != data.labels[row])
-                yield Finding(row, "conflicting_labels", len(rows), twin)
-            elif by_digest[digests[row]] != row:
-                yield Finding(row, "duplicate", len(rows), by_digest[digests[row]])
+    for places in np.split(order, np.flatnonzero(np.diff(pictures[order])) + 1):
+        rows = places.tolist()
+        if len(set(digests[rows])) > 1:
+            rows.sort(key=lambda row: _quality(data, row))
+        by_label = {labels[row]: row for row in rows}
+        exact = {(digests[row], labels[row]): row for row in rows}
+        for row in rows:
+            if others := [label for label in by_label if label != labels[row]]:
+                same = (exact[digests[row], n] for n in others if (digests[row], n) in exact)
+                yield Finding(row, "conflicting_labels", len(rows), next(same, by_label[others[0]]))
+            elif (twin := exact[digests[row], labels[row]]) != row:
+                yield Finding(row, "duplicate", len(rows), twin)
             elif row != rows[-1]:
                 yield Finding(row, "near_duplicate", len(rows), rows[-1])
+
+
+def _quality(data: Dataset, row: int) -> tuple[float, ...]:
+    try:
+        header = read_header(path := data.examples["input"][row])
+    except UnreadableImage:  # It came as an array.
+        return 0, sharpness(image := next(data.images([row])), min(image.shape[:2]))
+    return header.height * header.width, Path(path).stat().st_size
+
+
+def _blank_findings(data: Dataset) -> Iterator[Finding]:
+    greys = Thumbnails.of(b for split in data.splits().values() for b in split.blocks()).greys
+    ranges = np.ptp(greys, axis=(1, 2))
+    for row in np.flatnonzero(ranges <= _BLANK_RANGE).tolist():
+        yield Finding(row, "blank", 1 - ranges[row] / 255)
 
 
 def _model_findings(held: HeldOut, rows: np.ndarray) -> Iterator[Finding]:
@@ -72,7 +97,8 @@ def _model_findings(held: HeldOut, rows: np.ndarray) -> Iterator[Finding]:
     wrong = share * (1 - given) / (classes - 1)
     chances = wrong / (wrong + (1 - share) * given)
     for place in np.flatnonzero((chances > _SUSPECT_CHANCE) & (said != labels)):
-        yield Finding(rows[place], "suspect_label", chances[place], likelier=said[place])
+        of_likelier = chances[place] * np.exp(held.log_probs[place].max()) / (1 - given[place])
+        yield Finding(rows[place], "suspect_label", chances[place], None, said[place], of_likelier)
     if held.unknown_score is not None:
         for place in np.flatnonzero(held.unknown_score > _OUTLIER_SCORE):
             yield Finding(rows[place], "outlier", held.unknown_score[place])
@@ -91,7 +117,7 @@ def summary(findings: Sequence[Finding], data: Dataset, judged: int) -> dict[str
     return {
         "examples": len(data.examples),
         "judged": judged,
-        "has_sought_copies": bool(data.examples["picture"].all()),
+        "has_sought_copies": _is_searched(data),
         "counts": {issue: counts[issue] for issue in ISSUES},
         "rare_classes": _rare_classes(data.labels, data.class_names),
     }

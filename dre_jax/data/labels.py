@@ -44,6 +44,13 @@ def _look(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold().strip(".,;:'\" ")
 
 
+def note_spellings(names: Iterable[str], kind: str) -> None:
+    spelt: dict[str, str] = {}
+    pairs = [(spelt.setdefault(_look(name), name), name) for name in names]
+    if twice := [f"{first!r} and {name!r}" for first, name in pairs if first != name]:
+        terminal.say(f"Note: {abbreviated(twice, 5)} are taken as two {kind}.")
+
+
 def check_classes(class_names: Sequence[str], labels: Mapping[str, np.ndarray]) -> None:
     """Refuse or point out classes that look like slips. ``labels`` is by split."""
     counts = np.bincount(labels["train"], minlength=len(class_names))
@@ -53,10 +60,8 @@ def check_classes(class_names: Sequence[str], labels: Mapping[str, np.ndarray]) 
             f"Training needs at least two classes, and the data has {len(trained)}: "
             f"{abbreviated(trained)}. A folder must hold one folder for each class."
         )
-    spelt: dict[str, str] = {}
-    for name in trained:
-        if (first := spelt.setdefault(_look(name), name)) != name:
-            terminal.say(f"Note: {first!r} and {name!r} are taken as two classes.")
+    note_spellings(trained, "classes")
+    spelt = {_look(name): name for name in reversed(trained)}
     used = np.unique(np.concatenate(list(labels.values())))
     untrained = [class_names[label] for label in used if not counts[label]]
     for name in untrained:

@@ -1,11 +1,8 @@
 """From a config to its data: locate, read, correct, group and split."""
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from dre_jax.config.fields import updated
 from dre_jax.config.schema import Config
@@ -17,6 +14,7 @@ from dre_jax.data.named.catalogue import is_named
 from dre_jax.data.reading import read_dataset
 from dre_jax.data.request import Request
 from dre_jax.data.splitting.groups import grouped
+from dre_jax.data.splitting.learnt import Past, with_copies
 from dre_jax.data.splitting.splits import make_splits
 from dre_jax.errors import UserError
 
@@ -24,17 +22,20 @@ from dre_jax.errors import UserError
 def load_training_data(
     config: Config,
     data: Any = None,
-    learnt: np.ndarray | None = None,
-    near_copies: np.ndarray | None = None,
+    past: Past = Past(),  # noqa: B008
     members: int = 1,
-) -> tuple[Config, TrainingData]:
-    """The run's splits, and the config with ``data.name`` saying where they came from."""
+) -> tuple[Config, TrainingData, Past]:
+    """The config with ``data.name`` saying where the data came from, the splits, and their past."""
     config, dataset = load_dataset(config, data)
     # Public sets keep the splits that others compare on.
     if not (isinstance(data, Dataset) or is_named(config.data.name)):
-        dataset, near_copies = grouped(dataset, near_copies)
-    splits = make_splits(dataset, config.data, config.seed, learnt, members)
-    return config, dataclasses.replace(splits, near_copies=near_copies)
+        learnt = past.learnt
+        dataset, look_alikes = grouped(dataset, past.look_alikes)
+        if learnt is not None and past.look_alikes is None:
+            for split in dataset.splits().values():
+                learnt = with_copies(learnt, past.sketches, split)
+        past = Past(learnt, past.sketches, look_alikes)
+    return config, make_splits(dataset, config.data, config.seed, past.learnt, members), past
 
 
 def load_dataset(config: Config, data: Any = None) -> tuple[Config, Dataset]:
@@ -53,7 +54,7 @@ def load_dataset(config: Config, data: Any = None) -> tuple[Config, Dataset]:
     layout = {"layout": config.data.layout or "auto", "pixel_range": dataset.pixel_range or "full"}
     config = updated(config, {f"data.{name}": value for name, value in layout.items()})
     if config.data.corrections:
-        dataset = corrected(dataset, Path(config.data.corrections))
+        dataset = corrected(dataset, config.data.corrections)
     if dataset.train is not None:
         if config.data.example_weights and dataset.train.weights is None:
             raise UserError(

@@ -62,7 +62,8 @@ def _first(dataset: Dataset) -> Split:
 def _read_own(source: Any, request: Request) -> Dataset:
     listed = _list_own(source, request)
     if isinstance(listed, Dataset):
-        return _conformed(listed, request, form_for(_first(listed).store, request))
+        labels = np.array(listed.class_names, object)[_first(listed).labels]
+        return _conformed(listed, request, form_for(_first(listed).store, labels, request))
     if pattern := request.config.group_pattern:
         root = Path(source) if Path(source).is_dir() else Path(source).parent
         for files in listed.values():

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from dre_jax.config.schema import DataConfig
+from dre_jax.data.decoding.formats import DECODING
 from dre_jax.data.decoding.images import Form
 from dre_jax.data.storage import data_dir
 
@@ -31,7 +32,13 @@ class Request:
     def form(self, shape: Shape) -> Form:
         config = self.config
         levels = config.pixel_range if isinstance(config.pixel_range, tuple) else None
-        return Form(shape, config.resample or "bilinear", levels, config.stretch)
+        return Form(
+            shape,
+            config.resample or "bilinear",
+            levels,
+            config.stretch,
+            config.decoding or DECODING,
+        )
 
     def wanted(self, splits: Collection[str]) -> list[str]:
         """Which of a source's splits to read, the training split first."""

@@ -105,6 +105,7 @@ def split_metrics(
         member_probs[index] = softmax(member)
     return {
         "examples": len(labels),
+        "untested_classes": np.setdiff1d(range(logits.shape[2]), labels),
         "largest_class_share": np.bincount(labels).max() / len(labels),
         "ensemble": ensemble,
         "members": members,

@@ -34,8 +34,9 @@ class Ensemble(Model):
     """What `fit` and `load` return. It never changes: methods that would, return a new one.
 
     Its methods take uint8 images (N, H, W, C); or a PIL image, an array, a tensor or the path of an
-    image, a folder or a .npy file; or any sequence of those. Images of another size or mode are
-    changed as the training images were.
+    image, a folder, a CSV or a .npy file; or any sequence of those. Images of another size or mode
+    are changed as the training images were. Colours are in RGB order, so reverse OpenCV's BGR with
+    ``image[..., ::-1]``.
     """
 
     results: dict[str, Any] | None = None  # As in results.json. A bare model file has none.

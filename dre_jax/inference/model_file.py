@@ -22,7 +22,7 @@ from dre_jax.models.network import LOGIT_SCALE, Network, Variables
 from dre_jax.models.pretrained.backbone import FAMILIES, Pretrained
 
 # Version 2 adds trunks, pretrained networks, other ways to read images, the detector and more.
-# Version 3 adds mirrored views.
+# Version 3 adds mirrored views, the rules of decoding, and a calibrator's depth.
 FORMAT = TensorFormat("model file", "dre_jax", version=3)
 RUN_MODEL_NAME = "model.safetensors"
 _TRUNK, _COMMON, _DETECTOR = "trunk", "common", "detector"
@@ -132,7 +132,9 @@ def _model(
     levels = stored.get("pixel_range") and tuple(stored["pixel_range"])
     reading = (stored.get("resample", "bilinear"), levels, stored.get("stretch", False))
     mirror = stored.get("mirror", False)
-    preprocess = Preprocessing(shape, mean, std, stored["crop_size"], *reading, mirror)
+    preprocess = Preprocessing(
+        shape, mean, std, stored["crop_size"], *reading, stored.get("decoding", 1), mirror
+    )
     class_names, parts = tuple(header["class_names"]), _parts(tensors)
     members = [_variables(i, header["shapes"], parts) for i in range(header["members"])]
     trunk = _variables(_TRUNK, header.get("trunk_shapes") or {}, parts)

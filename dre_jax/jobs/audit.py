@@ -11,7 +11,7 @@ from dre_jax.calibration.held_out import HeldOut
 from dre_jax.config.fields import updated
 from dre_jax.config.loading import ConfigLike, given_fields
 from dre_jax.config.schema import Config
-from dre_jax.data.corrections import DROP
+from dre_jax.data.corrections import DROP, Line, content_of, read_lines
 from dre_jax.data.dataset import Dataset, TrainingData
 from dre_jax.data.findings import Finding, find, summary
 from dre_jax.data.loading import load_dataset
@@ -28,7 +28,7 @@ from dre_jax.runs.scoring import calibration_data, out_of_fold
 from dre_jax.training.heads import fold_probes, pretrained_features
 from dre_jax.training.loop import Hooks, train
 
-_SHOWN = 60  # Of each issue, on the page.
+_SHOWN = 2000  # Of each issue. A page with more would take minutes to open.
 _JUDGES: dict[str, Any] = {
     "method.name": "sne",
     "method.members": 5,
@@ -36,8 +36,9 @@ _JUDGES: dict[str, Any] = {
 }
 _HOW_TO_ACT = (
     "audit.csv lists them all. In its column action, write drop, keep, or relabel to take the "
-    "class in the column other. Copies are set to drop, and the rest is left to you. Then train "
-    "with --corrections audit.csv."
+    "class in the column other; or type the right class into the column label. Copies that agree "
+    "on the label, or have the same pixels, are set to drop, and the rest is left to you. Then "
+    "train with --corrections audit.csv."
 )
 
 
@@ -60,23 +61,28 @@ class Audit(NamedTuple):
 
 @xla.in_32_bits
 def audit(data: Any, out: PathLike | None = None, *, config: ConfigLike = None) -> Audit:
-    """Find copies, conflicting and doubted labels, outliers and rare classes.
+    """Find copies, conflicting and doubted labels, blank images, outliers and rare classes.
 
     Args:
         data: As in `fit`. All its splits are audited together.
         out: A folder for ``audit.html`` and ``audit.csv``. It must not hold them yet.
-        config: As in `fit`, to name groups, another network or another image size.
+        config: As in `fit`, to name groups, another network or another image size. With
+            ``data.corrections``, earlier decisions are applied and copied into the new CSV.
     """
     folder = None if out is None else Path(out).expanduser()
     if folder and (folder / "audit.csv").exists():
-        raise UserError(f"{folder} holds an audit, which you may have edited. Choose another.")
+        raise UserError(
+            f"{folder} holds an audit, which you may have edited. Choose another folder, and keep "
+            f"its decisions with --corrections {folder / 'audit.csv'}."
+        )
     requested = requested_config(given_fields(config), data=data)
     settings, dataset = load_dataset(requested.config, data)
     if folder:
         make_writable(folder)
     dataset = grouped(dataset)[0]
     held, judged = _judged(updated(settings, _JUDGES), dataset)
-    findings = find(dataset, held, judged)
+    earlier = [e for *_, e in read_lines(settings.data.corrections) if e.action or e.is_retyped]
+    findings = _undecided(find(dataset, held, judged), dataset, earlier)
     counts, rows = summary(findings, dataset, len(judged)), list(_rows(findings, dataset))
     paragraphs = [audit_sentences(counts), *([_HOW_TO_ACT] if rows else [])]
     terminal.say(" ".join(paragraphs if folder else paragraphs[:1]))
@@ -84,8 +90,8 @@ def audit(data: Any, out: PathLike | None = None, *, config: ConfigLike = None) 
         sections = list(finding_sections(counts, finding_arrays(findings, dataset, _SHOWN)))
         title = f"Audit of {Path(settings.data.name).name}"
         write_text(folder / "audit.html", render(title, paragraphs, sections))
-        lines = ([*row[:4], f"{row.score:.4g}", *row[5:]] for row in rows)
-        write_csv(folder / "audit.csv", [Row._fields, *lines])
+        lines = map(_line, rows, findings)
+        write_csv(folder / "audit.csv", [Line._fields, *lines, *earlier])
     return Audit(rows, counts["rare_classes"])
 
 
@@ -105,9 +111,26 @@ def _judged(config: Config, dataset: Dataset) -> tuple[HeldOut | None, np.ndarra
     return calibration_data(plan.ensemble(members), trainer)[1], data.calibration_rows
 
 
+def _undecided(findings: list[Finding], data: Dataset, earlier: list[Line]) -> list[Finding]:
+    decided, inputs = {(e.content or e.input, e.issue) for e in earlier}, data.examples["input"]
+    return [
+        each
+        for each in findings
+        if not earlier
+        or (content_of(inputs[each.row]) or inputs[each.row], each.issue) not in decided
+    ]
+
+
 def _rows(findings: Sequence[Finding], data: Dataset) -> Iterator[Row]:
-    inputs, labels, names = data.examples["input"], data.labels, data.class_names
-    for row, issue, score, twin, likelier in findings:
+    inputs, digests, names = data.examples["input"], data.examples["digest"], data.class_names
+    for row, issue, score, twin, likelier, _ in findings:
         other = inputs[twin] if twin is not None else "" if likelier is None else names[likelier]
-        split, action = str(data.split_names[row]), "" if twin is None else DROP
-        yield Row(inputs[row], names[labels[row]], issue, other, float(score), split, action)
+        # Two labels for nearly one picture may both be right: a defect can be tiny.
+        is_dropped = twin is not None and ("duplicate" in issue or digests[row] == digests[twin])
+        label, split = names[data.labels[row]], str(data.split_names[row])
+        yield Row(inputs[row], label, issue, other, float(score), split, DROP * bool(is_dropped))
+
+
+def _line(row: Row, finding: Finding) -> list[str]:
+    chance = "" if finding.likelier_chance is None else f"{finding.likelier_chance:.4g}"
+    return [*row[:4], f"{row.score:.4g}", *row[5:], chance, row.label, content_of(row.input)]

@@ -232,7 +232,7 @@ class Evaluation:
         share = self.config.eval.open_set_share
         size = share and max(1, round(share * len(self._known.labels)))
         split = split.take(np.isin(names, chosen)[split.labels])
-        if (seen := self.folder.read_seen()) is not None:
+        if (seen := self.folder.learnt.read_seen()) is not None:
             split, _ = unseen(split, seen, name_of(locate(source)))
         return self._at_most(split, size)
 

@@ -31,7 +31,8 @@ def finish(run: PathLike, *, data: Any = None, module: OwnModule | None = None) 
     folder = RunFolder(Path(run).expanduser())
     if not folder.config.exists():
         raise UserError(f"{run} is not the folder of a run.")
-    if folder.is_trained_in_full() and not folder.lost_stage():
+    is_trained = folder.is_trained_in_full() and not folder.lost_stage()
+    if is_trained and not folder.stale_stage():
         terminal.say(f"{folder.path} is finished already. It is left as it is.")
         return folder.read_model(module)
     if module is None and folder.read_fingerprints()["module"]:
@@ -41,11 +42,17 @@ def finish(run: PathLike, *, data: Any = None, module: OwnModule | None = None) 
             Requested(folder.read_config(), frozenset()), data, OwnCode(module), begun=folder
         )
         folder.check_same_code({"module": plan.fingerprints["module"]}, plan.trainer.network)
-        like = plan.trainer.state_shapes
-        like = like._replace(members=like.members._replace(optimizer_state=None))
-        if (state := checkpoints.restore(folder.checkpoints, like)) is None:
-            raise UserError(f"{run} stopped before its first checkpoint. Run its command again.")
-        ensemble = outputs.finalize(plan, state, folder.read_epochs(), folder)
+        if is_trained:
+            outputs.redo(plan, folder, str(folder.stale_stage()))
+            ensemble = folder.read_model(module)
+        else:
+            like = plan.trainer.state_shapes
+            like = like._replace(members=like.members._replace(optimizer_state=None))
+            if (state := checkpoints.restore(folder.checkpoints, like)) is None:
+                raise UserError(
+                    f"{run} stopped before its first checkpoint. Run its command again."
+                )
+            ensemble = outputs.finalize(plan, state, folder.read_epochs(), folder)
     assert ensemble.results is not None
     show_results(ensemble.results)
     return ensemble

@@ -47,7 +47,7 @@ def fit(
             calibrated or evaluated again if those settings changed. Without it no run file is
             written.
         data: In place of ``data.name``: a name or path, a pair ``(images, labels)``, or a
-            dictionary with the keys of a data ``.npz`` file.
+            dictionary with the keys of a data ``.npz`` file. Colours are RGB, not OpenCV's BGR.
         module: Your own Flax module in place of ``model.name``, or a `SharedTrunk`. It is called
             as ``module(images, train=...)``, and its ``kernel`` parameters are masked.
         optimizer: An Optax optimiser in place of the config's, or a function from the number of

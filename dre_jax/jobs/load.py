@@ -1,9 +1,10 @@
 """`load`: the ensemble of a run folder or a model file."""
 
 import dataclasses
+import warnings
 from pathlib import Path
 
-from dre_jax.errors import UserError
+from dre_jax.errors import DreWarning, UserError
 from dre_jax.files import PathLike
 from dre_jax.inference.engines import check_engine
 from dre_jax.inference.ensemble import Ensemble
@@ -26,5 +27,11 @@ def load(path: PathLike, *, module: OwnModule | None = None, engine: str = "auto
     if not place.exists():
         raise UserError(f"There is no run folder or model file {place}.")
     if place.is_dir():
-        return dataclasses.replace(RunFolder(place).read_model(module), engine=engine)
+        ensemble = dataclasses.replace(RunFolder(place).read_model(module), engine=engine)
+        try:
+            RunFolder(place).check_whole()
+        except UserError as error:  # The model is whole, whichever it is.
+            warnings.warn(str(error), DreWarning, stacklevel=2)
+            return dataclasses.replace(ensemble, results=None)
+        return ensemble
     return Ensemble(**vars(read_model(place, module)), engine=engine)

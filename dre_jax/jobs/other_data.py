@@ -12,10 +12,11 @@ from dre_jax.data.dataset import Dataset, Split, TrainingData
 from dre_jax.data.locating import name_of
 from dre_jax.data.reading import read_dataset
 from dre_jax.data.request import Request
+from dre_jax.data.splitting.learnt import with_copies
 from dre_jax.errors import UserError, abbreviated, counted
 from dre_jax.runs.folder import RunFolder
 
-_PIXEL_FIELDS = ("dir", "resample", "pixel_range", "stretch", "skip_unreadable")
+_PIXEL_FIELDS = ("dir", "resample", "pixel_range", "stretch", "decoding", "skip_unreadable")
 _LAYOUT_FIELDS = (
     "layout",
     "label_pattern",
@@ -43,12 +44,13 @@ def labelled_split(
         name = name_of(source)
         terminal.say(f"Note: the run was trained on {name}; using the images it held out.")
         return splits.test, 0
+    seen = None if seen is None else with_copies(seen, folder.read_sketches(), split)
     return unseen(split, seen, name_of(source))
 
 
 def seen_digests(folder: RunFolder, config: Config) -> np.ndarray | None:
     """Of the images that trained or calibrated the run, if they can still be known."""
-    if (recorded := folder.read_seen()) is not None:
+    if (recorded := folder.learnt.read_seen()) is not None:
         return recorded
     if (splits := _if_own(folder, config, None)) is None:
         return None
@@ -67,7 +69,7 @@ def unseen(split: Split, seen: np.ndarray | None, name: str) -> tuple[Split, int
     if count := int(is_seen.sum()):
         terminal.say(
             f"Note: leaving out {counted(count, 'image')} of {name} that the run was trained or "
-            f"calibrated on. {len(split) - count:,} remain."
+            f"calibrated on, or copies of those. {len(split) - count:,} remain."
         )
     return split.take(~is_seen), count
 

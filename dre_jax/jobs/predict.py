@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from dre_jax import terminal
 from dre_jax.calibration.decision import FIXED_SHARES
+from dre_jax.data.decoding.formats import has_image_suffix
 from dre_jax.errors import UserError, abbreviated, collected_warnings
 from dre_jax.files import check_output
 from dre_jax.inference.ensemble import Ensemble
@@ -57,7 +58,7 @@ def predict(
 
 def _are_few(inputs: Sequence[str]) -> bool:
     return len(inputs) <= _FEW_IMAGES and all(
-        path.is_file() and path.suffix.lower() != ".npy" for path in map(Path, inputs)
+        path.is_file() and has_image_suffix(path.name) for path in map(Path, inputs)
     )
 
 

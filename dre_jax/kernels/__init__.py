@@ -4,8 +4,10 @@ They only save time, so whatever keeps them from working must leave the work to 
 """
 
 import functools
+import hashlib
 import importlib.util
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from dre_jax import terminal
@@ -27,11 +29,19 @@ def works(attempt: Callable[[], object], name: str) -> bool:
     return True
 
 
+@functools.cache
+def source_digest(folder: Path = Path(__file__).parent) -> str:
+    sources = (path.read_bytes() for path in sorted(folder.glob("*.py")))
+    return hashlib.sha256(b"".join(sources)).hexdigest()[:12]
+
+
 def compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """`numba.njit`, with a cache if there is a place for one."""
     import numba
 
     def decorate(function: Callable[..., Any]) -> Any:
+        # Numba names a cache file after the function, and watches only the function's own file.
+        function.__qualname__ += f"_{source_digest()}"
         try:
             return numba.njit(cache=True, nogil=True, **options)(function)
         except RuntimeError:  # The install and the home are read-only.

@@ -1,8 +1,9 @@
 """Uncertainty, and how much an ensemble's members differ."""
 
 import itertools
-from collections.abc import Sequence
+from typing import Any
 
+import jax
 import numpy as np
 
 from dre_jax.metrics.inputs import (
@@ -43,12 +44,23 @@ def example_disagreement(member_probs: AnyArray) -> AnyArray:
     return differing / (len(votes) * (len(votes) - 1) or np.nan)
 
 
-def mask_overlap(masks: Sequence[AnyArray]) -> AnyArray:
+def mask_overlap(masks: Any) -> AnyArray:
     """The weights that two members both keep over those that either keeps, averaged over pairs.
 
-    ``masks`` has one array a member, non-zero where a weight is kept. It is NaN for one member.
+    ``masks`` is non-zero where a weight is kept. It has an array or a pytree for each member, or is
+    a pytree with a leading member axis, as `Algorithm.masks` gives. It is NaN for one member.
     """
-    xp = namespace(masks, *masks)
-    kept = [as_array(mask, "masks") != 0 for mask in masks]
+    members = [_leaves(each) for each in masks] if isinstance(masks, list | tuple) else []
+    if len({tuple(leaf.shape for leaf in member) for member in members}) != 1:
+        members = list(map(list, zip(*_leaves(masks), strict=True)))
+    xp = namespace(*itertools.chain(*members))
+    kept = [xp.concatenate([leaf.ravel() != 0 for leaf in member]) for member in members]
     ratios = [(a & b).sum() / (a | b).sum() for a, b in itertools.combinations(kept, 2)]
     return xp.stack(ratios).mean() if ratios else np.nan
+
+
+def _leaves(tree: Any) -> list[AnyArray]:
+    def is_array(node: Any) -> bool:  # As nested lists.
+        return isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))
+
+    return [as_array(leaf, "masks") for leaf in jax.tree.leaves(tree, is_array)]

@@ -26,8 +26,10 @@ _WORDS = {
     "near_duplicate": (
         "Near-duplicates",
         "near-duplicate",
-        "Another image saved again, scaled, cropped, or shot again without moving.",
+        "Another image saved again, scaled, cropped, or shot again without moving. The one on "
+        "the right stays: it has more pixels, or else the larger file.",
     ),
+    "blank": ("Blank images", "blank image", "Each is of one even shade, and shows nothing."),
     "suspect_label": (
         "Doubted labels",
         "doubted label",
@@ -59,10 +61,12 @@ def finding_arrays(findings: Sequence[Finding], data: Dataset, most: int) -> Arr
     def caption(each: Finding) -> str:
         lines = [files[each.row], f"labelled {names[labels[each.row]]}"]
         if each.twin is not None:
-            lines += [f"on the right: {files[each.twin]}"]
+            stays = "" if each.issue == ISSUES[0] else ", which stays"
+            lines += [f"on the right{stays}: {files[each.twin]}"]
             lines += [f"labelled {names[labels[each.twin]]}"]
         if each.likelier is not None:
-            lines += [f"likelier {names[each.likelier]}", f"{each.score:.0%} that it is wrong"]
+            lines += [f"{each.score:.0%} that the label is wrong"]
+            lines += [f"{each.likelier_chance:.0%} that it is {names[each.likelier]}"]
         return "\n".join(lines + [f"score {each.score:.1f}"] * (each.issue == "outlier"))
 
     return {

@@ -1,5 +1,8 @@
 """What the metrics mean, in plain words."""
 
+from collections.abc import Iterator
+
+from dre_jax.errors import abbreviated
 from dre_jax.report.advice import advice, direction
 from dre_jax.report.tables import Results, calibration_kind, method_title, uncalibrated
 
@@ -17,6 +20,7 @@ def verdict(results: Results) -> list[str]:
             if stop
             else []
         ),
+        *_scope_sentences(results),
         accuracy_sentences(test),
         *([_overlap_sentences(results)] if (results.get("overlap") or {}).get("examples") else []),
         confidence_sentences(test["ensemble"]),
@@ -24,6 +28,20 @@ def verdict(results: Results) -> list[str]:
         *filter(None, [_wrong_label_sentences(results) or _advice(results)]),
         *([_unknown_sentences(results["unknown"])] if "unknown" in results else []),
     ]
+
+
+def _scope_sentences(results: Results) -> Iterator[str]:
+    if untested := [results["class_names"][c] for c in results["test"].get("untested_classes", ())]:
+        yield (
+            f"No test example is of {abbreviated(untested)}, so what follows says nothing about "
+            f"{'that class' if len(untested) == 1 else 'those classes'}. A class needs several "
+            "images, from more than one group, to be tested."
+        )
+    if results.get("training", {}).get("photos_from_scratch"):
+        yield (
+            "This is a small network that was trained from scratch. On photos a pretrained one is "
+            "usually far more accurate: --config photos."
+        )
 
 
 def threshold_sentences(results: Results) -> str:

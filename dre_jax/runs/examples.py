@@ -17,10 +17,9 @@ def overlap(data: TrainingData, test: HeldOut, bins: int) -> Metrics | None:
     """How many test examples have a copy or their group in training, and the others' metrics."""
     if data.test.groups is None:
         return None
-    is_copy, is_shared = (
-        np.isin(data.test.examples[kind], data.train.examples[kind])
-        for kind in ("picture", "group")
-    )
+    subjects = set(data.train.examples["subject"]) - {None}
+    is_copy = np.isin(data.test.examples["picture"], data.train.examples["picture"])
+    is_shared = is_copy | [subject in subjects for subject in data.test.examples["subject"]]
     counts: Metrics = {"examples": is_shared.sum(), "copies": is_copy.sum(), "without": None}
     if is_shared.any() and not is_shared.all():
         counts["without"] = headline_metrics(

@@ -17,25 +17,25 @@ import filelock
 import jax
 import numpy as np
 
-from dre_jax import xla
+from dre_jax import terminal, xla
+from dre_jax.calibration.stage import Recipe
 from dre_jax.config.fields import differences, updated, values_of
 from dre_jax.config.loading import CONFIG_FILE_VERSION, read_config
 from dre_jax.config.resolved import Resolved
-from dre_jax.config.schema import Config
+from dre_jax.config.schema import Config, EvalConfig
 from dre_jax.data.dataset import TrainingData
 from dre_jax.data.loading import load_training_data
+from dre_jax.data.named.catalogue import is_named
+from dre_jax.data.splitting.learnt import Past
 from dre_jax.errors import UserError
 from dre_jax.evaluation.assessment import RESULTS_VERSION
 from dre_jax.files import (
     PathLike,
-    check_version,
     errors_naming,
-    open_npz,
     read_json,
     remove_partial,
     to_json,
     write_json,
-    write_npz,
     write_text,
 )
 from dre_jax.inference.ensemble import Ensemble
@@ -44,11 +44,11 @@ from dre_jax.methods.table import folded_members
 from dre_jax.models.adapters import OwnModule
 from dre_jax.models.behaviour import OTHER_OUTPUTS, behaves_alike
 from dre_jax.models.network import Network
+from dre_jax.runs.learnt_file import LearntFile, sketches_of
 from dre_jax.training import hardware
 from dre_jax.version import __version__
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-_LEARNT_VERSION = 1
 _CODE = {"module": "Flax module", "optimizer": "optimizer", "loss": "loss", "teacher": "teacher"}
 # Resolving may change these even when they are given.
 _REWRITTEN = ("data.mean", "data.std", "model.stem")
@@ -57,7 +57,9 @@ _EARLIER = {
     "data.keep_copies_together": False,
     "data.layout": "folders",
     "data.pixel_range": "full",
+    "data.decoding": 1,
 }
+RECORDED = ("discount_wrong_labels", "false_alarms", "soften_unfamiliar")  # In the results.
 _ELSEWHERE = "Choose another folder with --workdir."
 
 
@@ -93,7 +95,6 @@ class RunFolder:
     mistakes = _File("mistakes.npz")
     examples = _File("examples.csv")
     model = _File(RUN_MODEL_NAME)
-    learnt = _File("learnt.npz")
     report = _File("report.html")
     tensorboard = _File("tensorboard")
     results = _File("results.json")  # Written last: it marks the run as finished.
@@ -103,7 +104,12 @@ class RunFolder:
         folder = cls(Path(path).expanduser())
         if not (folder.is_finished() and folder.config.exists()):
             raise UserError(f"{path} is not the folder of a finished run.")
+        folder.check_whole()
         return folder
+
+    @property
+    def learnt(self) -> LearntFile:
+        return LearntFile(self.path / "learnt.npz")
 
     def is_finished(self) -> bool:
         return self.results.exists()
@@ -127,7 +133,7 @@ class RunFolder:
         """Of a run that has no claim, remove what it left."""
         if self.config.exists():
             shutil.rmtree(self.checkpoints, ignore_errors=True)
-            for path in (self.metrics, self.learnt, self.config):
+            for path in (self.metrics, self.learnt.path, self.config):
                 path.unlink(missing_ok=True)
 
     def lost_stage(self) -> str | None:
@@ -144,6 +150,23 @@ class RunFolder:
                 f"gone. Restore one of them from a copy. Or train anew: {_ELSEWHERE}"
             )
         return "training"
+
+    def stale_stage(self, config: Config | None = None) -> str | None:
+        """The first stage of a finished run that ``config`` changes, or that a stop cut short."""
+        # The config is written first and the results last, so a stop leaves the two differing.
+        stored = self.read_config()
+        measured = updated(stored, _settings(self.read_results()))
+        for stage in ("scoring", "calibration", "evaluation"):
+            if any(differences(each, config or stored, [stage]) for each in (stored, measured)):
+                return stage
+        return None
+
+    def check_whole(self) -> None:
+        if self.is_finished() and self.config.exists() and (stage := self.stale_stage()):
+            raise UserError(
+                f"{self.path} was stopped while its {stage} was done again, so its results may not "
+                f"be its model's. Run dre-jax finish {self.path}."
+            )
 
     def read_model(self, module: OwnModule | None = None) -> Ensemble:
         if not self.model.exists():
@@ -172,44 +195,23 @@ class RunFolder:
     def read_fingerprints(self) -> dict[str, Any]:
         return self._config_file()["fingerprints"]
 
-    def read_learnt(self) -> np.ndarray:
-        """Digests of every image that the members have trained on, here or in an earlier run."""
-        return np.concatenate([self._digests("own"), self._digests("inherited")])
-
-    def read_seen(self) -> np.ndarray | None:
-        """Those, and the validation images' digests. The first release kept no record."""
-        if not self.learnt.exists():
-            return None
-        with open_npz(self.learnt) as arrays:
-            return np.r_[self.read_learnt(), arrays.get("calibrated", arrays["own"])]
-
-    def read_inherited(self) -> np.ndarray | None:
-        digests = self._digests("inherited") if self.learnt.exists() else np.empty(0)
-        return digests if digests.size else None
-
     def read_splits(self, config: Config, data: Any = None) -> TrainingData:
         """The run's splits, made again from ``data`` or from where its data was."""
-        past = (self.read_inherited(), self.read_near_copies(), folded_members(config))
-        config, splits = load_training_data(config, data, *past)
+        config, splits, _ = load_training_data(
+            config, data, self.learnt.read_past(), folded_members(config)
+        )
         if splits.fingerprint != self.read_fingerprints()["data"]:
             raise OtherData(f"{config.data.name} has changed since training.")
         return splits
 
-    def read_near_copies(self) -> np.ndarray | None:
-        if not self.learnt.exists():
-            return None
-        with open_npz(self.learnt) as arrays:
-            return arrays.get("near_copies")
-
-    def write_learnt(self, data: TrainingData, inherited: np.ndarray | None) -> None:
-        learnt = data.train.digests()
-        arrays = {
-            "own": learnt,
-            "inherited": learnt[:0] if inherited is None else np.unique(inherited),
-        }
-        arrays["calibrated"] = learnt[:0] if data.val is None else data.val.digests()
-        arrays |= {} if data.near_copies is None else {"near_copies": data.near_copies}
-        write_npz(self.learnt, {"format_version": _LEARNT_VERSION, **arrays})
+    def read_sketches(self) -> np.ndarray:
+        """Of the images that the run saw. Earlier releases kept none, so the data must tell."""
+        if (stored := self.learnt.read("sketches")) is not None:
+            return stored
+        if not is_named((config := self.read_config()).data.name):
+            with contextlib.suppress(UserError), terminal.silenced():
+                return sketches_of(self.read_splits(config))
+        return Past().sketches
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -307,14 +309,18 @@ class RunFolder:
     def _config_file(self) -> dict[str, Any]:
         return read_json(self.config, CONFIG_FILE_VERSION)
 
-    def _digests(self, name: str) -> np.ndarray:
-        with open_npz(self.learnt) as arrays:
-            check_version(self.learnt, int(arrays["format_version"]), _LEARNT_VERSION)
-            return arrays[name]
-
     def _refuse(self, causes: Iterable[str], kind: type[UserError] = UserError) -> None:
         if listed := "; ".join(causes):
             raise kind(f"{self.path} holds a different run: {listed}. {_ELSEWHERE}")
+
+
+def _settings(results: Mapping[str, Any]) -> dict[str, Any]:
+    """The config's fields that results were made with, as far as they say."""
+    test = results["test"]
+    fields = {name: test["ensemble"][name] for name in Recipe._fields} | {"bins": results["bins"]}
+    fields |= {"coverage": test["conformal"]["target"]} if test["conformal"] else {}
+    fields |= {name: getattr(EvalConfig, name) for name in RECORDED} | results.get("settings", {})
+    return {f"eval.{name}": value for name, value in fields.items()}
 
 
 def _is_same(stored: Any, current: Any) -> bool:

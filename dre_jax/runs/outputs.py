@@ -7,9 +7,7 @@ import numpy as np
 
 from dre_jax import terminal
 from dre_jax.calibration.decision import Decision
-from dre_jax.calibration.stage import Recipe
-from dre_jax.config.fields import differences, updated
-from dre_jax.config.schema import EvalConfig
+from dre_jax.config.default_recipe import SMALLEST_PHOTO
 from dre_jax.core.algorithm import State
 from dre_jax.data.findings import find, summary
 from dre_jax.evaluation.assessment import Metrics, assess, decide
@@ -19,15 +17,15 @@ from dre_jax.inference.cost import cost, sparsity
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.model_file import save_model
 from dre_jax.methods.table import METHODS, is_robust, member_lams
+from dre_jax.models.backbones import Backbone
 from dre_jax.report.prediction_rows import write_csv
 from dre_jax.runs.examples import example_rows, overlap
-from dre_jax.runs.folder import RunFolder
+from dre_jax.runs.folder import RECORDED, RunFolder
 from dre_jax.runs.planning.plan import Plan
 from dre_jax.runs.report_file import write_mistakes, write_report
 from dre_jax.runs.scoring import scored
 
 _EVALUATIONS = ("evaluations", "shift", "open_set")  # What `evaluate` adds to the results.
-_RECORDED = ("discount_wrong_labels", "false_alarms", "soften_unfamiliar")
 _OF_TRAINING = ("training", "sparsity", "cost", "teacher")
 
 
@@ -41,7 +39,7 @@ def finalize(
     members = trainer.final_variables(state)[: len(trained)]
     ensemble = plan.ensemble(members)
     decision, predictions = scored(ensemble, trainer)
-    is_rebuilt = folder and folder.is_trained_in_full() and not stale_stage(plan, folder)
+    is_rebuilt = folder and folder.is_trained_in_full() and not folder.stale_stage(plan.config)
     ensemble, results = _decided(plan, ensemble, decision, predictions)
     if folder:  # Before anything that is only for the report.
         write_predictions(predictions, folder.predictions)
@@ -51,6 +49,9 @@ def finalize(
         "epochs": len(begun),
         "seconds": round(sum(record["seconds"] for record in history), 1),
     }
+    is_photos = min(data.train.image_shape[:2]) >= SMALLEST_PHOTO
+    if is_photos and isinstance(plan.backbone, Backbone) and "model.name" in plan.chosen:
+        results["training"]["photos_from_scratch"] = True
     if state.step < table.steps:
         results["training"]["stopped_at"] = {"step": state.step, "of": table.steps}
     results |= {"sparsity": sparsity(ensemble), "cost": cost(ensemble)}
@@ -61,21 +62,10 @@ def finalize(
     return dataclasses.replace(ensemble, results=results)
 
 
-def stale_stage(plan: Plan, folder: RunFolder) -> str | None:
-    """The first stage of a finished run whose settings the plan changes."""
-    # The config is written first and the results last, so a kill leaves one of them differing.
-    stored = folder.read_config()
-    measured = updated(stored, _settings(folder.read_results()))
-    for stage in ("scoring", "calibration", "evaluation"):
-        if any(differences(each, plan.config, [stage]) for each in (stored, measured)):
-            return stage
-    return None
-
-
 def redo(plan: Plan, folder: RunFolder, stage: str) -> None:
     """From that stage on, with the members or the logits that the run saved."""
     ensemble, old = folder.read_model(plan.code.module), folder.read_results()
-    is_rebuilt = stale_stage(plan, folder) is None
+    is_rebuilt = folder.stale_stage(plan.config) is None
     if stage == "scoring":
         decision, predictions = scored(ensemble, plan.trainer)
         write_predictions(predictions, folder.predictions)
@@ -90,15 +80,6 @@ def redo(plan: Plan, folder: RunFolder, stage: str) -> None:
     _described(plan, folder, results, ensemble, predictions, stage != "evaluation")
 
 
-def _settings(results: Metrics) -> dict[str, Any]:
-    """The config's fields that results were made with, as far as they say."""
-    test = results["test"]
-    fields = {name: test["ensemble"][name] for name in Recipe._fields} | {"bins": results["bins"]}
-    fields |= {"coverage": test["conformal"]["target"]} if test["conformal"] else {}
-    fields |= {name: getattr(EvalConfig, name) for name in _RECORDED} | results.get("settings", {})
-    return {f"eval.{name}": value for name, value in fields.items()}
-
-
 def _decided(
     plan: Plan, ensemble: Ensemble, decision: Decision, predictions: Predictions
 ) -> tuple[Ensemble, Metrics]:
@@ -106,7 +87,7 @@ def _decided(
     settings, method = plan.config.eval, plan.config.method
     decision = decide(predictions, settings.settings, decision)
     results, test = assess(predictions, decision, settings.bins), decision.apply(predictions.test)
-    results["settings"] = {name: getattr(settings, name) for name in _RECORDED}
+    results["settings"] = {name: getattr(settings, name) for name in RECORDED}
     for slot, member in enumerate(results["test"]["members"]):
         member["member"] = method.first_member + slot
         if is_robust(method) or METHODS[method.name].lists_mean_loss:

@@ -35,6 +35,8 @@ def run_stages(
         state = _first_state(plan)
         if config.train.minutes:
             plan = fitted_to_budget(plan, state, started + 60 * config.train.minutes)
+            if config.model.pretrained and not config.train.start_from:
+                state = plan.trainer.initial_state(heads_of=state)  # Scores depend on the steps.
     return (
         _advance(plan, folder, state, callback) if folder else _train(plan, None, state, callback)
     )
@@ -69,7 +71,7 @@ def _claim(plan: Plan, folder: RunFolder, held: contextlib.ExitStack) -> str | N
         folder.check_same_code(plan.fingerprints, plan.trainer.network)
         if not folder.is_trained_in_full():
             return "training"
-        return folder.lost_stage() or outputs.stale_stage(plan, folder)
+        return folder.lost_stage() or folder.stale_stage(plan.config)
 
     # A finished run is not locked, so that it stays untouched and may be read-only.
     if folder.is_finished() and first_stage() is None:
@@ -78,7 +80,7 @@ def _claim(plan: Plan, folder: RunFolder, held: contextlib.ExitStack) -> str | N
     stage = first_stage()
     if not folder.is_claimed():
         folder.release()
-        folder.write_learnt(plan.trainer.data, plan.learnt)
+        folder.learnt.write(plan.trainer.data, plan.past)
         folder.write_config(plan.config, plan.chosen, plan.fingerprints)
     elif differences(folder.read_config(), plan.config):
         folder.write_config(plan.config, plan.chosen, plan.fingerprints)

@@ -18,7 +18,7 @@ import orbax.checkpoint as ocp
 from dre_jax import hosts, terminal
 from dre_jax.core.algorithm import State
 from dre_jax.core.leaves import named_leaves
-from dre_jax.errors import Interrupted, TrainingError, UserError, abbreviated
+from dre_jax.errors import Interrupted, TrainingError, UserError, abbreviated, byte_size
 from dre_jax.files import check_version
 
 FORMAT_VERSION = 2
@@ -136,7 +136,7 @@ def _write(path: Path, flat: dict[str, np.ndarray]) -> None:
     # On a full disk, Orbax's threads print pages of tracebacks.
     needed = _METADATA_BYTES + sum(array.nbytes for array in flat.values())
     if shutil.disk_usage(path.parent).free < needed:
-        raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)} for {needed / 1e6:,.0f} MB")
+        raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)} for {byte_size(needed)}")
     with _checkpointer() as checkpointer:
         if _is_plain(path):
             checkpointer.save(path, flat)

@@ -21,6 +21,7 @@ from dre_jax.methods.interface import Method, Phase, Setup
 from dre_jax.methods.schedules import learning_rate_schedule
 from dre_jax.methods.table import METHODS, member_lams
 from dre_jax.models.network import Network, Variables
+from dre_jax.models.pretrained.family import HEAD
 from dre_jax.training import batch_norm, dispatch, hardware
 from dre_jax.training.batches import Feeder, is_resident, make_feeder, with_class_weights
 from dre_jax.training.encoding import encoded
@@ -125,7 +126,7 @@ class Trainer:
     def state_shapes(self) -> State:
         return jax.eval_shape(self.init, self._ids)
 
-    def initial_state(self) -> State:
+    def initial_state(self, heads_of: State | None = None) -> State:
         """On the host. It is made a member at a time, since all may not fit on one device."""
         init = jax.jit(self.init)
         states = (jax.device_get(init(ids)) for ids in self._ids[:, None])
@@ -134,6 +135,11 @@ class Trainer:
         state = first._replace(members=jax.tree.map(lambda *x: np.concatenate(x), *members))
         if self.network.pretrained is None:
             return state
+        if heads_of:
+            heads = {p: a for p, a in heads_of.members.trained.items() if p.startswith(HEAD)}
+            return state._replace(
+                members=state.members._replace(trained=state.members.trained | heads)
+            )
         return with_probes(state, self.network, self.data, self.train_split)
 
     def with_new_optimizer(self, state: State) -> State:

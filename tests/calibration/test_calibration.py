@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, stats
 from scipy.special import softmax
+from sklearn.datasets import load_digits
 from sklearn.isotonic import IsotonicRegression
+from sklearn.naive_bayes import GaussianNB
 
 from dre_jax import DreWarning, UserError, metrics
 from dre_jax.calibration import fit_calibrator, fit_conformal, fit_temperature, load_calibrator
@@ -177,3 +179,14 @@ def test_conformal_coverage_survives_a_calibrator_that_overfits():
 def test_too_few_examples_give_full_sets():
     fitted = fit_conformal(LOGITS[:, :16], LABELS[:16], coverage=0.9, order="pool")
     assert fitted.predict_sets(LOGITS).all()
+
+
+def test_a_few_absurdly_deep_mistakes_do_not_decide_the_temperature(tmp_path):
+    x, y = load_digits(return_X_y=True)
+    logs = GaussianNB().fit(x[::2], y[::2]).predict_log_proba(x[1::2])
+    as_in_a_file = fit_calibrator(np.maximum(logs, np.log(1.2e-38)), y[1::2])
+    fit_calibrator(logs, y[1::2]).save(tmp_path / "c.json")
+    fitted = load_calibrator(tmp_path / "c.json")
+    assert fitted.temperature == pytest.approx(as_in_a_file.temperature, rel=0.05)
+    assert fit_temperature(logs, y[1::2]) == pytest.approx(fitted.temperature, rel=1e-3)
+    assert metrics.ece(fitted.predict_proba(logs), y[1::2]) < 0.07

@@ -77,3 +77,16 @@ def test_stated_shares_follow_bayes_rule_whatever_shares_calibrated(tmp_path):
     for shares in ([1, 1], [0] * 4, [1, 1, -1, 1], [np.nan] * 4):
         with pytest.raises(UserError, match="each of the 4 classes"):
             fitted.with_class_shares(shares)
+
+
+@pytest.mark.parametrize("wrong", [0.05, 0.15])
+def test_wrong_labels_do_not_erase_classes_that_are_rare_in_use(wrong):
+    logits, truth = examples(4000)
+    fitted = fit_calibrator(logits, changed(truth, wrong), wrong_labels="keep")
+    shares = np.array([0.85, 0.07, 0.04, 0.04])
+    logits, _ = examples(2000, shares, seed=2)
+    assert fitted.wrong_share > 0
+    assert fitted.estimate_class_shares(logits) == pytest.approx(shares, abs=0.015)
+    exact = softmax(logits + np.log(shares), axis=1)
+    exact = (1 - wrong) * exact + wrong * (1 - exact) / 3
+    assert np.abs(fitted.with_class_shares(shares).predict_proba(logits) - exact).mean() < 0.01

@@ -130,3 +130,14 @@ def test_a_student_needs_its_teachers_splits(finished_run, tmp_path, capsys):
     command = ("distill", finished_run[0], "--workdir")
     assert "teacher's data" in refusal(capsys, *command, tmp_path, "--config.seed=1")
     assert "folder of its own" in refusal(capsys, *command, finished_run[0])
+
+
+@pytest.mark.parametrize(
+    "table", ["b b.png\na.png\n", "id,note\nb b,x\na,\n", "Mine\nsize;file\n3;b b.png\n4;a.png"]
+)
+def test_a_table_of_files_is_predicted_on(finished_run, tmp_path, table):
+    paths = [
+        str(write_image(tmp_path / name, DATA.test.images()[0])) for name in ("b b.png", "a.png")
+    ]
+    (tmp_path / "list.csv").write_text(table)
+    assert finished_run[1].predict(tmp_path / "list.csv").input.tolist() == paths

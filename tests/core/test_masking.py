@@ -13,7 +13,7 @@ from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
-from dre_jax import Losses, dro_loss, masked_ensemble
+from dre_jax import DreWarning, Losses, dro_loss, masked_ensemble
 from tests.helpers import python
 
 KEY = jax.random.key(0)
@@ -322,3 +322,15 @@ def test_masks_are_the_largest_scores_even_over_weights_of_zero():
     assert masks["hidden"]["b"] is None
     expected = np.asarray(scores) > np.median(scores, axis=1, keepdims=True)
     assert_array_equal(masks["out"], expected, strict=True)
+
+
+def test_a_key_may_be_in_the_state_and_is_warned_of_among_the_params():
+    def losses(params, batch, state):
+        return batch @ params["w"][:, 0] * jax.random.uniform(state), jax.random.split(state)[0]
+
+    key, params = jax.random.key(0), {"w": jnp.ones((4, 1))}
+    algorithm = masked_ensemble(losses, optax.sgd(0.1), members=2)
+    state, _ = algorithm.step(key, algorithm.init(key, params, key), jnp.ones((3, 4)))
+    assert (state.members.model_state == jax.random.split(key)[:1]).all()
+    with pytest.warns(DreWarning, match="with_key=True"):
+        algorithm.init(key, params | {"dropout": nnx.state(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))})

@@ -10,16 +10,21 @@ from PIL import Image
 from dre_jax import UserError
 from dre_jax.config.loading import read_config
 from dre_jax.data.loading import load_training_data
-from dre_jax.data.splitting.copies import near_copies
+from dre_jax.data.splitting.copies import Thumbnails, is_one_picture, look_alikes
+from dre_jax.data.splitting.learnt import Past
 from dre_jax.runs.folder import StoredConfig
 from dre_jax.runs.planning.resolve import requested_config
-from tests.helpers import picture, scene, write_image
+from tests.helpers import picture, plan, scene, write_image
 
 
 def splits(data, near=None, **fields):
+    return loaded(data, near, **fields)[1]
+
+
+def loaded(data, near=None, **fields):
     settings = {"data.keep_copies_together": True, "method.name": "sne"}
     config = read_config(settings | {f"data.{name}": value for name, value in fields.items()})
-    return load_training_data(config, data, None, near, members=3)[1]
+    return load_training_data(config, data, Past(look_alikes=near), members=3)
 
 
 def saved_again(pixels, box=None):
@@ -32,8 +37,18 @@ def test_scaled_and_cropped_copies_are_found_and_others_are_not():
     scenes = [scene(seed) for seed in range(40)]
     others = [scenes[2][:, ::-1], scenes[3] // 2, *[np.full_like(scenes[0], n) for n in (9, 10)]]
     planted = [saved_again(scenes[0]), saved_again(scenes[1], (4, 1, 63, 60))]
-    found = near_copies([np.array(scenes), np.array(planted + others)])
+    found = look_alikes(Thumbnails.of([np.array(scenes), np.array(planted + others)]))
     assert found.tolist() == [[0, 40], [1, 41]]
+    assert all(map(is_one_picture, scenes, planted))
+
+
+@pytest.mark.parametrize("flaw", [np.s_[100:106, 60:66], np.s_[8:14, 200:206], np.s_[50:90, 120]])
+def test_a_stain_or_a_hairline_crack_makes_another_picture(flaw):
+    random, part = np.random.default_rng(0), 60 + scene(0, 224) // 2
+    first, second, flawed = (np.uint8(part + random.normal(0, 3, part.shape)) for _ in range(3))
+    flawed[flaw] -= 40
+    assert len(look_alikes(Thumbnails.of([np.array([first, flawed])]))) == 1
+    assert (is_one_picture(first, second), is_one_picture(first, flawed)) == (True, False)
 
 
 @pytest.mark.parametrize("out_of_fold", [False, True])
@@ -49,12 +64,12 @@ def test_copies_share_a_split_and_a_fold(out_of_fold):
             (int(n[8:-1]) % 30, side) for side, split in places for n in split.examples["input"]
         }
 
-    made = splits(data, out_of_fold=out_of_fold)
+    _, made, past = loaded(data, out_of_fold=out_of_fold)
     assert (len(sides(made)), len(made.test)) == (30, 18)
     assert len(sides(splits(data, out_of_fold=out_of_fold, keep_copies_together=False))) > 40
     # A run that has begun goes by the pairs that it stored.
-    assert splits(data, made.near_copies, out_of_fold=out_of_fold).fingerprint == made.fingerprint
-    assert len(sides(splits(data, made.near_copies[:0], out_of_fold=out_of_fold))) > 30
+    assert splits(data, past.look_alikes, out_of_fold=out_of_fold).fingerprint == made.fingerprint
+    assert len(sides(splits(data, past.look_alikes[:0], out_of_fold=out_of_fold))) > 30
 
 
 def test_without_copies_the_splits_are_the_released_ones():
@@ -104,3 +119,17 @@ def test_a_fixed_camera_is_not_taken_for_one_picture(capsys):
     images = np.uint8(0.98 * scene(0) + picture(0, (60, 64, 64, 3)) % 3)
     assert len(set(splits((images, np.arange(60) % 2)).train.groups)) == 43
     assert "60 images look nearly alike" in capsys.readouterr().out
+
+
+def test_groups_that_are_spelt_in_two_ways_are_pointed_out(capsys):
+    arrays = {"x_train": picture(0, (40, 4, 4, 1)), "y_train": np.arange(40) % 2}
+    splits(arrays | {"who": [*range(38), "jones", "Jones"]}, group_by="who")
+    assert "ones' are taken as two groups" in capsys.readouterr().out
+
+
+def test_more_members_than_images_to_leave_out_are_refused():
+    with pytest.raises(UserError, match="only 38 training images"):
+        plan(
+            {"method.name": "sne", "method.members": 10_000, "data.out_of_fold": True},
+            (picture(0, (48, 4, 4, 1)), np.arange(48) % 2),
+        )

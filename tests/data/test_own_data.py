@@ -172,7 +172,7 @@ def test_deep_images_get_one_range(tmp_path, levels, expected, pixels):
     for index, image in enumerate(deep):
         write_image(tmp_path / str(LABELS[index]) / f"{index}.png", image)
     for source in (tmp_path, (deep, LABELS)):
-        config, data = load_training_data(read_config(None), source)
+        config, data, _ = load_training_data(read_config(None), source)
         assert config.data.pixel_range == expected
         assert_array_equal(data.train.images()[:, 0, 0, 0], np.array(pixels)[data.train.labels])
 

@@ -1,6 +1,8 @@
 """An optional speed-up never stops a run."""
 
 import importlib
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -50,3 +52,11 @@ import jax
 print(hardware.threshold_search(True).__name__, jax.numpy.ones(2).sum())
 """)
     assert printed.split() == ["joint_search", "2.0"]
+
+
+def test_cached_loops_are_named_after_all_the_kernels_sources(tmp_path):
+    sparse_loops = pytest.importorskip("dre_jax.kernels.sparse_loops")
+    copy = shutil.copytree(Path(kernels.__file__).parent, tmp_path / "kernels")
+    assert kernels.source_digest(copy) in sparse_loops.run._cache._impl.filename_base
+    (copy / "llvm.py").write_text("")
+    assert kernels.source_digest.__wrapped__(copy) != kernels.source_digest()

@@ -202,3 +202,14 @@ def test_bootstrap_intervals_have_the_normal_width():
 def test_wilson_intervals_agree_with_scipy(right):
     expected = stats.binomtest(right, 10).proportion_ci(method="wilson")
     assert_allclose(wilson_interval(np.array(right / 10), np.array(10)), expected, atol=1e-6)
+
+
+def test_the_overlap_of_pytrees_is_over_all_their_leaves():
+    stacked = {
+        "a": np.array([[1, 1, 0], [1, 0, 0]]),
+        "b": None,
+        "c": [np.array([[[0, 1]], [[1, 0]]])],
+    }
+    apart = [jax.tree.map(lambda leaf, slot=slot: leaf[slot], stacked) for slot in range(2)]
+    for masks in (stacked, apart, (stacked["a"], stacked["c"]), [[1, 1, 0, 0, 1], [1, 0, 0, 1, 0]]):
+        assert metrics.mask_overlap(masks) == pytest.approx(1 / 4)

@@ -52,7 +52,7 @@ def photos(tmp_path_factory):
 def audited(photos, tmp_path_factory):
     out, before = tmp_path_factory.mktemp("audit"), sorted(photos.rglob("*"))
     weights = published.transformer(tmp_path_factory.mktemp("weights"))
-    command = ["audit", "--data", str(photos), "--out", str(out)]
+    command = ["audit", "--config", "photos", "--data", str(photos), "--out", str(out)]
     assert (
         main([*command, f"--config.model.pretrained={weights}", "--config.data.image_size=64"]) == 0
     )
@@ -80,6 +80,9 @@ def test_the_audit_names_each_flaw(photos, audited, capsys):
     assert {("wrong.png", "suspect_label", BLUE), ("twice.png", "suspect_label", f"'{RED}")} < found
     page = (audited / "audit.html").read_text(encoding="utf-8")
     assert ("<b>" in page, "<i>" in page, "&lt;i&gt;odd.png" in page) == (False, False, True)
+    doubted = [row for row in rows if row["issue"] == "suspect_label"]
+    # Of two classes, the other is the right one whenever the label is wrong.
+    assert [row["other_probability"] for row in doubted] == [row["score"] for row in doubted]
     assert "may have edited" in refusal(capsys, "audit", "--data", photos, "--out", audited)
 
 
@@ -100,9 +103,9 @@ def test_its_csv_corrects_data_that_has_moved(photos, audited, tmp_path, capsys)
     labels = corrected("Relabel")
     assert (len(labels), labels["wrong.png"], labels["2.png"]) == (70, BLUE, RED)
     assert not {"0.png", "twice.png", "copy.png", "small.jpg"} & labels.keys()
-    # The line of a deleted image must not reach its namesake in another split.
-    (moved / "train" / RED / "wrong.png").rename(moved / "test" / RED / "wrong.png")
-    assert "wrong.png" not in corrected("drop")
+    # The line of a replaced image must not reach its namesake.
+    write_image(moved / "train" / RED / "wrong.png", tinted(201, 0))
+    assert corrected("drop")["wrong.png"] == RED
     assert "1 line of" in capsys.readouterr().out
     with pytest.raises(UserError, match=r"line \d+: Unknown action"):
         corrected("delete")
@@ -116,6 +119,11 @@ def test_changed_labels_are_doubted():
     found = audited_labels(features, given, random.permutation(rows) % 5)[1]
     hits = [each.row % 5 == 0 for each in found if each.issue == "suspect_label"]
     assert min(np.mean(hits), sum(hits) / 360) > 0.8
+    doubted = [each for each in found if each.issue == "suspect_label"]
+    are_right = [each.likelier == truth[each.row] for each in doubted]
+    assert np.mean([e.likelier_chance for e in doubted]) == pytest.approx(
+        np.mean(are_right), abs=0.05
+    )
     assert max((each.score, each.row) for each in found if each.issue == "outlier")[1] == 1
 
 

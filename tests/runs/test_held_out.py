@@ -1,7 +1,9 @@
 """Data is known by its content, and a model by what it computes."""
 
+import csv
 import json
 import shutil
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -16,7 +18,7 @@ from dre_jax.data.request import Request
 from dre_jax.runs.planning.own_code import OwnCode
 from dre_jax.runs.planning.plan import make_plan
 from dre_jax.runs.planning.resolve import requested_config
-from tests.helpers import STORED, picture, write_image
+from tests.helpers import STORED, Perceptron, picture, scene, write_image
 
 CONFIG = {"method.name": "sne", "method.members": 2, "train.epochs": 1, "data.stretch": True}
 IMAGES, LABELS = picture(0, (60, 4, 6, 1)).astype(np.uint16) + 3000, np.arange(60) % 2
@@ -172,3 +174,32 @@ def test_a_module_that_ends_in_a_softmax_is_warned_of_before_training(last, caps
     data = (np.uint8(IMAGES), LABELS)
     make_plan(requested_config(CONFIG, data=data), data, OwnCode(Ending()))
     assert ("ends in a softmax" in capsys.readouterr().err) == (last is nn.softmax)
+
+
+def test_photos_that_were_saved_again_count_as_seen_and_an_untested_class_is_named(
+    tmp_path, capsys
+):
+    for row in range(40):
+        name = f"c/only_{row}" if row < 4 else f"{'ab'[row % 2]}/p{row}_{row}"
+        write_image(tmp_path / "old" / f"{name}.png", scene(row, 48))
+        write_image(
+            tmp_path / "new" / f"{name}.jpg", scene(row + 100 * (row >= 30), 48), quality=80
+        )
+    config = CONFIG | {"data.group_pattern": r"(\w+)_\d", "data.val_size": 0, "data.test_size": 4}
+    module = Perceptron(3)
+    dre_jax.fit(config, tmp_path / "run", data=tmp_path / "old", module=module)
+    assert "\nNo test example is of c, so what follows" in capsys.readouterr().out
+    with (tmp_path / "run/examples.csv").open() as file:
+        learnt = {
+            Path(row["input"]).stem for row in csv.DictReader(file) if row["split"] == "train"
+        }
+    again = sum(int(name.rpartition("_")[2]) < 30 for name in learnt)
+    shutil.rmtree(tmp_path / "old")
+
+    found = dre_jax.evaluate(tmp_path / "run", data=tmp_path / "new", module=module)
+    assert [entry["left_out"] for entry in found["evaluations"].values()] == [again]
+    later = {"train.start_from": tmp_path / "run", "data.test_size": 1.0, "data.val_size": 0}
+    plan = make_plan(
+        requested_config(later, data=tmp_path / "new"), tmp_path / "new", OwnCode(module)
+    )
+    assert len(plan.trainer.data.test) == 40 - again

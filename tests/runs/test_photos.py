@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +19,14 @@ from dre_jax.data.dataset import Dataset, Split
 from dre_jax.data.splitting.splits import make_splits
 from dre_jax.errors import UserError
 from dre_jax.main import main
+from dre_jax.runs import stages
 from dre_jax.runs.folder import RunFolder
+from dre_jax.runs.planning import budget
 from dre_jax.runs.planning.plan import make_plan
 from dre_jax.runs.planning.resolve import requested_config
 from dre_jax.training import heads
 from tests import published
-from tests.helpers import picture, trained, write_image
+from tests.helpers import assert_trees_equal, picture, trained, write_image
 
 COMMIT = "0123456789" * 4
 
@@ -135,6 +138,8 @@ def test_the_docs_lines_take_a_jpeg_through_onnx_as_predict_does(run, tmp_path, 
     expected = dre_jax.load(run.path).predict("photo.jpg")
     assert_allclose(names["probs"], expected.probs[0], atol=1e-5)
     assert names["label"] == expected.label[0]
+    none = names["session"].run(None, {"images": np.zeros((0, 16, 16, 3), np.uint8)})
+    assert [output.shape for output in none] == [(0, 3), (0,), (0,)]
     assert [node.op_type for node in onnx.load("model.onnx").graph.node].count("Erf") == 1 + 2 * 5
 
 
@@ -185,8 +190,10 @@ def test_the_default_run_is_distilled_into_a_student_with_a_split_of_its_own(run
         ({"train.learning_rate": 0.05}, 64, False),
     ],
 )
-def test_when_the_default_is_pretrained(weights, given, side, is_pretrained):
+def test_when_the_default_is_pretrained(weights, given, side, is_pretrained, capsys):
     config = requested_config(given, data=published.tinted(6, side)).config
+    is_a_slip = side == 64 and not is_pretrained and not next(iter(given)).startswith("model.")
+    assert ("add --config.model.pretrained=" in capsys.readouterr().out) == is_a_slip
     assert bool(config.model.pretrained) == is_pretrained
     assert config.train.optimizer == ("adamw" if is_pretrained else "sgd")
 
@@ -197,8 +204,9 @@ def test_offline_a_run_says_so_and_stays_from_scratch_once_begun(weights, tmp_pa
         patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
         plan = make_plan(requested_config({}, data=data), data)
         assert "trains from scratch" in capsys.readouterr().out
-        with pytest.raises(UserError, match="cannot be had from the Hugging Face Hub"):
-            requested_config(given_fields("photos"))
+        for given in (given_fields("photos"), {"model.revision": "mian"}):
+            with pytest.raises(UserError, match="cannot be had from the Hugging Face Hub"):
+                requested_config(given, data=data)
     (folder := RunFolder(tmp_path)).write_config(plan.config, plan.chosen, {})
     folder.metrics.write_text('{"epoch": 1}\n')
     resumed = requested_config({}, folder.read_stored_config(), data)
@@ -259,3 +267,22 @@ def test_a_head_starts_at_scikit_learns_probe(classes):
     assert_allclose(
         softmax(features @ kernel + bias, -1), expected.predict_proba(scaled), atol=0.01
     )
+
+
+def test_a_budget_gives_no_more_epochs_than_the_recipe_and_scales_the_scores_for_its_steps(
+    weights, monkeypatch
+):
+    def start(fields):
+        monkeypatch.setattr(stages, "_train", lambda plan, _, state, __: (plan, state))
+        plan = make_plan(requested_config(fields, data=data), data)
+        return stages.run_stages(plan, None, time.monotonic())
+
+    data = published.tinted(60, 64)
+    plan, _ = start({"train.minutes": 10, "method.members": 2})
+    assert (plan.config.train.epochs, plan.config.train.epoch_steps) == (10, 1)
+    # One step an epoch cannot be cut, so a tight budget takes fewer epochs.
+    assert budget._schedule(plan, 2 * 4.5, 1.0, 0) == {"train.epochs": 4}
+
+    monkeypatch.setattr(stages, "fitted_to_budget", lambda p, *_: p.choosing({"train.epochs": 9}))
+    plan, state = start({"train.minutes": 10, "method.members": 2, "train.epochs": 900})
+    assert_trees_equal(state.members.trained, plan.trainer.initial_state().members.trained)

@@ -252,3 +252,16 @@ def test_a_new_class_keeps_the_columns_of_the_old_ones(finished_run):
         state.members.trained["classifier/bias"][1, columns],
         old.members[1].params["classifier/bias"],
     )
+
+
+def test_a_stop_in_the_middle_of_calibrating_again_is_noticed_and_finished(run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(outputs, "write_json", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            dre_jax.fit(TINY | {"eval.calibrator": "ets"}, run)
+    with pytest.warns(dre_jax.DreWarning, match="Run dre-jax finish"):
+        assert dre_jax.load(run).results is None
+    with pytest.raises(UserError, match="Run dre-jax finish"):
+        dre_jax.evaluate(run)
+    dre_jax.finish(run)
+    assert dre_jax.load(run).results["test"]["ensemble"]["calibrator"] == "ets"

@@ -30,7 +30,7 @@ def decode_files(source: object, splits: Mapping[str, Files], request: Request) 
     paths = [path for name in wanted for path in splits[name].paths]
     if any(os.path.splitext(path)[1].lower() in formats.HEIC_SUFFIXES for path in paths):
         formats.require_heic()
-    form = form_for(splits[wanted[0]].paths, request)
+    form = form_for(splits[wanted[0]].paths, splits[wanted[0]].labels, request)
 
     def read(path: str) -> tuple[np.ndarray, int]:
         return images.read_image(path, form), 0

@@ -28,7 +28,9 @@ _HEIC_ADVICE = "HEIC images need the heic extra: pip install pillow-heif"
 _TOO_LARGE = f"more than the limit of {MOST_PIXELS // 10**6} megapixels"
 _GREY_MODES = frozenset({"1", "L", "LA", "La", "I", "F", "I;16", "I;16B", "I;16L", "I;16N"})
 _JPEG_END = b"\xff\xd9"
-_REVISION = 2  # Raise it when a file's pixels change, so that caches are made again.
+# The rules by which files become pixels. A model keeps those that it was trained with. 2 follows
+# colour profiles and a TIFF's tags, and never takes a HEIC file's thumbnail.
+DECODING = 2
 
 
 class UnreadableImage(UserError):
@@ -38,6 +40,7 @@ class UnreadableImage(UserError):
 class Picture(NamedTuple):
     content: Image.Image | np.ndarray  # An array (H, W, C) if it has more than 8 bits.
     orientation: int = 1  # As EXIF numbers it.
+    profile: bytes | None = None  # ICC
 
 
 class Header(NamedTuple):
@@ -55,16 +58,18 @@ class Header(NamedTuple):
         return cls(content.height, content.width, channels, content.mode.startswith(("I", "F")))
 
 
-def read_picture(path: str, least_side: int) -> Picture:
+def read_picture(path: str, least_side: int, decoding: int) -> Picture:
     """A JPEG may come at a fraction of its size, down to ``least_side``, which is far faster."""
     with unreadable_on_error():
         if (image := _open(path)) is None:
             return _read_unusual(path)
         with image:
-            if _has_deep_colour(image):
-                return _read_unusual(path)._replace(orientation=_orientation(image))
+            if _has_deep_colour(image) or (decoding > 1 and _is_deep_grey_tiff(image)):
+                content = _read_unusual(path).content
+                return Picture(content, _orientation(image), image.info.get("icc_profile"))
             try:
-                return picture_of(_loaded(image, least_side))
+                is_drafted = decoding == 1 or image.format != "HEIF"
+                return picture_of(_loaded(image, least_side) if is_drafted else image)
             except OSError:
                 if image.format == "JPEG" and (whole := _with_its_end(path, least_side)):
                     return picture_of(whole)
@@ -83,7 +88,7 @@ def read_header(path: str) -> Header:
 def picture_of(image: Image.Image) -> Picture:
     image.load()  # It turns a TIFF upright, and drops the tag.
     content = np.asarray(image)[..., None] if Header.of(image).is_deep else image
-    return Picture(content, _orientation(image))
+    return Picture(content, _orientation(image), image.info.get("icc_profile"))
 
 
 @contextlib.contextmanager
@@ -101,7 +106,7 @@ def has_image_suffix(name: str) -> bool:
 
 def decoder_identity() -> tuple[object, ...]:
     """What decides a file's pixels, or whether it can be read at all."""
-    return (_REVISION, PIL.__version__, *_formats())
+    return (PIL.__version__, *_formats())
 
 
 def require_heic() -> None:
@@ -168,6 +173,11 @@ def _has_deep_colour(image: Image.Image) -> bool:
     return image.format == "PNG" and image.tile[0][3] in ("RGB;16B", "RGBA;16B", "LA;16B")  # type: ignore[attr-defined]
 
 
+def _is_deep_grey_tiff(image: Image.Image) -> bool:
+    """Pillow would ignore that white is zero, and the sign of some types."""
+    return image.format == "TIFF" and Header.of(image).is_deep
+
+
 def _read_unusual(path: str) -> Picture:
     with Path(path).open("rb") as file:
         start = file.read(24)
@@ -188,14 +198,18 @@ def _read_tiff(path: str) -> Picture:
     with tifffile.TiffFile(path) as file:
         page = file.pages.first
         _check_size(page.imagelength * page.imagedepth, page.imagewidth)
-        if page.samplesperpixel > 4 or page.photometric.name not in ("RGB", "MINISBLACK"):  # type: ignore[attr-defined]
+        kind = getattr(page.photometric, "name", "")
+        if page.samplesperpixel > 4 or kind not in ("RGB", "MINISBLACK", "MINISWHITE"):
             raise UnreadableImage(f"its {page.samplesperpixel} bands are not grey or RGB")
         pixels = page.asarray()
         if "S" in page.axes:
             pixels = np.moveaxis(pixels, page.axes.index("S"), -1)
         # A fourth band that is not marked as alpha may be infrared.
-        bands = 3 if page.extrasamples[:1] == (0,) else 4
-        return Picture(np.atleast_3d(pixels)[..., :bands], page.tags.valueof("Orientation", 1))
+        pixels = np.atleast_3d(pixels)[..., : 3 if page.extrasamples[:1] == (0,) else 4]
+        if kind == "MINISWHITE":
+            black = {"f": 1, "i": -1}.get(pixels.dtype.kind, (1 << page.bitspersample) - 1)
+            pixels[..., 0] = black - pixels[..., 0]
+        return Picture(pixels, page.tags.valueof("Orientation", 1), page.iccprofile)
 
 
 def _check_size(height: int, width: int) -> None:

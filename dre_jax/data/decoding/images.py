@@ -1,5 +1,7 @@
 """The one way from any image to uint8 pixels of one shape. Training and prediction share it."""
 
+import functools
+import io
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -7,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 from dre_jax import xla
 from dre_jax.data.decoding import formats
 from dre_jax.data.decoding.formats import Header, Picture, UnreadableImage
 
-# A file's path, a PIL image, or an array (H, W, 1 to 4).
+# A file's path, a PIL image, or an array (H, W, 1 to 4): grey or RGB, and maybe alpha.
 AnyImage: TypeAlias = str | Image.Image | np.ndarray
 Result = TypeVar("Result")
 
@@ -37,14 +39,17 @@ class Form(NamedTuple):
     # What becomes black and white in images of more than 8 bits. By default, their type's ends.
     pixel_range: tuple[float, ...] | None = None
     stretch: bool = False  # Change the picture's proportions instead of cropping it.
+    decoding: int = formats.DECODING
 
 
 def read_image(source: AnyImage, form: Form) -> np.ndarray:
     """The picture, upright, as uint8 of the form's shape."""
-    content, orientation = picture(source, 4 * max(form.shape[:2]))
+    content, orientation, profile = picture(source, 4 * max(form.shape[:2]), form.decoding)
     height, width, channels = form.shape
     with formats.unreadable_on_error():
         image = content if isinstance(content, Image.Image) else _as_image(content, form)
+        if profile and form.decoding > 1:
+            image = _in_srgb(image, profile)
         if orientation in _UPRIGHT:
             image = image.transpose(_UPRIGHT[orientation])
         if image.has_transparency_data:
@@ -64,11 +69,11 @@ def conform_batch(images: np.ndarray, form: Form) -> np.ndarray:
     return np.array([read_image(each, form) for each in images], np.uint8).reshape(-1, *form.shape)
 
 
-def picture(source: AnyImage, least_side: int) -> Picture:
+def picture(source: AnyImage, least_side: int, decoding: int = formats.DECODING) -> Picture:
     if isinstance(source, np.ndarray):
         return Picture(source)
     if path := _file_of(source):
-        return formats.read_picture(path, least_side)
+        return formats.read_picture(path, least_side, decoding)
     with formats.unreadable_on_error():
         return formats.picture_of(source)  # type: ignore[arg-type]
 
@@ -111,6 +116,29 @@ def _file_of(source: AnyImage) -> str | None:
     path = getattr(source, "filename", None)
     is_unread = path and getattr(source, "tile", None) and source.tell() == 0  # type: ignore[union-attr]
     return os.fsdecode(path) if path and is_unread and os.path.isfile(path) else None  # noqa: PTH113
+
+
+def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
+    """Grey images keep their levels, which are often measurements."""
+    mode = image.mode if image.mode == "CMYK" else "RGBA" if image.has_transparency_data else "RGB"
+    if Header.of(image).channels == 1 or (transform := _to_srgb(profile, mode)) is None:
+        return image
+    return transform.apply(image.convert(mode))
+
+
+@functools.lru_cache(maxsize=16)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for sRGB itself, and for a profile that is damaged or is for other channels."""
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if "srgb" in ImageCms.getProfileDescription(source).lower():
+            return None
+        target, shared = ImageCms.createProfile("sRGB"), ImageCms.Flags.NOCACHE  # Among threads.
+        return ImageCms.buildTransform(
+            source, target, mode, mode.replace("CMYK", "RGB"), flags=shared
+        )
+    except (OSError, ImageCms.PyCMSError):
+        return None
 
 
 def _as_image(values: np.ndarray, form: Form) -> Image.Image:

@@ -1,4 +1,4 @@
-"""What to predict on: images in any form, folders and .npy files, a batch at a time."""
+"""What to predict on: images in any form, folders, tables and .npy files, a batch at a time."""
 
 import itertools
 import os
@@ -11,7 +11,9 @@ import numpy as np
 from dre_jax.data.decoding import given
 from dre_jax.data.decoding.files import report_unreadable
 from dre_jax.data.decoding.images import AnyImage, Form, conform_batch, read_image, try_each
+from dre_jax.data.listing.csv_files import listed_images
 from dre_jax.data.listing.folders import image_files
+from dre_jax.data.listing.layout import is_listable
 from dre_jax.errors import UserError
 
 # The inputs' names, and their uint8 pixels at the model's shape.
@@ -44,6 +46,8 @@ def _named(place: int, item: Any, form: Form) -> Iterable[tuple[str, AnyImage]]:
         return [(f"[{place}]", image)]
     if not (path := Path(image)).exists():
         raise UserError(f"There is no file or folder {path}.")
+    if is_listable(path) and not path.is_dir():
+        return ((file, file) for file in listed_images(path))
     if path.is_dir() and next(image_files(path), None) is None:
         raise UserError(f"There are no images in {path}.")
     return ((file, file) for file in (image_files(path) if path.is_dir() else [str(path)]))

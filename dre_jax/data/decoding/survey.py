@@ -1,5 +1,6 @@
 """Looking at the training images to choose their form: size, channels and range of values."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -9,7 +10,8 @@ from dre_jax import terminal
 from dre_jax.data.decoding import images
 from dre_jax.data.decoding.formats import Header
 from dre_jax.data.decoding.images import AnyImage, Form, try_each
-from dre_jax.data.request import Request, spread
+from dre_jax.data.request import SHAPE_SAMPLE, Request, spread
+from dre_jax.errors import abbreviated
 
 Images: TypeAlias = Sequence[AnyImage] | np.ndarray
 
@@ -25,7 +27,7 @@ def sample_headers(sources: Images) -> list[Header]:
     ]
 
 
-def form_for(sources: Images, request: Request) -> Form:
+def form_for(sources: Images, labels: Sequence[Any] | np.ndarray, request: Request) -> Form:
     if request.model_shape:
         return request.form(request.model_shape)
     config, headers = request.config, sample_headers(sources)
@@ -36,8 +38,8 @@ def form_for(sources: Images, request: Request) -> Form:
     if is_open and any(each.channels == 3 for each in headers) and _look_grey(_sample(sources)):
         headers = [each._replace(channels=1) for each in headers]
     form = request.form(request.shape(lambda: [each[:3] for each in headers]))
-    if headers and not form.stretch:
-        _note_cropping(headers, form)
+    if not form.stretch:
+        _note_cropping(sources, labels, form)
     if config.pixel_range is None and 2 * sum(each.is_deep for each in headers) > len(headers):
         return form._replace(pixel_range=_measured_range(sources))
     return form
@@ -58,12 +60,23 @@ def _look_grey(sample: list[AnyImage]) -> bool:
     return not any(True in try_each(has_colour, part) for part in (sample[:1], sample[1:]))
 
 
-def _note_cropping(headers: Sequence[Header], form: Form) -> None:
-    ratios = np.array([h.width / h.height for h in headers]) * form.shape[0] / form.shape[1]
-    if (kept := np.minimum(ratios, 1 / ratios).mean()) < _LEAST_KEPT:
+def _note_cropping(sources: Images, labels: Sequence[Any] | np.ndarray, form: Form) -> None:
+    """By class, since a rare one may be the only one that is long."""
+    by_class = collections.defaultdict(list)
+    for row, label in enumerate(labels):
+        by_class[label].append(row)
+    most, lost = max(3, SHAPE_SAMPLE // len(by_class)), {}
+    for label, rows in list(by_class.items())[:SHAPE_SAMPLE]:
+        headers = sample_headers([sources[row] for row in rows[:: -(-len(rows) // most)]])
+        ratios = np.array([h.width / h.height for h in headers]) * form.shape[0] / form.shape[1]
+        if headers and (kept := np.minimum(ratios, 1 / ratios).mean()) < _LEAST_KEPT:
+            lost[label] = 1 - kept
+    if lost:
+        which = "" if len(lost) == len(by_class) else f" of {abbreviated(lost, 5)}"
         terminal.say(
-            f"Note: images are cropped to their middle, which cuts off {1 - kept:.0%} of a picture "
-            "on average. To use all of it, set --config.data.stretch=true."
+            "Note: images are cropped to their middle, which cuts off "
+            f"{np.mean([*lost.values()]):.0%} of a picture{which} on average. To use all of it, "
+            "set --config.data.stretch=true."
         )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from dre_jax import terminal
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.decoding.formats import has_image_suffix
 from dre_jax.data.labels import SPLIT_NAMES
@@ -77,6 +78,12 @@ def find_columns(path: Path, table: Table, config: DataConfig) -> Columns:
     is_one_hot = table.header and len(marked) > 1 and 2 * ones.count(1) > len(ones)
     if is_one_hot and not any(by_name):
         return Columns(image, marked, split, weight, subject)
+    if not table.header and len(titled) > 1 and len({len(row.cells) for row in table.rows}) == 1:
+        titled = [next((column for column in titled if column > image), titled[0])]
+        terminal.say(
+            f"Note: {path.name} has no header, so the labels are read from column "
+            f"{titled[0] + 1}. For another, set --config.data.label_column to its number."
+        )
     return Columns(image, [only("label", *by_name, titled)], split, weight, subject)
 
 
@@ -84,6 +91,8 @@ def _named_column(path: Path, table: Table, name: str | None, field: str) -> int
     if name is None:
         return None
     cells = table.header.cells if table.header else []
+    if not cells and name.isdecimal() and 1 <= int(name) <= len(table.rows[0].cells):
+        return int(name) - 1
     matches = [column for column, cell in enumerate(cells) if header_key(cell) == header_key(name)]
     if len(matches) != 1:
         raise UserError(

@@ -1,14 +1,25 @@
 """A CSV of image paths and labels, and optionally splits."""
 
+import ast
 import collections
+import contextlib
+import json
 import re
 from pathlib import Path
 
 from dre_jax import terminal
 from dre_jax.config.schema import DataConfig
-from dre_jax.data.labels import SPLIT_NAMES
+from dre_jax.data.decoding.formats import has_image_suffix
+from dre_jax.data.labels import SPLIT_NAMES, tidy
 from dre_jax.data.listing.csv_columns import MARKS, Columns, find_columns
-from dre_jax.data.listing.csv_table import PATH_HEADERS, Row, Table, header_key, read_table
+from dre_jax.data.listing.csv_table import (
+    PATH_HEADERS,
+    Row,
+    Table,
+    header_key,
+    read_rows,
+    read_table,
+)
 from dre_jax.data.listing.files import Files
 from dre_jax.data.listing.finder import Finder
 from dre_jax.data.request import spread
@@ -28,7 +39,12 @@ def list_csv(path: Path, config: DataConfig) -> dict[str, Files]:
     if not table.rows:
         raise UserError(f"{path} has a header but no rows.")
     image, labels, split, weight, subject = columns = find_columns(path, table, config)
-    width = len(table.header.cells) if table.header else max(image, *labels, split or 0) + 1
+    narrowest = min(len(row.cells) for row in table.rows)
+    width = (
+        len(table.header.cells)
+        if table.header
+        else max(image + 1, labels[0] + 1, (split or 0) + 1, narrowest)
+    )
     finder = Finder(
         path, config.images, [table.rows[i].cell(image) for i in spread(len(table.rows))]
     )
@@ -77,11 +93,30 @@ def list_csv(path: Path, config: DataConfig) -> dict[str, Files]:
             if splits[role].weights.setdefault(file, value) != value:
                 raise fault(row, f"{row.cell(image)!r} has another weight on line {line}")
     finder.check_found()
+    _note_joined_labels(set(names.values()))
     if repeats := len(table.rows) - len(first_rows):
         terminal.say(
             f"Note: left out, as repeating an earlier one: {counted(repeats, 'row')} of {path}"
         )
     return dict(splits)
+
+
+def listed_images(path: Path) -> list[str]:
+    """The files that a table names, with labels or without."""
+    rows = read_rows(path, PATH_HEADERS)
+    counts = collections.Counter(
+        c for r in rows for c, x in enumerate(r.cells) if has_image_suffix(x)
+    )
+    titled = [c for r in rows[:1] for c, x in enumerate(r.cells) if header_key(x) in PATH_HEADERS]
+    if not (columns := [column for column, _ in counts.most_common(1)] or titled):
+        raise UserError(f"{path} has no column of image files.")
+    cells = [row.cell(columns[0]) for row in rows]
+    first = next((at for at, cell in enumerate(cells) if has_image_suffix(cell)), 1)
+    if not (cells := [c for c in cells[first:] if c and header_key(c) not in PATH_HEADERS]):
+        raise UserError(f"{path} has a header but no rows.")
+    finder = Finder(path, None, [cells[index] for index in spread(len(cells))])
+    finder.check_found()
+    return list(map(finder.find, cells))
 
 
 def label_names(cells: set[str]) -> dict[str, str]:
@@ -97,7 +132,12 @@ def label_names(cells: set[str]) -> dict[str, str]:
 def _label_cell(path: Path, table: Table, row: Row, columns: Columns) -> str:
     """In a table with a column for each class, the header of the one that is marked."""
     if len(columns.labels) == 1 or table.header is None:
-        return row.cell(columns.labels[0])
+        if len(listed := _listed_labels(row.cell(columns.labels[0]))) > 1:
+            raise UserError(
+                f"{path}, line {row.line}: an image has one class, and this row lists "
+                f"{abbreviated(listed)}."
+            )
+        return "".join(listed)
     marks = {table.header.cell(c): MARKS.get(row.cell(c).lower()) for c in columns.labels}
     if len(marked := [name for name, mark in marks.items() if mark is not False]) != 1:
         raise UserError(
@@ -105,6 +145,36 @@ def _label_cell(path: Path, table: Table, row: Row, columns: Columns) -> str:
             f"{abbreviated(marked) or 'none'}."
         )
     return marked[0]
+
+
+def _listed_labels(cell: str) -> list[str]:
+    """Labelling tools and pandas write lists: ``['a']``, or ``{"choices": ["a", "b"]}``."""
+
+    def names(value: object) -> list[str]:
+        if isinstance(value, dict):
+            inner = [
+                v for k, v in value.items() if re.search("choices|labels?$|taxonomy|value", str(k))
+            ]
+            return names(inner) if inner else [cell]
+        return (
+            [n for item in value for n in names(item)]
+            if isinstance(value, list)
+            else [tidy(str(value))]
+        )
+
+    for parse in (json.loads, ast.literal_eval) if cell.startswith(("[", "{")) else ():
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return list(dict.fromkeys(names(parse(cell))))
+    return [cell]
+
+
+def _note_joined_labels(names: set[str]) -> None:
+    parts = {name: set(re.split(r"\s*[|;,#+]\s*|\s+", name)) for name in sorted(names)}
+    if joined := [repr(name) for name in parts if len(parts[name]) > 1 and parts[name] <= names]:
+        terminal.say(
+            f"Note: {abbreviated(joined, 3)} may be several labels for one image. Each such "
+            "combination is taken as a class of its own."
+        )
 
 
 def _missing(values: set[str]) -> set[str]:

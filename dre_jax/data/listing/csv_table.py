@@ -64,19 +64,25 @@ def read_table(path: Path, keys: Collection[str] = PATH_HEADERS) -> Table:
     return Table(header, [row for row in rows[start + 1 :] if row.cells != header.cells])
 
 
-def read_columns(path: Path, keys: Sequence[str]) -> list[tuple[int, list[str]]]:
+def read_columns(
+    path: Path, names: Sequence[str], needed: Sequence[str]
+) -> list[tuple[int, list[str]]]:
     """Each row's line and its cells under these headers, for a table whose headers are fixed."""
-    rows = read_rows(path, keys)
+    rows = read_rows(path, needed)
     for start, header in enumerate(rows):
-        if set(keys) <= set(titles := [header_key(cell) for cell in header.cells]):
+        places = {header_key(cell): at for at, cell in reversed(list(enumerate(header.cells)))}
+        if places.keys() >= set(needed):
+            columns = [places.get(header_key(name), len(header.cells)) for name in names]
             below = rows_below(path, header, rows[start + 1 :])
-            return [(row.line, [row.cell(titles.index(key)) for key in keys]) for row in below]
-    raise UserError(f"{path} needs the columns {', '.join(keys)}, as dre-jax audit writes them.")
+            return [(row.line, list(map(row.cell, columns))) for row in below]
+    raise UserError(f"{path} needs the columns {', '.join(needed)}, as dre-jax audit writes them.")
 
 
 def read_rows(path: Path, keys: Collection[str]) -> list[Row]:
     """All that are neither empty nor remarks. ``keys`` help to find the delimiter."""
     text = _read_text(path)
+    if path.suffix.lower() == ".jsonl":
+        return _json_rows(path, text)
 
     def likelihood(delimiter: str) -> tuple[int, int, int]:
         rows = list(_rows(text[:_SNIFFED_CHARACTERS], delimiter, keys))
@@ -84,7 +90,10 @@ def read_rows(path: Path, keys: Collection[str]) -> list[Row]:
         return sum(map(_names_an_image, rows)), has_header, sum(_filled(row) > 1 for row in rows)
 
     try:
-        return list(_rows(text, max(_DELIMITERS, key=likelihood), keys))
+        best = max(_DELIMITERS, key=likelihood)
+        if not any(likelihood(best)[:2]) and _is_spaced(text, keys):
+            best = " "
+        return list(_rows(text, best, keys))
     except csv.Error as error:
         raise UserError(f"{path} is not a CSV that can be read: {error}.") from None
 
@@ -128,6 +137,29 @@ def _rows(text: str, delimiter: str, keys: Collection[str]) -> Iterator[Row]:
         elif is_header(row := Row(line, cells), keys):  # As numpy.savetxt writes it.
             yield row
         line = reader.line_num + 1
+
+
+def _is_spaced(text: str, keys: Collection[str]) -> bool:
+    """Whether runs of spaces part the columns, and not the words of files' names."""
+    rows = list(_rows(text[:_SNIFFED_CHARACTERS], " ", keys))
+    return any(len(row.cells) > 1 and has_image_suffix(row.cells[0]) for row in rows)
+
+
+def _json_rows(path: Path, text: str) -> list[Row]:
+    """Of one object a line, under a header of all their keys."""
+    records: dict[int, dict[str, object]] = {}
+    for line, content in enumerate(text.split("\n"), 1):
+        try:
+            records |= {line: dict(json.loads(content).items())} if content.strip() else {}
+        except (ValueError, AttributeError):
+            raise UserError(f"{path}, line {line}: it is not a JSON object.") from None
+
+    def cell(value: object) -> str:
+        return "" if value is None else tidy(value) if isinstance(value, str) else json.dumps(value)
+
+    names = list(dict.fromkeys(name for record in records.values() for name in record))
+    rows = (Row(line, [cell(record.get(n)) for n in names]) for line, record in records.items())
+    return [Row(0, names), *rows]
 
 
 def _filled(row: Row) -> int:

@@ -19,7 +19,7 @@ from dre_jax.data.listing.folders import image_files
 from dre_jax.data.listing.names import split_of
 from dre_jax.errors import UserError, abbreviated, counted
 
-_TABLE_SUFFIXES = (".csv", ".tsv")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 _MOST_TABLES = 20
 _MASK_ENDING = re.compile(r"[_ .-](mask|seg|segmentation|gt)$", re.IGNORECASE)
 
@@ -66,6 +66,17 @@ def _list_folder(root: Path, config: DataConfig) -> Listing:
             raise
         if not tables:
             raise UserError(f"{error} A table there cannot be used: {faults[0]}") from None
+        listing = None
+    classes = (
+        {name for files in listing.splits.values() for name in files.labels} if listing else ()
+    )
+    # Hugging Face's layout spreads images over numbered folders, beside a table of this name.
+    is_sharded = all(map(str.isdecimal, classes)) and any(
+        Path(t.path).stem == "metadata" for t in tables
+    )
+    if (config.label_column or len(classes) == 1 or is_sharded) and (tables or faults):
+        if not tables:
+            raise faults[0]
         listing = None
     if listing and not all(_agrees(table, listing) for table in tables):
         if not listing.is_guess:

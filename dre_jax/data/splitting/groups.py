@@ -1,7 +1,6 @@
 """Which examples belong together: copies of one picture, and the subjects that the user names."""
 
 import dataclasses
-import itertools
 import re
 from pathlib import PurePath
 
@@ -10,7 +9,8 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from dre_jax import terminal
-from dre_jax.data.dataset import Dataset, Split
+from dre_jax.data.dataset import Dataset
+from dre_jax.data.labels import note_spellings
 from dre_jax.data.splitting import copies
 from dre_jax.errors import UserError, abbreviated, counted
 
@@ -19,26 +19,31 @@ _QUICKLY_SEARCHED = 5000
 _LARGEST_SHARE, _LARGEST_COUNT = 0.05, 50  # A picture with more near-copies than both is a scene.
 
 
-def grouped(dataset: Dataset, near_copies: np.ndarray | None = None) -> tuple[Dataset, np.ndarray]:
-    """With the table's numbers set, and the pairs of digests that are near-copies.
+def grouped(dataset: Dataset, look_alikes: np.ndarray | None = None) -> tuple[Dataset, np.ndarray]:
+    """With the table's numbers set, and the pairs of look-alikes, unless those are given.
 
-    A run that has begun gives the pairs that it found, so that its splits never change.
+    A pair is two digests, and 1 if they are copies of one picture. Others, such as two shots of one
+    part, only share a group. Runs from before that was checked stored the digests alone.
     """
-    table, splits = dataset.examples.copy(), dataset.splits()
-    table["digest"] = np.concatenate([split.digests() for split in splits.values()])
+    table = dataset.examples.copy()
+    table["digest"] = np.concatenate([split.digests() for split in dataset.splits().values()])
     distinct, firsts, places = np.unique(table["digest"], return_index=True, return_inverse=True)
-    if near_copies is None:
-        is_first = dataset.by_split(np.isin(np.arange(len(table)), firsts))
-        pairs = _searched([split.take(is_first[name]) for name, split in splits.items()])
-        near_copies = table["digest"][np.sort(firsts)][pairs]
-    pairs = near_copies[np.isin(near_copies, distinct).all(axis=1)]
-    links = np.r_[np.c_[: len(table), firsts[places]], firsts[np.searchsorted(distinct, pairs)]]
-    table["picture"] = _joined(len(table), links)
+    if look_alikes is None:
+        pairs = _searched(dataset, np.sort(firsts))
+        are_copies = [copies.is_one_picture(*dataset.images(pair)) for pair in pairs]
+        look_alikes = np.c_[table["digest"][pairs], np.array(are_copies, np.uint64)]
+    present = look_alikes[np.isin(look_alikes[:, :2], distinct).all(axis=1)]
+    pairs, exact = (
+        firsts[np.searchsorted(distinct, present[:, :2])],
+        np.c_[: len(table), firsts[places]],
+    )
+    table["picture"] = _joined(len(table), np.r_[exact, pairs[present[:, 2:].all(axis=1)]])
     seen: dict[object, int] = {}
     named = [(row, seen.setdefault(s, row)) for row, s in enumerate(table["subject"]) if s]
-    table["group"] = _joined(len(table), np.r_[links, np.array(named, int).reshape(-1, 2)])
+    note_spellings([str(subject) for subject in seen], "groups")
+    table["group"] = _joined(len(table), np.r_[exact, pairs, np.array(named, int).reshape(-1, 2)])
     parts = dataset.by_split(table)
-    return dataset.changed(lambda n, s: dataclasses.replace(s, examples=parts[n])), near_copies
+    return dataset.changed(lambda n, s: dataclasses.replace(s, examples=parts[n])), look_alikes
 
 
 def subjects_in_paths(paths: list[str], root: PurePath, pattern: str) -> list[str]:
@@ -55,11 +60,14 @@ def subjects_in_paths(paths: list[str], root: PurePath, pattern: str) -> list[st
             f"data.group_pattern finds no group in {counted(len(missed), 'path')}: "
             f"{abbreviated(missed, 3)}."
         )
-    return [ascii(match.groups() or match[0]) for match in matches if match]
+    return ["/".join(map(str, match.groups() or [match[0]])) or "/" for match in matches if match]
 
 
-def _searched(splits: list[Split]) -> np.ndarray:
-    count, none = sum(map(len, splits)), np.empty((0, 2), int)
+def _searched(dataset: Dataset, rows: np.ndarray) -> np.ndarray:
+    """Pairs of look-alikes among these rows of the table."""
+    is_searched = dataset.by_split(np.isin(np.arange(len(dataset.labels)), rows))
+    splits = [split.take(is_searched[name]) for name, split in dataset.splits().items()]
+    count, none = len(rows), np.empty((0, 2), int)
     if min(splits[0].image_shape[:2]) < copies.SMALLEST_SIDE:
         return none
     if count > MOST_SEARCHED:
@@ -67,7 +75,7 @@ def _searched(splits: list[Split]) -> np.ndarray:
         return none
     if count > _QUICKLY_SEARCHED:
         terminal.say(f"Looking for copies among {count:,} images")
-    pairs = copies.near_copies(itertools.chain(*(split.blocks() for split in splits)))
+    pairs = copies.look_alikes(copies.Thumbnails.of(b for split in splits for b in split.blocks()))
     pictures = _joined(count, pairs)
     is_scene = np.bincount(pictures)[pictures] > max(_LARGEST_COUNT, _LARGEST_SHARE * count)
     if is_scene.any():
@@ -76,7 +84,7 @@ def _searched(splits: list[Split]) -> np.ndarray:
             "not taken for copies. To keep a series together, set data.group_by or "
             "data.group_pattern."
         )
-    return pairs[~is_scene[pairs[:, 0]]]
+    return rows[pairs[~is_scene[pairs[:, 0]]]]
 
 
 def _joined(count: int, links: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from dre_jax.data.dataset import Split
+from dre_jax.data.decoding.formats import DECODING
 from dre_jax.data.decoding.images import Form
 
 # The ImageNet convention: scale to 256 and test on the middle 224.
@@ -25,11 +26,12 @@ class Preprocessing:
     resample: str = "bilinear"
     pixel_range: tuple[float, ...] | None = None
     stretch: bool = False
+    decoding: int = DECODING
     mirror: bool = False  # Whether a prediction is the mean of those for both mirror images.
 
     @property
     def form(self) -> Form:
-        return Form(self.image_shape, self.resample, self.pixel_range, self.stretch)
+        return Form(self.image_shape, self.resample, self.pixel_range, self.stretch, self.decoding)
 
     def __call__(self, images: Array) -> Array:
         pixels = to_unit_range(images)

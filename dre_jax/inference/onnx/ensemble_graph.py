@@ -94,6 +94,6 @@ def _metadata(ensemble: Ensemble) -> dict[str, str]:
         # No confidence reaches 2, and JSON has no infinity.
         notes["risk_thresholds"] = {r: min(thresholds.least_confidence(Query(r)), 2) for r in RISKS}
     form = ensemble.network.preprocess.form
-    notes |= {"pixel_range": form.pixel_range, "stretch": form.stretch}
+    notes |= {"pixel_range": form.pixel_range, "stretch": form.stretch, "srgb": form.decoding > 1}
     texts = {name: json.dumps(value) for name, value in notes.items()}
     return texts | {"resample": form.resample}

@@ -117,7 +117,9 @@ def load_network(
 def _understood(files: Files) -> Iterator[None]:
     try:
         yield
-    except (KeyError, AttributeError, TypeError) as error:
+    except UserError:
+        raise
+    except (KeyError, AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
         raise UserError(
             f"The files of {files.name} are not as its makers' library saves them: {error!r}. "
             f"model.pretrained reads {_SUPPORTED}."

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from PIL import Image
 
 from dre_jax.models.pretrained.family import Family, Pixels, Span, Tensors, channels_last
 
@@ -22,7 +23,6 @@ _LAYERS = {
     "mlp_out": ("mlp.fc2", "output.dense"),
 }
 _GAINS = {"attention_gain": "layer_scale1.lambda1", "mlp_gain": "layer_scale2.lambda1"}
-_PILLOW_FILTERS = {2: "bilinear", 3: "bicubic"}
 
 
 class Block(nn.Module):
@@ -118,12 +118,16 @@ def _layout(config: Mapping[str, Any]) -> dict[str, Any] | None:
 def _pixels(read: Callable[[str], Any]) -> Pixels:
     settings = read("preprocessor_config.json")
     size = settings["crop_size" if settings.get("do_center_crop") else "size"]
-    return Pixels(
-        size if isinstance(size, int) else min(size.values()),
-        tuple(settings["image_mean"]),
-        tuple(settings["image_std"]),
-        _PILLOW_FILTERS[settings.get("resample", 2)],
+    # The makers read (pixels * factor - mean) / std, and we (pixels / 255 - mean) / std.
+    factor = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
+    levels = (
+        (settings["image_mean"], settings["image_std"])
+        if settings.get("do_normalize", True)
+        else (0, 1)
     )
+    mean, std = (tuple((np.resize(each, 3) / round(255 * factor, 9)).tolist()) for each in levels)
+    resample = Image.Resampling(settings.get("resample", 2)).name.lower()
+    return Pixels(size if isinstance(size, int) else min(size.values()), mean, std, resample)
 
 
 def _parameters(tensors: Tensors, module: Transformer) -> dict[str, np.ndarray]:

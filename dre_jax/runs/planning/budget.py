@@ -1,7 +1,6 @@
 """`train.minutes`: timing the step, and choosing as many as there is time for."""
 
 import functools
-import math
 import time
 import timeit
 from typing import Any
@@ -18,6 +17,7 @@ from dre_jax.runs.scoring import CLUSTERED, scoring_engine
 from dre_jax.training.trainer import Trainer
 
 _USABLE_SHARE = 0.9
+_MOST_EPOCHS = 200  # As many as the papers train for.
 _REPORT_SECONDS = 10  # Calibrating, drawing and saving.
 
 
@@ -63,13 +63,19 @@ def _schedule(
         table = plan.choosing({"train.epochs": epochs}).trainer.timetable
         return (seconds - validation * len(table.epochs)) / (member_step * table.member_epochs)
 
-    most = math.inf if "train.epochs" in plan.chosen else plan.config.train.epochs
-    epochs = 1
+    most = plan.config.train.epochs
+    # The recipe for a pretrained network gains nothing from more epochs than it chose.
+    if "train.epochs" in plan.chosen and not plan.config.model.pretrained:
+        most = max(most, _MOST_EPOCHS)
+    epochs = fewer = 1
     while epochs < most and affordable_steps(epochs) > whole:
-        epochs = int(min(most, max(epochs + 1, epochs * 1.05)))
-    if (steps := int(affordable_steps(epochs))) < 1:
+        fewer, epochs = epochs, int(min(most, max(epochs + 1, epochs * 1.05)))
+    # Short epochs cannot be cut finely, and then fewer whole ones hold more steps.
+    if (steps := int(affordable_steps(epochs))) * epochs < whole * fewer and epochs > 1:
+        epochs, steps = fewer, whole
+    if steps < 1:
         return None
-    fields = {"train.epochs": epochs} if epochs < most else {}
+    fields = {"train.epochs": epochs} if epochs != plan.config.train.epochs else {}
     return fields | ({"train.epoch_steps": steps} if steps < whole else {})
 
 

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from dre_jax import terminal
-from dre_jax.config.default_recipe import SMALLEST_PHOTO, leaves_network_open
+from dre_jax.config.default_recipe import SMALLEST_PHOTO, from_scratch_fields
 from dre_jax.config.fields import values_of
-from dre_jax.config.loading import read_config
+from dre_jax.config.loading import given_fields, read_config
 from dre_jax.config.schema import Config
 from dre_jax.data.locating import ARRAYS, locate
 from dre_jax.data.reading import usual_side
 from dre_jax.data.request import Request
-from dre_jax.errors import UserError
+from dre_jax.errors import UserError, abbreviated
 from dre_jax.methods.table import METHODS
 from dre_jax.models.pretrained import hub
 from dre_jax.models.pretrained.backbone import check_side, describe, published_preprocessing
@@ -24,22 +24,34 @@ _EPOCHS = (1, 10)
 
 def gets_photo_recipe(given: Mapping[str, Any], data: Any) -> bool:
     """For a new run whose config names no pretrained network."""
-    config = read_config(given)
-    if not leaves_network_open(given) or (data is None and config.data.name == ARRAYS):
+    config, blocking = read_config(given), from_scratch_fields(given)
+    is_meant = (
+        any(n.startswith("model.") for n in blocking) or given_fields("auto").keys() <= given.keys()
+    )
+    if is_meant or (data is None and config.data.name == ARRAYS):
         return False
     source = locate(config.data.name if data is None else data)
     if usual_side(source, Request(config.data, config.seed)) < SMALLEST_PHOTO:
         return False
     name = str(read_config("photos").model.pretrained)
+    if blocking:
+        terminal.say(
+            f"Warning: because of {abbreviated(blocking, 3)}, these photos get a small network "
+            "from scratch, which is usually far less accurate. To keep the pretrained one, add "
+            f"--config.model.pretrained={name}."
+        )
+        return False
     try:
         files = hub.locate(name, config.model.revision)
         published_preprocessing(describe(files, config.model.depth))
-        files.path(hub.WEIGHTS)
-    except hub.Unreachable:
+        files.weight_files()
+    except hub.Unreachable as error:
+        if config.model.revision:
+            raise
         terminal.say(
-            f"Warning: photos are best served by the pretrained {name}, but it is not on this "
-            "machine and cannot be downloaded now. This run trains from scratch, and will be less "
-            "accurate. Once online, start again in a new --workdir."
+            f"Warning: photos are best served by a pretrained network, but {error}\nThis run "
+            "trains from scratch, and will be far less accurate. Once online, start again in a new "
+            "--workdir."
         )
         return False
     return True

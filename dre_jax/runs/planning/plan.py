@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 import psutil
 
 from dre_jax.calibration.decision import Decision
@@ -17,6 +16,7 @@ from dre_jax.config.schema import Config
 from dre_jax.data.dataset import TrainingData
 from dre_jax.data.loading import load_training_data
 from dre_jax.data.request import Request
+from dre_jax.data.splitting.learnt import Past
 from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.errors import UserError, counted
 from dre_jax.inference.ensemble import Ensemble
@@ -29,7 +29,7 @@ from dre_jax.models.pretrained.hub import Files
 from dre_jax.runs.folder import RunFolder
 from dre_jax.runs.planning.own_code import OwnCode, check_own_code, code_fingerprints
 from dre_jax.runs.planning.resolve import Requested, resolved_config
-from dre_jax.runs.planning.warm_start import learnt_before
+from dre_jax.runs.planning.warm_start import past_of_start
 from dre_jax.training.batches import with_class_weights
 from dre_jax.training.encoding import trunk_cache
 from dre_jax.training.trainer import Trainer
@@ -46,7 +46,7 @@ class Plan:
     backbone: Backbone | Pretrained | None  # None for a user's own module.
     code: OwnCode
     chosen: frozenset[str] = frozenset()  # The config's fields that the run chose.
-    learnt: np.ndarray | None = None  # Digests of the images that the members know at the start.
+    past: Past = Past()
     teacher: Teacher | None = None
 
     @property
@@ -80,14 +80,13 @@ def make_plan(
     devices: Sequence[Any] | None = None,
 ) -> Plan:
     """``begun`` is a run whose splits must be made again: the one to resume, or a teacher."""
-    learnt = begun.read_inherited() if begun else learnt_before(requested.config)
-    near_copies = begun.read_near_copies() if begun else None
+    past = begun.learnt.read_past() if begun else past_of_start(requested.config)
     members = folded_members(requested.config)
-    config, splits = load_training_data(requested.config, data, learnt, near_copies, members)
+    config, splits, past = load_training_data(requested.config, data, past, members)
     if begun and not is_teacher:
         begun.check_same_data(splits.fingerprint)
     return dataclasses.replace(
-        plan_for(config, splits, code, devices), chosen=requested.chosen, learnt=learnt
+        plan_for(config, splits, code, devices), chosen=requested.chosen, past=past
     )
 
 

@@ -9,13 +9,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dre_jax import xla
-from dre_jax.config.default_recipe import leaves_network_open, photo_fields, recipe_fields
+from dre_jax.config.default_recipe import from_scratch_fields, photo_fields, recipe_fields
 from dre_jax.config.fields import FIELDS, checked, updated, values_of
 from dre_jax.config.loading import read_config
 from dre_jax.config.resolved import Resolved
 from dre_jax.config.schema import Config
 from dre_jax.data.dataset import TrainingData
+from dre_jax.data.decoding.formats import DECODING
 from dre_jax.data.transforms.preprocess import channel_statistics
 from dre_jax.errors import UserError, counted, unknown_name
 from dre_jax.methods.table import METHODS, is_robust, member_count
@@ -34,7 +37,13 @@ _WHITENED_SIDES = range(24, 48)  # Where whitened_net has been compared with res
 _IMAGES_A_CORE_MINUTE = 5000  # That can be learnt twice, with the time for predictions.
 _ADAMW_RATE = 3e-3
 # A run that has begun reads its data as it did then. The mean says in how many channels.
-_HOW_IT_WAS_READ = ("data.keep_copies_together", "data.layout", "data.pixel_range", "data.mean")
+_HOW_IT_WAS_READ = (
+    "data.keep_copies_together",
+    "data.layout",
+    "data.pixel_range",
+    "data.decoding",
+    "data.mean",
+)
 
 
 class Requested(NamedTuple):
@@ -55,7 +64,8 @@ def requested_config(
     if name := plain.model.pretrained:
         given["model.pretrained"] = absolute_name(name)
     for field in set_fields & {"data.corrections", "data.images"}:
-        given[field] = str(Path(given[field]).expanduser().absolute())
+        paths = [str(Path(path).expanduser().absolute()) for path in np.atleast_1d(given[field])]
+        given[field] = paths[0] if len(paths) == 1 else paths
     if start := plain.train.start_from:
         given["train.start_from"] = str(Path(start).expanduser().absolute())
         # A run that is resumed has its own record of these, and the old one may be gone.
@@ -67,7 +77,7 @@ def requested_config(
         base = recipe_fields(given, stored.config if stored else None)
     if plain.train.optimizer == "adamw" and base.get("train.optimizer") != "adamw" and not name:
         base["train.learning_rate"] = _ADAMW_RATE
-    base["data.keep_copies_together"] = True
+    base = {"data.decoding": DECODING} | base | {"data.keep_copies_together": True}
     if stored:
         base |= {name: values_of(stored.config)[name] for name in _HOW_IT_WAS_READ}
         if not stored.chosen:  # Version 1 does not say that it chose its network.
@@ -136,7 +146,7 @@ def _is_hurried(config: Config, data: TrainingData) -> bool:
 
 def _gets_photo_recipe(given: Mapping[str, Any], stored: StoredConfig | None, data: Any) -> bool:
     if stored:
-        return stored.config.model.pretrained is not None and leaves_network_open(given)
+        return stored.config.model.pretrained is not None and not from_scratch_fields(given)
     return photos.gets_photo_recipe(given, data)
 
 
@@ -168,6 +178,11 @@ def _check_combinations(config: Resolved, data: TrainingData) -> None:
         raise UserError(
             f"method.members is {method.members}, but method.lams has {len(method.lams)} values. "
             "The robust loss takes one lam a member."
+        )
+    if data.folds is not None and method.members > max(len(data.train), 5):
+        raise UserError(
+            f"method.members is {method.members:,}, but each member leaves out a fold, and there "
+            f"are only {len(data.train):,} training images. Lower it, or set data.val_size."
         )
     if config.augment.mixup and not METHODS[method.name].allows_mixup:
         raise UserError(

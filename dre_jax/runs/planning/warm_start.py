@@ -11,6 +11,7 @@ from dre_jax.config.fields import values_of
 from dre_jax.config.schema import Config
 from dre_jax.core.algorithm import State
 from dre_jax.core.leaves import named_leaves
+from dre_jax.data.splitting.learnt import Past
 from dre_jax.errors import UserError, abbreviated
 from dre_jax.methods.table import METHODS
 from dre_jax.runs.folder import RunFolder
@@ -19,7 +20,7 @@ from dre_jax.training.trainer import Trainer
 
 _INHERITED = (
     *("model.", "method.", "augment.", "data.mean", "data.std", "data.image_size", "data.channels"),
-    *("data.resample", "data.pixel_range", "data.stretch"),
+    *("data.resample", "data.pixel_range", "data.stretch", "data.decoding"),
     *("train.optimizer", "train.learning_rate", "train.schedule", "train.momentum"),
     *("train.nesterov", "train.weight_decay", "eval.pooling", "eval.calibrator"),
 )
@@ -31,21 +32,24 @@ def inherited_fields(old: RunFolder) -> dict[str, Any]:
     return {name: value for name, value in values if name.startswith(_INHERITED)}
 
 
-def learnt_before(config: Config) -> np.ndarray | None:
-    """Digests of the images that the old run's members have trained on, if there is an old run."""
+def past_of_start(config: Config) -> Past:
+    """The images that the old run's members have trained on, if there is an old run."""
     if not config.train.start_from:
-        return None
+        return Past()
     old = RunFolder.finished(config.train.start_from)
-    if old.learnt.exists():
-        return old.read_learnt()
+    if (corrections := old.read_config().data.corrections) and not config.data.corrections:
+        terminal.say(f"Note: {old.path} had the corrections {corrections}, and this run has none.")
     try:
-        return old.read_splits(old.read_config()).train.digests()
+        if (learnt := old.learnt.read_trained()) is None:
+            learnt = old.read_splits(old.read_config()).train.digests()
     except UserError:
         terminal.say(
             f"Warning: {old.path} has no record of its training images, and its data has changed. "
             "If this run tests or calibrates on some of them, its metrics will be too good."
         )
-        return None
+        return Past()
+    sketches = old.read_sketches()
+    return Past(learnt, sketches[np.isin(sketches["digest"], learnt)])
 
 
 def warmed_state(trainer: Trainer, old: RunFolder, is_backbone: bool) -> State:
