@@ -1,4 +1,7 @@
+import gc
 import os
+import subprocess
+import sys
 
 import hypothesis
 import jax
@@ -12,8 +15,15 @@ from tests.helpers import TINY, plots
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Known answers are exact only in full precision, which GPUs do not use by default.
 jax.config.update("jax_default_matmul_precision", "highest")
-# Most of the tests' time is compiling, and this takes a third off.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Most of the tests' time is compiling. The first flag takes a third off, and the others half of the
+# rest. XLA ends the process if it does not know a flag, so they are tried in another.
+if "XLA_FLAGS" not in os.environ:
+    os.environ["XLA_FLAGS"] = plain = "--xla_backend_optimization_level=0"
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+    os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
+    probe = [sys.executable, "-c", "import jax; jax.devices('cpu')"]
+    if subprocess.run(probe, capture_output=True).returncode:
+        os.environ["XLA_FLAGS"] = plain
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
 # Several test processes share one GPU.
@@ -40,6 +50,12 @@ def _own_folders(tmp_path_factory):
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
         with plots(are_drawn=False):
             yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _settled_objects():
+    """Each collection would else walk all that JAX has imported and cached so far."""
+    gc.freeze()
 
 
 @pytest.fixture

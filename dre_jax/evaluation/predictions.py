@@ -55,6 +55,9 @@ def read_predictions(path: Path) -> Predictions:
 
 
 def _predictions(arrays: Mapping[str, np.ndarray]) -> Predictions:
+    threshold = arrays.get("unknown_threshold")
+    if threshold is not None and not (threshold.ndim == 0 and threshold.dtype.kind == "f"):
+        raise UserError("unknown_threshold must be one floating-point number.")
     test = _held_out(arrays, "")
     has_val = any(f"val_{name}" in arrays for name in ("logits", "probs", "labels"))
     val = _held_out(arrays, "val_") if has_val else None
@@ -70,8 +73,7 @@ def _predictions(arrays: Mapping[str, np.ndarray]) -> Predictions:
         raise UserError(f"class_names has shape {names.shape}, but there are {classes} classes.")
     if val and np.all(arrays.get("out_of_fold", False)) and (val.logits == val.logits[:1]).all():
         val = replace(val, logits=val.logits[:1], ensemble_size=members)
-    threshold = float(arrays["unknown_threshold"]) if "unknown_threshold" in arrays else None
-    return Predictions(test, val, texts(names), threshold)
+    return Predictions(test, val, texts(names), None if threshold is None else float(threshold))
 
 
 def _score_name(arrays: Mapping[str, np.ndarray], prefix: str) -> str:
@@ -103,6 +105,8 @@ def _held_out(arrays: Mapping[str, np.ndarray], prefix: str) -> HeldOut:
             raise UserError(
                 f"{prefix}{name} needs one value for each of the {len(labels):,} examples."
             )
-    if "unknown_threshold" in arrays and (score := columns["unknown_score"]) is not None:
+    if (score := columns["unknown_score"]) is not None and score.dtype.kind not in "fiu":
+        raise UserError(f"{prefix}unknown_score must hold numbers.")
+    if "unknown_threshold" in arrays and score is not None:
         columns["unknown"] = score > arrays["unknown_threshold"]
     return HeldOut(scores if ndim == 3 else scores[None], labels=labels, **columns)  # type: ignore[arg-type]

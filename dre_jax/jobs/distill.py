@@ -17,6 +17,7 @@ from dre_jax.inference.ensemble import Ensemble
 from dre_jax.jobs.fit import plan_run, run_plan
 from dre_jax.models.adapters import OwnModule
 from dre_jax.runs.folder import RunFolder
+from dre_jax.runs.own_data import own_splits
 from dre_jax.runs.planning.own_code import OwnCode
 from dre_jax.runs.planning.plan import Teacher
 from dre_jax.runs.scoring import answered
@@ -63,8 +64,8 @@ def distill(
     trainer = (plan := plan_run(given, student, data, OwnCode(module), teacher=folder)).trainer
     if trainer.data.fingerprint != folder.read_fingerprints()["data"]:
         with terminal.silenced():
-            tested = folder.read_splits(
-                teachers, plan.config.data.name if data is None else data
+            tested = own_splits(
+                folder, teachers, plan.config.data.name if data is None else data
             ).test
         if not (held_out and np.array_equal(tested.digests(), trainer.data.test.digests())):
             raise UserError(

@@ -35,6 +35,7 @@ from dre_jax.jobs.other_data import labelled_split, request_for, unseen
 from dre_jax.models.adapters import OwnModule
 from dre_jax.report.console import show_evaluations
 from dre_jax.runs.folder import OtherData, RunFolder
+from dre_jax.runs.own_data import own_splits
 from dre_jax.runs.report_file import write_report
 from dre_jax.runs.scoring import answered
 
@@ -201,7 +202,7 @@ class Evaluation:
             )
             return self._at_most(split), left_out
         try:
-            return self._at_most(self.runs_test or self.folder.read_splits(self.config).test), 0
+            return self._at_most(self.runs_test or own_splits(self.folder, self.config).test), 0
         except OtherData as error:
             raise UserError(
                 f"{error} So the run's test split is not known. Give other test images with --data."

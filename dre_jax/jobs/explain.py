@@ -21,6 +21,7 @@ from dre_jax.report.explanations import Explanation, Neighbour, check_sentence, 
 from dre_jax.report.galleries import short_names, thumbnails
 from dre_jax.report.page import render
 from dre_jax.runs.folder import RunFolder
+from dre_jax.runs.own_data import own_splits
 from dre_jax.runs.scoring import member_outputs
 from dre_jax.training.encoding import encoded
 
@@ -101,7 +102,7 @@ def _neighbours(
     ensemble: Ensemble, folder: RunFolder, data: Any, images: np.ndarray
 ) -> Iterator[list[Neighbour]]:
     """By the first member's features."""
-    splits = folder.read_splits(config := folder.read_config(), data)
+    splits = own_splits(folder, config := folder.read_config(), data)
     training_alone = dataclasses.replace(splits, val=None, test=splits.test.take(slice(0)))
     inputs = encoded(training_alone, ensemble.network, config.data).train
     known = member_outputs(ensemble, 0, inputs, "Training images")[1]

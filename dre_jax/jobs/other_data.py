@@ -15,6 +15,7 @@ from dre_jax.data.request import Request
 from dre_jax.data.splitting.learnt import with_copies
 from dre_jax.errors import UserError, abbreviated, counted
 from dre_jax.runs.folder import RunFolder
+from dre_jax.runs.own_data import own_sketches, own_splits
 
 _PIXEL_FIELDS = ("dir", "resample", "pixel_range", "stretch", "decoding", "skip_unreadable")
 _LAYOUT_FIELDS = (
@@ -44,7 +45,7 @@ def labelled_split(
         name = name_of(source)
         terminal.say(f"Note: the run was trained on {name}; using the images it held out.")
         return splits.test, 0
-    seen = None if seen is None else with_copies(seen, folder.read_sketches(), split)
+    seen = None if seen is None else with_copies(seen, own_sketches(folder), split)
     return unseen(split, seen, name_of(source))
 
 
@@ -108,6 +109,6 @@ def _matched_by_name(dataset: Dataset, class_names: Sequence[str], source: str) 
 def _if_own(folder: RunFolder, config: Config, source: Any) -> TrainingData | None:
     try:
         with terminal.silenced():
-            return folder.read_splits(config, source)
+            return own_splits(folder, config, source)
     except UserError:
         return None

@@ -17,16 +17,12 @@ import filelock
 import jax
 import numpy as np
 
-from dre_jax import terminal, xla
+from dre_jax import xla
 from dre_jax.calibration.stage import Recipe
 from dre_jax.config.fields import differences, updated, values_of
 from dre_jax.config.loading import CONFIG_FILE_VERSION, read_config
 from dre_jax.config.resolved import Resolved
 from dre_jax.config.schema import Config, EvalConfig
-from dre_jax.data.dataset import TrainingData
-from dre_jax.data.loading import load_training_data
-from dre_jax.data.named.catalogue import is_named
-from dre_jax.data.splitting.learnt import Past
 from dre_jax.errors import UserError
 from dre_jax.evaluation.assessment import RESULTS_VERSION
 from dre_jax.files import (
@@ -40,11 +36,10 @@ from dre_jax.files import (
 )
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.model_file import RUN_MODEL_NAME, is_whole, read_image_shape, read_model
-from dre_jax.methods.table import folded_members
 from dre_jax.models.adapters import OwnModule
 from dre_jax.models.behaviour import OTHER_OUTPUTS, behaves_alike
 from dre_jax.models.network import Network
-from dre_jax.runs.learnt_file import LearntFile, sketches_of
+from dre_jax.runs.learnt_file import LearntFile
 from dre_jax.training import hardware
 from dre_jax.version import __version__
 
@@ -194,24 +189,6 @@ class RunFolder:
 
     def read_fingerprints(self) -> dict[str, Any]:
         return self._config_file()["fingerprints"]
-
-    def read_splits(self, config: Config, data: Any = None) -> TrainingData:
-        """The run's splits, made again from ``data`` or from where its data was."""
-        config, splits, _ = load_training_data(
-            config, data, self.learnt.read_past(), folded_members(config)
-        )
-        if splits.fingerprint != self.read_fingerprints()["data"]:
-            raise OtherData(f"{config.data.name} has changed since training.")
-        return splits
-
-    def read_sketches(self) -> np.ndarray:
-        """Of the images that the run saw. Earlier releases kept none, so the data must tell."""
-        if (stored := self.learnt.read("sketches")) is not None:
-            return stored
-        if not is_named((config := self.read_config()).data.name):
-            with contextlib.suppress(UserError), terminal.silenced():
-                return sketches_of(self.read_splits(config))
-        return Past().sketches
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -24,6 +24,7 @@ from dre_jax.jobs.evaluate import Evaluation, Options, fingerprint, record
 from dre_jax.jobs.fit import fit
 from dre_jax.runs.folder import OtherData, RunFolder
 from dre_jax.runs.narration import training_multiply_adds
+from dre_jax.runs.own_data import own_splits
 from dre_jax.runs.planning.plan import Plan, make_plan
 from dre_jax.runs.planning.resolve import requested_config
 from dre_jax.runs.scoring import answered
@@ -91,7 +92,7 @@ def check_unchanged(study: Study, run: Run) -> None:
     try:
         with terminal.silenced():
             if run.config.data.name not in SOURCES:
-                run.folder.read_splits(run.folder.read_config())
+                own_splits(run.folder, run.folder.read_config())
             if study.open_set and study.open_set not in SOURCES and not _lacks_unknown(study, run):
                 with open_npz(_unknown_path(study, run)) as arrays:
                     current = fingerprint([_unknown(study, run)[1]])

@@ -29,6 +29,9 @@ def with_dropout():
     return nnx.state(nnx.Sequential(nnx.Linear(4, 6, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)))
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:params holds a random key")
+
+
 def saved(path, params, model_state=None):
     algorithm = masked_ensemble(None, optax.sgd(1), members=3, trained=lambda p, _: "bias" in p)
     state = algorithm.init(KEY, params, model_state)

@@ -85,7 +85,7 @@ def test_a_run_of_the_first_release_knows_its_images_too(tmp_path):
 
 def test_the_model_keeps_how_its_images_were_read(finished):
     ensemble = dre_jax.load(finished / "run/model.safetensors", module=Small())
-    assert ensemble.network.preprocess.form[2:] == ((3000, 3255), True)
+    assert ensemble.network.preprocess.form[2:4] == ((3000, 3255), True)
     expected = ensemble.predict_proba((IMAGES[:1] - 3000).astype(np.uint8))
     for form in (IMAGES[:1], finished / "photos/0/0.png"):
         assert_array_equal(ensemble.predict_proba(form), expected)

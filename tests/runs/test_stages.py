@@ -13,6 +13,7 @@ from scipy.special import softmax
 import dre_jax
 from dre_jax import UserError
 from dre_jax.errors import Interrupted
+from dre_jax.jobs.fit import plan_run
 from dre_jax.main import main
 from dre_jax.runs import outputs, scoring
 from dre_jax.runs import stages as training
@@ -92,7 +93,7 @@ def test_a_resumed_run_keeps_its_choices_when_the_rules_change(run, monkeypatch)
     ],
 )
 def test_a_setting_without_effect_says_so(capsys, settings, note):
-    training.plan_run(settings, None, noise(40, side=8), OwnCode())
+    plan_run(settings, None, noise(40, side=8), OwnCode())
     shown = capsys.readouterr().out
     assert note in shown if note else "no effect" not in shown
 
@@ -199,7 +200,7 @@ def test_a_long_pass_is_scored_by_the_sparse_engine_with_the_same_logits(tmp_pat
         engines.clear()
         monkeypatch.setattr(scoring, "_LONG_PASS", limit)
         dre_jax.fit(settings, tmp_path / name, **given)
-        assert set(engines) == {engine}
+        assert set(engines[:-1]) == {engine}  # The last pass, for examples.csv, is the model's own.
     short, long = (np.load(tmp_path / name / "predictions.npz") for name in ("short", "long"))
     np.testing.assert_allclose(long["logits"], short["logits"], atol=1e-4)
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from PIL import Image
-from scipy import ndimage
 
 SMALLEST_SIDE = 32  # Below it, different pictures are too often alike.
 _SIDE, _SKETCH_SIDE = 32, 8
@@ -60,15 +60,23 @@ def is_one_picture(first: np.ndarray, second: np.ndarray) -> bool:
     side = min(*first.shape[:2], *second.shape[:2], _LARGEST_COMPARED)
     pair = _overlaid(*(_grey(_scaled(image, side)).astype(np.float32) for image in (first, second)))
     blur = max(1.0, _REGION_BLUR * side)
-    fixed, moved = (ndimage.gaussian_filter(image, blur) for image in pair)
+    fixed, moved = (scipy.ndimage.gaussian_filter(image, blur) for image in pair)
     # Exposure, the last of the misalignment and a difference in sharpness are fitted away.
     (down, right), (y, x) = np.gradient(moved), np.indices(moved.shape) / side
-    terms = [np.ones_like(moved), moved, down, right, down * y, right * x, ndimage.laplace(moved)]
+    terms = [
+        np.ones_like(moved),
+        moved,
+        down,
+        right,
+        down * y,
+        right * x,
+        scipy.ndimage.laplace(moved),
+    ]
     basis = np.stack(terms, axis=-1)
     gaps = fixed - basis @ np.linalg.lstsq(basis.reshape(-1, len(terms)), fixed.ravel())[0]
     reach = int(2 * blur) + 1
     slopes = np.minimum(np.hypot(down, right), np.hypot(*np.gradient(fixed)))
-    edges = blur * ndimage.maximum_filter(slopes, 2 * reach + 1)
+    edges = blur * scipy.ndimage.maximum_filter(slopes, 2 * reach + 1)
     worst = (abs(gaps) / (1 + _GAP_FOR_EDGES * edges))[reach:-reach, reach:-reach].max()
     lost = abs(np.log(sharpness(first, side) / sharpness(second, side)))
     most = _MOST_REGION_GAP * np.clip(side / 96, 0.7, 1)  # Small images hide differences.
@@ -76,7 +84,7 @@ def is_one_picture(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def sharpness(image: np.ndarray, side: int) -> float:
-    return float(np.abs(ndimage.laplace(_grey(_scaled(image, side)))).mean() + 0.1)
+    return float(np.abs(scipy.ndimage.laplace(_grey(_scaled(image, side)))).mean() + 0.1)
 
 
 def _grey(images: np.ndarray) -> np.ndarray:
@@ -92,7 +100,7 @@ def _overlaid(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.nda
     places = [(1 + zoom) * (np.arange(side) - centre) + centre + shift for shift in shifts]
     rows, columns = (abs(along - centre) <= centre - 1 for along in places)
     grid = np.meshgrid(places[0][rows], places[1][columns], indexing="ij")
-    return first[rows][:, columns], ndimage.map_coordinates(second, grid, order=1)
+    return first[rows][:, columns], scipy.ndimage.map_coordinates(second, grid, order=1)
 
 
 def _scaled(image: np.ndarray, side: int) -> np.ndarray:
@@ -105,7 +113,9 @@ def _candidates(greys: np.ndarray, known: int) -> Iterator[np.ndarray]:
     cells = greys.reshape(-1, _SKETCH_SIDE, cell, _SKETCH_SIDE, cell)
     coarse = cells.mean(axis=(2, 4), dtype=np.float32)
     # Lighting that a whole set shares would otherwise make all its sketches alike.
-    sketches = _unit((coarse - ndimage.gaussian_filter(coarse, (0, 2, 2))).reshape(len(greys), -1))
+    sketches = _unit(
+        (coarse - scipy.ndimage.gaussian_filter(coarse, (0, 2, 2))).reshape(len(greys), -1)
+    )
     size = max(1, _BLOCK_VALUES // len(greys))
     for start in range(known, len(greys), size):
         # Each image looks among the earlier ones, and groups form through chains.

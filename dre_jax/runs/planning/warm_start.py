@@ -15,6 +15,7 @@ from dre_jax.data.splitting.learnt import Past
 from dre_jax.errors import UserError, abbreviated
 from dre_jax.methods.table import METHODS
 from dre_jax.runs.folder import RunFolder
+from dre_jax.runs.own_data import own_sketches, own_splits
 from dre_jax.training import checkpoints
 from dre_jax.training.trainer import Trainer
 
@@ -41,14 +42,14 @@ def past_of_start(config: Config) -> Past:
         terminal.say(f"Note: {old.path} had the corrections {corrections}, and this run has none.")
     try:
         if (learnt := old.learnt.read_trained()) is None:
-            learnt = old.read_splits(old.read_config()).train.digests()
+            learnt = own_splits(old, old.read_config()).train.digests()
     except UserError:
         terminal.say(
             f"Warning: {old.path} has no record of its training images, and its data has changed. "
             "If this run tests or calibrates on some of them, its metrics will be too good."
         )
         return Past()
-    sketches = old.read_sketches()
+    sketches = own_sketches(old)
     return Past(learnt, sketches[np.isin(sketches["digest"], learnt)])
 
 
