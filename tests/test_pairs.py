@@ -62,8 +62,13 @@ def run_with(tmp_path_factory):
     return run
 
 
+def case(pair):
+    needs_its_own_run = pair[1] not in ("class_shares", "export") or "distillation" in pair
+    return pytest.param(pair, id="+".join(pair), marks=[pytest.mark.slow] * needs_its_own_run)
+
+
 @pytest.mark.parametrize(
-    "pair", list(itertools.combinations([*OF_TRAINING, *AFTER_TRAINING], 2)), ids="+".join
+    "pair", [*map(case, itertools.combinations([*OF_TRAINING, *AFTER_TRAINING], 2))]
 )
 def test_a_pair_of_features(run_with, pair):
     folder, model = run_with(tuple(name for name in pair if name in OF_TRAINING))

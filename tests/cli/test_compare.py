@@ -143,6 +143,7 @@ def test_the_multi_view_study_finds_the_lemma_and_the_theorem(tmp_path):
     assert robust["spurious_probability"] < plain["spurious_probability"]
 
 
+@pytest.mark.slow
 def test_a_study_refuses_runs_of_data_that_has_changed(tmp_path, capsys):
     def save(name, seed):
         np.savez(tmp_path / name, x_train=picture(seed, (40, 8, 8, 1)), y_train=np.arange(40) % 2)

@@ -89,6 +89,7 @@ def test_chosen_classes_other_bins_and_the_runs_own_data(run, no_report):
     assert len(dre_jax.load(run).results["evaluations"]) == 2
 
 
+@pytest.mark.slow
 def test_a_config_can_ask_for_evaluations(tmp_path, no_report):
     write_benchmark(tmp_path / "shifted")
     asked = {"shift": tmp_path / "shifted", "open_set": "digits", "open_set_share": 0.2}

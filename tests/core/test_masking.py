@@ -295,6 +295,7 @@ def test_without_a_density_members_start_whole_and_drop_what_hurts():
     assert algorithm.params(state)["w"][..., 0].tolist() == [[1, 0, -1, 0]] * 3
 
 
+@pytest.mark.slow
 def test_64_bits_give_the_same_masks():
     def members():
         algorithm = masked_ensemble(squares, optax.sgd(0.1), density=0.3)

@@ -28,6 +28,7 @@ def in_onnx(ensemble, path, images):
     return onnxruntime.InferenceSession(path).run(None, {"images": images})[0]
 
 
+@pytest.mark.slow
 def test_an_equinox_ensemble_is_calibrated_saved_and_exported(tmp_path):
     def logits(model, pixels):
         return jax.vmap(model)(pixels.reshape(len(pixels), -1))
@@ -110,6 +111,7 @@ class Head(nn.Module):
         return nn.Dense(10)(features)
 
 
+@pytest.mark.slow
 def test_members_share_a_trunk_in_training_in_the_file_and_in_onnx(tmp_path):
     def trunk(weights):
         return as_module(lambda w, x: jnp.tanh(x.reshape(len(x), -1) @ w), weights)

@@ -32,6 +32,7 @@ def test_the_product_is_that_of_the_rounded_factors(rows, inputs, outputs):
 
 
 @needs_vnni
+@pytest.mark.slow
 def test_a_rounded_trunk_is_stored_and_stays_near_the_exact_one(tmp_path, monkeypatch, capsys):
     images, labels = published.tinted(60, 16)
     fields = {

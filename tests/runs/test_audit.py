@@ -127,6 +127,7 @@ def test_changed_labels_are_doubted():
     assert max((each.score, each.row) for each in found if each.issue == "outlier")[1] == 1
 
 
+@pytest.mark.slow
 def test_small_images_are_audited_from_scratch():
     images, labels = np.uint8(15 * load_digits().images[:303]), load_digits().target[:303] % 2
     images[301], labels[302] = images[0], 2
@@ -159,6 +160,7 @@ def test_a_run_gives_the_overlap_and_every_example(photos, run):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
+@pytest.mark.slow
 def test_the_report_on_a_phone(run):
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))

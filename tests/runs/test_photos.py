@@ -90,6 +90,7 @@ def test_the_file_is_whole_and_holds_the_network_once(run, weights, monkeypatch)
     assert run.model.stat().st_size - header < 0.8 * (weights / "model.safetensors").stat().st_size
 
 
+@pytest.mark.slow
 def test_each_example_is_judged_by_the_member_that_never_saw_it(run):
     own, ensemble = trainer_of(run), dre_jax.load(run.path)
     folds, logits = own.data.folds, ensemble.member_logits(own.data.train.images())
@@ -155,6 +156,7 @@ def test_added_photos_alone_are_decoded_and_passed_through_the_trunk(run, tmp_pa
     assert "over 4 images; 30 more" in said
 
 
+@pytest.mark.slow
 def test_a_run_is_resumed_restaged_and_started_from(run, tmp_path, capsys):
     given, copy = {"data.name": run.read_config().data.name}, tmp_path / "run"
     shutil.copytree(run.path, copy, ignore=shutil.ignore_patterns("results.json"))
@@ -168,6 +170,7 @@ def test_a_run_is_resumed_restaged_and_started_from(run, tmp_path, capsys):
     assert later["test"]["ensemble"]["accuracy"] > 0.8
 
 
+@pytest.mark.slow
 def test_the_default_run_is_distilled_into_a_student_with_a_split_of_its_own(run, capsys):
     results = dre_jax.distill(run.path, config={"train.epochs": 1}).results
     assert (results["training"]["examples"], results["val_examples"]) == (129, 32)
@@ -269,6 +272,7 @@ def test_a_head_starts_at_scikit_learns_probe(classes):
     )
 
 
+@pytest.mark.slow
 def test_a_budget_gives_no_more_epochs_than_the_recipe_and_scales_the_scores_for_its_steps(
     weights, monkeypatch
 ):

@@ -98,6 +98,7 @@ def test_a_setting_without_effect_says_so(capsys, settings, note):
     assert note in shown if note else "no effect" not in shown
 
 
+@pytest.mark.slow
 def test_a_stopped_run_is_finished_where_it_stands_and_can_still_go_on(
     finished_run, tmp_path, capsys
 ):
@@ -127,6 +128,7 @@ def test_boosting_that_is_stopped_keeps_only_the_members_that_trained(tmp_path):
     assert len(dre_jax.finish(tmp_path, **OWN).members) == 1
 
 
+@pytest.mark.slow
 def test_an_own_optimiser_and_loss_are_part_of_the_run(tmp_path):
     lengths = []
 
@@ -187,6 +189,7 @@ def test_the_schedule_fills_the_time_at_a_second_a_member_and_step(settings, sec
     assert budget._schedule(own, seconds, member_step=1, validation=0) == expected
 
 
+@pytest.mark.slow
 def test_a_long_pass_is_scored_by_the_sparse_engine_with_the_same_logits(tmp_path, monkeypatch):
     settings = {"train.epochs": 1, "data.val_size": 6, "method.density": 0.6}
     given = {"data": noise(24), "module": Perceptron()}
