@@ -30,7 +30,7 @@ class Softening(NamedTuple):
         if (signals := answers.signals) is None:
             return answers
         factors = namespace(signals).exp(-self.log_temperatures(signals))
-        softened = answers.logits * factors[None, :, None].astype(answers.logits.dtype)
+        softened = answers.logits * factors[None].astype(answers.logits.dtype)
         return replace(answers, logits=softened, signals=None)
 
     def to_dict(self) -> dict[str, Any]:
@@ -41,7 +41,8 @@ class Softening(NamedTuple):
         return cls(**stored)
 
     def log_temperatures(self, signals: np.ndarray) -> np.ndarray:
-        return log_add(0, _BEND * (signals @ np.array(self.slopes) + self.offset)) / _BEND
+        """Shape (examples, 1)."""
+        return log_add(0, _BEND * (signals @ np.array(self.slopes)[:, None] + self.offset)) / _BEND
 
 
 def _most_likely(clean: HeldOut, damaged: HeldOut) -> Softening:
@@ -56,7 +57,7 @@ def _most_likely(clean: HeldOut, damaged: HeldOut) -> Softening:
     def loss_and_gradient(values: np.ndarray) -> tuple[float, np.ndarray]:
         common, offset, slopes = values[0], values[1], values[2:]
         log_temperatures = common + Softening(offset, slopes.tolist()).log_temperatures(signals)
-        scaled = logits * np.exp(-log_temperatures)[:, None]
+        scaled = logits * np.exp(-log_temperatures)
         log_probs = log_softmax(scaled)
         by_temperature = weights * (scaled[given] - (np.exp(log_probs) * scaled).sum(axis=1))
         by_offset = by_temperature * scipy.special.expit(_BEND * (signals @ slopes + offset))

@@ -83,7 +83,7 @@ class Detector(NamedTuple):
         centre = signals.mean(axis=0)
         weights = _SIGNAL_WEIGHTS / np.maximum(signals.std(axis=0), 1e-3)
         # A new known example is as likely to take any place among these.
-        scores, places = np.sort((signals - centre) @ weights), len(signals) + 1
+        scores, places = np.sort((signals - centre) @ weights[:, None], None), len(signals) + 1
         above = max(1, math.floor(round(places * settings.false_alarms, 9)))
         threshold = float(scores[-above])
         return cls(centre.tolist(), weights.tolist(), threshold, above / places, len(signals))
@@ -91,8 +91,9 @@ class Detector(NamedTuple):
     def apply(self, answers: AnyAnswers, query: Query) -> AnyAnswers:
         if answers.signals is None:
             return answers
-        score = (answers.signals - np.array([self.centre])) @ np.array(self.weights)
-        return replace(answers, unknown_score=score, unknown=score > self.threshold)
+        # As a column, since OpenCV miscomputes with arrays of one axis.
+        score = (answers.signals - np.array([self.centre])) @ np.array(self.weights)[:, None]
+        return replace(answers, unknown_score=score[:, 0], unknown=(score > self.threshold)[:, 0])
 
     def to_dict(self) -> dict[str, Any]:
         return self._asdict()

@@ -116,7 +116,7 @@ def test_softening_finds_the_temperatures_that_made_the_labels():
 
     (clean, _), (damaged, exact) = seen(0), seen(4)
     softening = Softening.fit(dataclasses.replace(clean, damaged=damaged), Settings())
-    assert np.abs(softening.log_temperatures(damaged.signals) - exact).mean() < 0.1
+    assert np.abs(softening.log_temperatures(damaged.signals)[:, 0] - exact).mean() < 0.1
 
 
 def test_softening_lowers_confidence_in_strange_images_alone(run, tmp_path):
@@ -130,6 +130,11 @@ def test_softening_lowers_confidence_in_strange_images_alone(run, tmp_path):
     dre_jax.export_onnx(soft, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert_allclose(session.run(["probs"], {"images": speckled})[0], probs, atol=1e-4)
+    in_opencv = pytest.importorskip("cv2").dnn.readNetFromONNX(str(tmp_path / "model.onnx"))
+    in_opencv.setInput(few := np.concatenate([speckled[:2], IMAGES[:2]]))
+    outputs = in_opencv.forward(["probs", "unknown", "unknown_score"])
+    for found, expected in zip(outputs, session.run(None, {"images": few}), strict=True):
+        assert_allclose(found.ravel(), expected.ravel(), atol=1e-4)
 
 
 def test_a_guarantee_is_stricter_or_says_what_it_lacks(run):

@@ -39,7 +39,7 @@ def to_onnx(ensemble: Ensemble) -> bytes:
         joined = [translate(write, nodes, inputs) for nodes in graphs]
     except Unsupported as error:
         raise UserError(f"The model uses {error}, which the ONNX export does not cover.") from None
-    stacked = write("Concat", *(write("Unsqueeze", top, [1]) for top in joined), axis=1)
+    stacked = write("Concat", *joined, axis=1)
     outputs = [_output(write, ensemble, stacked, "probs", TensorProto.FLOAT, network.classes)]
     if ensemble.detector:
         outputs.append(_output(write, ensemble, stacked, "unknown", TensorProto.BOOL))
@@ -74,14 +74,14 @@ def _output(
     dtype = np.float64 if "irova" in decision.calibrator.recipe.calibrator else np.float32
 
     def answer(tops: jax.Array) -> jax.Array:
-        tops = tops.astype(dtype)
+        tops = tops.astype(dtype).reshape(len(tops), len(ensemble.members), -1)
         signals = tops[..., classes:].mean(axis=1) if decision.clusters else None
         answers = decision.apply(Answers(tops[..., :classes].transpose(1, 0, 2), signals))
         return jnp.exp(answers.log_probs) if name == "probs" else getattr(answers, name)
 
-    shape = (len(ensemble.members), classes + SIGNALS * bool(decision.clusters))
+    width = len(ensemble.members) * (classes + SIGNALS * bool(decision.clusters))
     with jax.enable_x64(dtype == np.float64):
-        value = translate(write, trace(answer, shape, np.float32), stacked)
+        value = translate(write, trace(answer, (width,), np.float32), stacked)
     write.nodes.append(helper.make_node("Cast", [value], [name], to=kind))
     return helper.make_tensor_value_info(name, kind, ["batch", *widths])
 
