@@ -133,7 +133,13 @@ def test_a_student_needs_its_teachers_splits(finished_run, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "table", ["b b.png\na.png\n", "id,note\nb b,x\na,\n", "Mine\nsize;file\n3;b b.png\n4;a.png"]
+    "table",
+    [
+        "b b.png\na.png\n",
+        "```\nb b.png,\na.png,\n```",
+        "id,note\nb b,x\na,\n",
+        "Mine\nsize;file\n3;b b.png\n4;a.png",
+    ],
 )
 def test_a_table_of_files_is_predicted_on(finished_run, tmp_path, table):
     paths = [

@@ -112,7 +112,7 @@ def listed_images(path: Path) -> list[str]:
         raise UserError(f"{path} has no column of image files.")
     cells = [row.cell(columns[0]) for row in rows]
     first = next((at for at, cell in enumerate(cells) if has_image_suffix(cell)), 1)
-    if not (cells := [c for c in cells[first:] if c and header_key(c) not in PATH_HEADERS]):
+    if not (cells := [c for c in cells[first:] if header_key(c) not in {"", *PATH_HEADERS}]):
         raise UserError(f"{path} has a header but no rows.")
     finder = Finder(path, None, [cells[index] for index in spread(len(cells))])
     finder.check_found()

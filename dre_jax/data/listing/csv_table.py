@@ -84,10 +84,11 @@ def read_rows(path: Path, keys: Collection[str]) -> list[Row]:
     if path.suffix.lower() == ".jsonl":
         return _json_rows(path, text)
 
-    def likelihood(delimiter: str) -> tuple[int, int, int]:
+    def likelihood(delimiter: str) -> tuple[int, ...]:
         rows = list(_rows(text[:_SNIFFED_CHARACTERS], delimiter, keys))
         has_header = any(is_header(row, keys) for row in rows)
-        return sum(map(_names_an_image, rows)), has_header, sum(_filled(row) > 1 for row in rows)
+        counts = sum(_filled(row) > 1 for row in rows), sum(map(_is_unlabelled, rows))
+        return sum(map(_names_an_image, rows)), has_header, *counts
 
     try:
         best = max(_DELIMITERS, key=likelihood)
