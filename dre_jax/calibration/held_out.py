@@ -44,6 +44,7 @@ class HeldOut(Answers):
 
     labels: np.ndarray
     groups: np.ndarray | None = None  # Equal for the examples of one subject, and for copies.
+    slices: np.ndarray | None = None  # Each one's part of the population, by name.
     # Set out of fold, where an example has the logits of only one of so many members.
     ensemble_size: int | None = None
     damaged: "HeldOut | None" = None  # Some of the examples once more, under corruptions.

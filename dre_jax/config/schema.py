@@ -70,6 +70,8 @@ class DataConfig:
     keep_copies_together: bool | None = setting(None)
     group_by: str | None = setting(None)
     group_pattern: str | None = setting(None)
+    slice_by: str | None = setting(None, stage="scoring")
+    slice_pattern: str | None = setting(None, stage="scoring")
     # The fingerprint stands in for this too.
     corrections: str | tuple[str, ...] | None = setting(None, stage=None)
     skip_unreadable: bool = setting(False, stage=None)

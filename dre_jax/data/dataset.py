@@ -57,6 +57,10 @@ class Split:
         """None if nobody has looked for copies, as in a public set."""
         return self.examples["group"] if self.examples["group"].all() else None
 
+    @property
+    def slices(self) -> np.ndarray | None:
+        return self.examples["slice"].astype(str) if all(self.examples["slice"]) else None
+
     def with_store(self, store: np.ndarray) -> "Split":
         """The same examples, from a store that has a row for each, in their order."""
         return replace(self, store=store, rows=np.arange(len(self)))

@@ -9,6 +9,7 @@ COLUMNS = np.dtype(
     [
         ("input", object),  # Its path, or its place in an array.
         ("subject", object),  # The group that the user named, such as a patient, or None.
+        ("slice", object),  # The part of the population, such as a camera or a site, or None.
         ("digest", "<u8"),  # Its identity, from its pixels. Caches and records of runs go by it.
         ("picture", np.int64),  # Equal for copies and near-copies.
         ("group", np.int64),  # Equal for all that a chain of look-alikes and subjects joins.
@@ -16,11 +17,12 @@ COLUMNS = np.dtype(
 )
 
 
-def new_table(inputs: Sequence[str], subjects: Sequence[object] | None = None) -> np.ndarray:
+def new_table(inputs: Sequence[str], **named: Sequence[object] | None) -> np.ndarray:
     table = np.zeros(len(inputs), COLUMNS)
-    table["input"], table["subject"] = inputs, subjects
+    for name, column in ({"input": inputs, "subject": None, "slice": None} | named).items():
+        table[name] = column
     return table
 
 
 def array_table(name: str, count: int, subjects: Sequence[object] | None = None) -> np.ndarray:
-    return new_table([f"{name}[{row}]" for row in range(count)], subjects)
+    return new_table([f"{name}[{row}]" for row in range(count)], subject=subjects)

@@ -55,6 +55,11 @@ def load_dataset(config: Config, data: Any = None) -> tuple[Config, Dataset]:
     config = updated(config, {f"data.{name}": value for name, value in layout.items()})
     if config.data.corrections:
         dataset = corrected(dataset, config.data.corrections)
+    if (config.data.slice_by or config.data.slice_pattern) and not all(dataset.examples["slice"]):
+        raise UserError(
+            f"data.slice_by needs a CSV, and data.slice_pattern image files; {config.data.name} "
+            "does not have that."
+        )
     if dataset.train is not None:
         if config.data.example_weights and dataset.train.weights is None:
             raise UserError(
@@ -67,8 +72,11 @@ def load_dataset(config: Config, data: Any = None) -> tuple[Config, Dataset]:
 
 def _check_groups(config: Config, source: Any) -> None:
     data = config.data
-    if data.group_by and data.group_pattern:
-        raise UserError("data.group_by and data.group_pattern each name the groups. Drop one.")
+    for kind in ("group", "slice"):
+        if getattr(data, f"{kind}_by") and getattr(data, f"{kind}_pattern"):
+            raise UserError(
+                f"data.{kind}_by and data.{kind}_pattern each name the {kind}s. Drop one."
+            )
     if isinstance(source, Dataset):
         return
     is_path = isinstance(source, str) and not is_named(source)

@@ -19,7 +19,7 @@ from dre_jax.data.listing.files import Files
 from dre_jax.data.listing.layout import is_listable, list_images
 from dre_jax.data.named.catalogue import SOURCES, is_named, own_shape, read_named, with_default_size
 from dre_jax.data.request import Request
-from dre_jax.data.splitting.groups import subjects_in_paths
+from dre_jax.data.splitting.groups import named_in_paths
 from dre_jax.errors import UserError
 from dre_jax.files import open_npz
 
@@ -64,11 +64,12 @@ def _read_own(source: Any, request: Request) -> Dataset:
     if isinstance(listed, Dataset):
         labels = np.array(listed.class_names, object)[_first(listed).labels]
         return _conformed(listed, request, form_for(_first(listed).store, labels, request))
-    if pattern := request.config.group_pattern:
-        root = Path(source) if Path(source).is_dir() else Path(source).parent
-        for files in listed.values():
-            subjects = subjects_in_paths(files.paths, root, pattern)
-            files.subjects = dict(zip(files.paths, subjects, strict=True))
+    root = Path(source) if Path(source).is_dir() else Path(source).parent
+    for files in listed.values():
+        if pattern := request.config.group_pattern:
+            files.subjects = named_in_paths(files.paths, root, pattern, "group")
+        if pattern := request.config.slice_pattern:
+            files.slices = named_in_paths(files.paths, root, pattern, "slice")
     dataset = decode_files(Path(source), listed, request)
     form = Form(_first(dataset).image_shape, pixel_range=dataset.pixel_range)
     return _conformed(dataset, request, form)

@@ -19,7 +19,7 @@ from dre_jax.calibration.stage import Recipe, Settings
 from dre_jax.errors import collected_warnings
 from dre_jax.evaluation.predictions import Predictions
 from dre_jax.evaluation.thresholds import threshold_metrics
-from dre_jax.metrics.sampling import calibrated_eces, classwise_ece_if_calibrated
+from dre_jax.metrics.sampling import calibrated_eces, classwise_ece_if_calibrated, wilson_interval
 from dre_jax.pooling import POOLINGS, log_softmax, pool_transformed, softmax
 
 RESULTS_VERSION = 1
@@ -105,6 +105,7 @@ def split_metrics(
         member_probs[index] = softmax(member)
     return {
         "examples": len(labels),
+        "slices": _slice_metrics(held),
         "untested_classes": np.setdiff1d(range(logits.shape[2]), labels),
         "largest_class_share": np.bincount(labels).max() / len(labels),
         "ensemble": ensemble,
@@ -148,6 +149,21 @@ def all_metrics(
     if intervals:
         measured["intervals"] = metrics.bootstrap_intervals(probs, labels, bins=bins)
     return measured
+
+
+def _slice_metrics(held: HeldOut) -> list[Metrics]:
+    """The least accurate first."""
+
+    def measure(name: object) -> Metrics:
+        part = held.take(np.flatnonzero(held.slices == name))
+        accuracy, count = metrics.accuracy(part.probs, part.labels), len(part.labels)
+        return {"name": str(name), "examples": count, "accuracy": accuracy} | {
+            "interval": wilson_interval(np.array(accuracy), np.array(part.independent_examples)),
+            "confidence": part.probs.max(axis=1).mean(),
+        }
+
+    names = () if held.slices is None else np.unique(held.slices)
+    return sorted(map(measure, names), key=lambda each: each["accuracy"])
 
 
 def _conformal_metrics(conformal: ConformalSets, held: HeldOut) -> Metrics:

@@ -21,7 +21,7 @@ from dre_jax.metrics.inputs import (
 )
 
 FORMAT_VERSION = 1
-_OPTIONAL = ("unknown_score", "groups")
+_OPTIONAL = ("unknown_score", "groups", "slices")
 
 
 class Predictions(NamedTuple):

@@ -3,10 +3,17 @@
 from dre_jax import terminal
 from dre_jax.report.evaluations import evaluation_sections
 from dre_jax.report.galleries import audit_sentences
-from dre_jax.report.tables import Results, Table, main_table, teacher_table, threshold_table
+from dre_jax.report.tables import (
+    Results,
+    Table,
+    main_table,
+    slice_table,
+    teacher_table,
+    threshold_table,
+)
 from dre_jax.report.verdict import threshold_sentences, verdict
 
-_MOST_MEMBERS = 8
+_MOST_MEMBERS, _MOST_SLICES = 8, 10
 
 
 def show_results(results: Results, every_method: bool = False) -> None:
@@ -17,6 +24,8 @@ def show_results(results: Results, every_method: bool = False) -> None:
         terminal.say(paragraph)
     if (audit := results.get("audit")) and (any(audit["counts"].values()) or audit["rare_classes"]):
         terminal.say(audit_sentences(audit))
+    if slices := results["test"].get("slices"):
+        show(slice_table(slices[:_MOST_SLICES]))
     if results.get("thresholds"):
         terminal.say(threshold_sentences(results))
         show(threshold_table(results))

@@ -23,6 +23,7 @@ from dre_jax.report.tables import (
     member_title,
     method_title,
     percent,
+    slice_table,
     teacher_table,
     threshold_table,
     uncalibrated,
@@ -50,6 +51,8 @@ def prediction_sections(
     pooled = [(method_title(method, members), method, view) for method, view in views]
 
     yield from _classes(results["class_names"], probs, labels)
+    if slices := test.get("slices"):
+        yield Section("Slices", "The least accurate comes first.", [slice_table(slices)])
     yield from photos
     if results.get("thresholds"):
         yield Section("When to answer", threshold_sentences(results), [threshold_table(results)])

@@ -211,3 +211,17 @@ def _temperature(method: Results) -> str:
     if isinstance(value, list):
         return f"{min(value):.2f}–{max(value):.2f}"
     return "" if value is None else f"{value:.3f}"
+
+
+def slice_table(slices: Sequence[Results]) -> Table:
+    rows = [
+        [
+            each["name"],
+            f"{each['examples']:,}",
+            f"{100 * each['accuracy']:.1f}",
+            " to ".join(f"{100 * end:.1f}" for end in each["interval"]),
+            f"{100 * each['confidence']:.1f}",
+        ]
+        for each in slices
+    ]
+    return Table(("Slice", "Test examples", "Accuracy %", "95% interval", "Confidence %"), rows)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -75,7 +76,7 @@ def calibration_data(ensemble: Ensemble, trainer: Trainer) -> tuple[Ensemble, He
 def answered(ensemble: Ensemble, split: Split, label: str) -> HeldOut:
     """What the ensemble makes of a split. ``label`` names the progress bar."""
     batches = [ensemble.decision.observe(*outputs) for outputs in _outputs(ensemble, split, label)]
-    held = HeldOut(**vars(Answers.joined(batches)), labels=split.labels, groups=split.groups)
+    held = HeldOut(**vars(Answers.joined(batches)), **_identity(split))
     return ensemble.decision.apply(held)
 
 
@@ -90,8 +91,12 @@ def out_of_fold(
     signals = np.zeros((len(folds), SIGNALS))
     for slot, member in enumerate(clusters):
         signals[folds == slot] = member.signals(logits[folds == slot], features[folds == slot])
-    examples = {"labels": split.labels, "groups": split.groups, "ensemble_size": len(clusters)}
-    return HeldOut(logits[None], signals, **examples).take(folds >= 0)  # type: ignore[arg-type]
+    held = HeldOut(logits[None], signals, ensemble_size=len(clusters), **_identity(split))
+    return held.take(folds >= 0)
+
+
+def _identity(split: Split) -> dict[str, Any]:
+    return {"labels": split.labels, "groups": split.groups, "slices": split.slices}
 
 
 def member_outputs(

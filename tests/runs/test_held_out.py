@@ -1,5 +1,6 @@
 """Data is known by its content, and a model by what it computes."""
 
+import collections
 import csv
 import json
 import shutil
@@ -203,3 +204,28 @@ def test_photos_that_were_saved_again_count_as_seen_and_an_untested_class_is_nam
         requested_config(later, data=tmp_path / "new"), tmp_path / "new", OwnCode(module)
     )
     assert len(plan.trainer.data.test) == 40 - again
+
+
+def test_slices_are_added_to_a_finished_run_and_measured_apart(finished, run, tmp_path):
+    table = tmp_path / "t.csv"
+    lines = (
+        f"{finished}/photos/{row % 2}/{row}.png,{row % 2},{'ab'[row < 10]}" for row in range(40)
+    )
+    table.write_text("\n".join(["image,kind,site", *lines]))
+    for data, field in (
+        (table, {"data.slice_by": "site"}),
+        (finished / "photos", {"data.slice_pattern": r"/(\d?)\d\."}),
+    ):
+        slices = dre_jax.fit(CONFIG | field, run, data=data, module=Small()).results["test"][
+            "slices"
+        ]
+        hits = collections.defaultdict(list)
+        for row in csv.DictReader((run / "examples.csv").read_text().splitlines()):
+            number = int(Path(row["input"]).stem)
+            name = "ab"[number < 10] if data == table else str(number // 10 or "(empty)")
+            hits[name] += [row["label"] == row["prediction"]] * (row["split"] == "test")
+        expected = {name: (len(own), np.mean(own)) for name, own in hits.items() if own}
+        assert {each["name"]: (each["examples"], each["accuracy"]) for each in slices} == expected
+        assert slices[0]["accuracy"] == min(accuracy for _, accuracy in expected.values())
+    with pytest.raises(UserError, match="slice_by needs a CSV"):
+        dre_jax.fit(CONFIG | {"data.slice_by": "site"}, data=(IMAGES, LABELS), module=Small())

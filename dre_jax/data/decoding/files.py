@@ -45,7 +45,8 @@ def decode_files(source: object, splits: Mapping[str, Files], request: Request) 
         files = splits[name]
         taken, rows = np.split(rows, [len(files.paths)])
         weights = np.array([files.weights[path] for path in files.paths]) if files.weights else None
-        table = new_table(files.paths, [files.subjects.get(path) for path in files.paths])
+        subjects, slices = (list(map(by.get, files.paths)) for by in (files.subjects, files.slices))
+        table = new_table(files.paths, subject=subjects, slice=slices)
         labels = numbered(files.labels, class_names)
         result[name] = Split(pixels, taken, labels, table, weights).take(taken >= 0)
         if len(result[name]) == 0:
@@ -70,7 +71,7 @@ def report_unreadable(causes: Mapping[str, str], skip: bool, are_all: bool = Fal
 
 
 def _only(files: Files, labels: set[str]) -> Files:
-    kept = Files(weights=files.weights, subjects=files.subjects)
+    kept = Files(weights=files.weights, subjects=files.subjects, slices=files.slices)
     for path, label in zip(files.paths, files.labels, strict=True):
         if label in labels:
             kept.add(path, label)

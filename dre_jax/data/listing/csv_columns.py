@@ -1,4 +1,4 @@
-"""Which columns of a table hold the images, labels, splits, weights and groups."""
+"""Which columns of a table hold the images, labels, splits, weights, groups and slices."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,11 +29,14 @@ class Columns(NamedTuple):
     split: int | None
     weight: int | None
     subject: int | None
+    slices: Sequence[int | None]
 
 
 def find_columns(path: Path, table: Table, config: DataConfig) -> Columns:
     named = [_named_column(path, table, getattr(config, field), field) for field in _FIELDS]
     image, label, split, weight, subject = named
+    titles = config.slice_by.split(",") if config.slice_by else []
+    named += (slices := [_named_column(path, table, title, "slice_by") for title in titles])
     sample, header = table.rows[:_SAMPLE], table.header or Row(0, [])
     columns = [c for c in range(max(len(row.cells) for row in sample)) if _is_used(table, c)]
     columns = [column for column in columns if column not in named]
@@ -67,7 +70,7 @@ def find_columns(path: Path, table: Table, config: DataConfig) -> Columns:
         split = only("split", splits) if splits else None
         others = [column for column in others if column not in splits]
     if label is not None:
-        return Columns(image, [label], split, weight, subject)
+        return Columns(image, [label], split, weight, subject, slices)
     if not others:
         raise UserError(f"{path} has image paths but no labels. Add a column 'label'.")
     by_name = [[column for column in others if keys[column] in names] for names in LABEL_HEADERS]
@@ -77,14 +80,14 @@ def find_columns(path: Path, table: Table, config: DataConfig) -> Columns:
     ones = [sum(MARKS[row.cell(column).lower()] for column in marked) for row in sample]
     is_one_hot = table.header and len(marked) > 1 and 2 * ones.count(1) > len(ones)
     if is_one_hot and not any(by_name):
-        return Columns(image, marked, split, weight, subject)
+        return Columns(image, marked, split, weight, subject, slices)
     if not table.header and len(titled) > 1 and len({len(row.cells) for row in table.rows}) == 1:
         titled = [next((column for column in titled if column > image), titled[0])]
         terminal.say(
             f"Note: {path.name} has no header, so the labels are read from column "
             f"{titled[0] + 1}. For another, set --config.data.label_column to its number."
         )
-    return Columns(image, [only("label", *by_name, titled)], split, weight, subject)
+    return Columns(image, [only("label", *by_name, titled)], split, weight, subject, slices)
 
 
 def _named_column(path: Path, table: Table, name: str | None, field: str) -> int | None:

@@ -38,7 +38,7 @@ def list_csv(path: Path, config: DataConfig) -> dict[str, Files]:
     table = read_table(path, own_header or PATH_HEADERS)
     if not table.rows:
         raise UserError(f"{path} has a header but no rows.")
-    image, labels, split, weight, subject = columns = find_columns(path, table, config)
+    image, labels, split, weight, subject, slices = columns = find_columns(path, table, config)
     narrowest = min(len(row.cells) for row in table.rows)
     width = (
         len(table.header.cells)
@@ -85,6 +85,8 @@ def list_csv(path: Path, config: DataConfig) -> dict[str, Files]:
                 raise fault(row, f"{row.cell(image)!r} has no {group_by} ({cell!r})")
             if splits[role].subjects.setdefault(file, subjects[cell]) != subjects[cell]:
                 raise fault(row, f"{row.cell(image)!r} has another {group_by} on line {line}")
+        if slices:
+            splits[role].slices[file] = ", ".join(row.cell(c or 0) or "(empty)" for c in slices)
         if weight is not None and role == "train":
             cell = row.cell(weight)
             if not _WEIGHT.fullmatch(cell):

@@ -11,6 +11,7 @@ class Files:
     labels: list[str] = field(default_factory=list)
     weights: dict[str, float] = field(default_factory=dict)  # By path. Of all files, or of none.
     subjects: dict[str, str] = field(default_factory=dict)  # Likewise.
+    slices: dict[str, str] = field(default_factory=dict)
 
     def add(self, path: str, label: str) -> None:
         self.paths.append(path)

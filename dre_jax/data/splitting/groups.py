@@ -46,21 +46,22 @@ def grouped(dataset: Dataset, look_alikes: np.ndarray | None = None) -> tuple[Da
     return dataset.changed(lambda n, s: dataclasses.replace(s, examples=parts[n])), look_alikes
 
 
-def subjects_in_paths(paths: list[str], root: PurePath, pattern: str) -> list[str]:
+def named_in_paths(paths: list[str], root: PurePath, pattern: str, kind: str) -> dict[str, str]:
     """What the pattern's brackets, or all of it, match in each path below ``root``."""
     try:
         compiled = re.compile(pattern)
     except re.error as error:
-        raise UserError(f"data.group_pattern is not a regular expression: {error}.") from None
+        raise UserError(f"data.{kind}_pattern is not a regular expression: {error}.") from None
     pure = map(PurePath, paths)
     names = [(p.relative_to(root) if p.is_relative_to(root) else p).as_posix() for p in pure]
     matches = [compiled.search(name) for name in names]
     if missed := [name for name, match in zip(names, matches, strict=True) if not match]:
         raise UserError(
-            f"data.group_pattern finds no group in {counted(len(missed), 'path')}: "
+            f"data.{kind}_pattern finds no {kind} in {counted(len(missed), 'path')}: "
             f"{abbreviated(missed, 3)}."
         )
-    return ["/".join(map(str, match.groups() or [match[0]])) or "/" for match in matches if match]
+    parts = (match.groups() or [match[0]] for match in matches if match)
+    return {path: "/".join(map(str, p)) or "(empty)" for path, p in zip(paths, parts, strict=True)}
 
 
 def _searched(dataset: Dataset, rows: np.ndarray) -> np.ndarray:
