@@ -19,6 +19,7 @@ BASE |= {"method.members": 2, "method.density": 1.0, "data.test_size": 60}
 OF_TRAINING = {
     "folds": {"data.out_of_fold": True},
     "groups": {"data.group_by": "subject"},
+    "slices": {"data.slice_by": "site"},
     "wrong_labels": {"data.label_noise": 0.2},
     "softening": {"eval.soften_unfamiliar": True},
     "budget": {"train.minutes": 1},
@@ -45,7 +46,7 @@ def data(count):
     images, labels = (part[:count] for part in draw(2400, seed=0))
     # A subject's frames are drawn alike, and have one label.
     subjects = 3 * (np.cumsum(np.eye(3)[labels], axis=0)[range(count), labels] // FRAMES) + labels
-    return {"x_train": images, "y_train": labels, "subject": subjects}
+    return {"x_train": images, "y_train": labels, "subject": subjects, "site": labels > 0}
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +96,7 @@ def test_a_pair_of_features(run_with, pair):
     assert (model.decision.softening is not None) == ("softening" in pair)
     counted = model.decision.thresholds.of_all.examples / results["val_examples"]
     assert counted == pytest.approx(1 / FRAMES if "groups" in pair else 1, abs=0.03)
+    assert len(results["test"]["slices"]) == 2 * ("slices" in pair)
     assert results["overlap"]["examples"] == 0
     if "warm_start" in pair:
         with np.load(folder / "learnt.npz") as learnt:

@@ -67,6 +67,8 @@ def corrected(dataset: Dataset, paths: str | Sequence[str]) -> Dataset:
     images, decided = _Images(dataset.examples["input"].tolist()), _Decided()
     lost, applied = collections.Counter[str](), set()
     for path, number, line in read_lines(paths):
+        if not (line.input or line.action):
+            continue
         try:
             label, rows = _new_label(line, dataset.class_names), images.rows(line)
             for row in rows if line.action or line.is_retyped else ():

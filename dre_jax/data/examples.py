@@ -24,5 +24,5 @@ def new_table(inputs: Sequence[str], **named: Sequence[object] | None) -> np.nda
     return table
 
 
-def array_table(name: str, count: int, subjects: Sequence[object] | None = None) -> np.ndarray:
-    return new_table([f"{name}[{row}]" for row in range(count)], subject=subjects)
+def array_table(name: str, count: int, **named: Sequence[object]) -> np.ndarray:
+    return new_table([f"{name}[{row}]" for row in range(count)], **named)

@@ -57,8 +57,8 @@ def load_dataset(config: Config, data: Any = None) -> tuple[Config, Dataset]:
         dataset = corrected(dataset, config.data.corrections)
     if (config.data.slice_by or config.data.slice_pattern) and not all(dataset.examples["slice"]):
         raise UserError(
-            f"data.slice_by needs a CSV, and data.slice_pattern image files; {config.data.name} "
-            "does not have that."
+            f"Not every image of {config.data.name} has a slice. data.slice_by needs a CSV, or "
+            "arrays without splits of their own, and data.slice_pattern image files."
         )
     if dataset.train is not None:
         if config.data.example_weights and dataset.train.weights is None:

@@ -119,3 +119,13 @@ def test_a_run_begun_before_the_recipe_goes_on_without_it(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(stored))
     (tmp_path / "results.json").unlink()
     assert dre_jax.fit(settings, tmp_path, **given).results["test"] == first.results["test"]
+
+
+def test_images_from_an_iterator_are_read_once():
+    data = (iter(noise(40).train.images()), [0, 1] * 20)
+    assert (
+        len(
+            make_plan(requested_config({"method.name": "sne"}, data=data), data).trainer.data.labels
+        )
+        == 40
+    )

@@ -228,4 +228,4 @@ def test_slices_are_added_to_a_finished_run_and_measured_apart(finished, run, tm
         assert {each["name"]: (each["examples"], each["accuracy"]) for each in slices} == expected
         assert slices[0]["accuracy"] == min(accuracy for _, accuracy in expected.values())
     with pytest.raises(UserError, match="slice_by needs a CSV"):
-        dre_jax.fit(CONFIG | {"data.slice_by": "site"}, data=(IMAGES, LABELS), module=Small())
+        dre_jax.fit(CONFIG | {"data.slice_by": "site"}, data=finished / "photos", module=Small())

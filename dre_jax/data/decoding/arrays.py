@@ -21,18 +21,25 @@ _KEYS = "x_train and y_train, and optionally x_val, y_val, x_test, y_test and cl
 
 def read_arrays(arrays: Mapping[str, Any], config: DataConfig) -> Dataset:
     """The images stay as they were given, in any size or form."""
-    weights, group_by, pairs = config.example_weights, config.group_by, _pairs(arrays)
+    weights, pairs = config.example_weights, _pairs(arrays)
+    named = {("subject", "group_by"): config.group_by, ("slice", "slice_by"): config.slice_by}
     images, labels, tables = {}, {}, {}
     for split, (x, y) in pairs.items():
         images[split] = _images(arrays[x], x, isinstance(config.pixel_range, tuple))
         labels[split] = _label_column(_array(arrays[y], y), y, len(images[split]), x)
-        is_named = group_by is not None and split == "train"
-        subjects = _subjects(arrays, str(group_by), len(labels[split])) if is_named else None
-        tables[split] = array_table(x, len(labels[split]), subjects)
+        count, columns = len(labels[split]), {}
+        if split == "train":
+            columns = {c: _named(arrays, f, name, count) for (c, f), name in named.items() if name}
+        tables[split] = array_table(x, count, **columns)
         if images[split].dtype == object:
             is_path = [isinstance(image, str) for image in images[split]]
             tables[split]["input"][is_path] = images[split][is_path]
-    used = {"class_names", weights, group_by, *(key for pair in pairs.values() for key in pair)}
+    used = {
+        "class_names",
+        weights,
+        *named.values(),
+        *(key for pair in pairs.values() for key in pair),
+    }
     if unused := [key for key in arrays if key not in used]:
         terminal.say(
             f"Note: not used, and so without effect: {abbreviated(unused)}. To weigh or group "
@@ -70,9 +77,9 @@ def _array(value: Any, name: str) -> np.ndarray:
         raise UserError(f"{name} holds rows of several lengths; an image has one label.") from None
 
 
-def _subjects(arrays: Mapping[str, Any], name: str, examples: int) -> tuple[str, ...]:
+def _named(arrays: Mapping[str, Any], field: str, name: str, examples: int) -> tuple[str, ...]:
     if name not in arrays:
-        raise unknown_name("array for data.group_by", name, arrays)
+        raise unknown_name(f"array for data.{field}", name, arrays)
     if np.size(arrays[name]) != examples:
         raise UserError(f"{name} needs a value for each of the {examples:,} training images.")
     return texts(np.ravel(arrays[name]))

@@ -1,7 +1,7 @@
 """Whether a run gets a pretrained network, and the fields that follow from that network."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dre_jax import terminal
@@ -10,6 +10,7 @@ from dre_jax.config.fields import values_of
 from dre_jax.config.loading import given_fields, read_config
 from dre_jax.config.schema import Config
 from dre_jax.data.locating import ARRAYS, locate
+from dre_jax.data.named.catalogue import is_named
 from dre_jax.data.reading import usual_side
 from dre_jax.data.request import Request
 from dre_jax.errors import UserError, abbreviated
@@ -31,6 +32,9 @@ def gets_photo_recipe(given: Mapping[str, Any], data: Any) -> bool:
     if is_meant or (data is None and config.data.name == ARRAYS):
         return False
     source = locate(config.data.name if data is None else data)
+    # A mere warning must not use up an iterator of images, or prepare a public set.
+    if blocking and (is_named(source) if isinstance(source, str) else _has_iterator(source)):
+        return False
     if usual_side(source, Request(config.data, config.seed)) < SMALLEST_PHOTO:
         return False
     name = str(read_config("photos").model.pretrained)
@@ -55,6 +59,13 @@ def gets_photo_recipe(given: Mapping[str, Any], data: Any) -> bool:
         )
         return False
     return True
+
+
+def _has_iterator(arrays: Any) -> bool:
+    parts = (
+        arrays.values() if type(arrays) is dict else arrays if type(arrays) in (tuple, list) else ()
+    )
+    return any(isinstance(part, Iterator) for part in parts)
 
 
 def network_fields(config: Config) -> dict[str, Any]:
