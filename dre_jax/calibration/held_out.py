@@ -6,6 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from dre_jax.metrics.sampling import independent_count
+
 
 @dataclass(frozen=True, eq=False)
 class Answers:
@@ -59,11 +61,7 @@ class HeldOut(Answers):
 
     @property
     def independent_examples(self) -> int:
-        """How many independent ones would tell as much, if a group's examples were all alike."""
-        if self.groups is None:
-            return len(self.labels)
-        sizes = np.unique(self.groups, return_counts=True)[1]
-        return round(sizes.sum() ** 2 / np.square(sizes).sum())
+        return len(self.labels) if self.groups is None else independent_count(self.groups)
 
     @property
     def member_logits(self) -> np.ndarray:

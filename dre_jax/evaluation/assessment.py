@@ -72,7 +72,13 @@ def assess(predictions: Predictions, decision: Decision, bins: int) -> Metrics:
             calibrator.recipe._asdict()
             | {"temperature": calibrator.temperature, "notes": notes[name]}
             | {"wrong_share": calibrator.wrong_share, "discounted": calibrator.is_discounted}
-            | all_metrics(calibrator.log_probs(test.logits), test.labels, bins, intervals=True)
+            | all_metrics(
+                calibrator.log_probs(test.logits),
+                test.labels,
+                bins,
+                intervals=True,
+                groups=test.groups,
+            )
         )
 
     methods = dict(zip(fitted, _in_threads(measure, fitted), strict=True))
@@ -128,7 +134,11 @@ def headline_metrics(log_probs: np.ndarray, labels: np.ndarray, bins: int) -> Me
 
 
 def all_metrics(
-    log_probs: np.ndarray, labels: np.ndarray, bins: int, intervals: bool = False
+    log_probs: np.ndarray,
+    labels: np.ndarray,
+    bins: int,
+    intervals: bool = False,
+    groups: np.ndarray | None = None,
 ) -> Metrics:
     probs = np.exp(log_probs)
     if_calibrated = calibrated_eces(probs, bins, "equal_width")
@@ -147,7 +157,7 @@ def all_metrics(
         "aurc": metrics.aurc(probs, labels),
     }
     if intervals:
-        measured["intervals"] = metrics.bootstrap_intervals(probs, labels, bins=bins)
+        measured["intervals"] = metrics.bootstrap_intervals(probs, labels, bins=bins, groups=groups)
     return measured
 
 

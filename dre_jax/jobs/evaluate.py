@@ -155,7 +155,7 @@ class Evaluation:
 
     def _on_data(self) -> tuple[str, str, Metrics]:
         bins, held = self.config.eval.bins, self._known
-        pooled = all_metrics(held.log_probs, held.labels, bins, intervals=True)
+        pooled = all_metrics(held.log_probs, held.labels, bins, intervals=True, groups=held.groups)
         entry = split_metrics(held, pooled, self.ensemble.conformal, bins)
         entry["reliability"] = metrics.reliability(held.probs, held.labels, bins=bins)._asdict()
         name = "test" if self.options.data is None else name_of(locate(self.options.data))

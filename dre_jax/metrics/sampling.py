@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from dre_jax.errors import UserError
 from dre_jax.metrics.binned import Binning, bin_index
-from dre_jax.metrics.inputs import AnyArray, checked_probs, top_label
+from dre_jax.metrics.inputs import AnyArray, as_array, checked_probs, top_label
 from dre_jax.metrics.scores import example_brier, example_nll
 
 _DRAWS = 200
@@ -11,12 +12,19 @@ _Z_95 = 1.959964
 
 
 def bootstrap_intervals(
-    probs: AnyArray, labels: AnyArray, *, bins: int = 15, resamples: int = 500, seed: int = 0
+    probs: AnyArray,
+    labels: AnyArray,
+    *,
+    bins: int = 15,
+    resamples: int = 500,
+    seed: int = 0,
+    groups: AnyArray = None,
 ) -> dict[str, tuple[float, float]]:
     """95% intervals of accuracy, ece, nll, brier and confidence_gap, by resampling examples.
 
     Resampling adds noise to the bins and so inflates the ECE; its interval is shifted back by
-    that inflation. The accuracy's interval is Wilson's.
+    that inflation. The accuracy's interval is Wilson's. With ``groups``, such as each example's
+    subject, whole groups are resampled, and a group's examples count as one.
     """
     confidence, correct = top_label(probs, labels)
     gaps, index = confidence - correct, bin_index(confidence, bins, "equal_width")
@@ -30,17 +38,29 @@ def bootstrap_intervals(
 
     def measure(repeats: np.ndarray) -> np.ndarray:
         error = abs(np.bincount(index, repeats * gaps)).sum()
-        return np.append(np.einsum("fn,n->f", columns, repeats), error) / count
+        return np.append(np.einsum("fn,n->f", columns, repeats), error) / repeats.sum()
 
     random = np.random.default_rng(seed)
-    draws = (random.integers(count, size=count) for _ in range(resamples))
-    samples = np.stack([measure(np.bincount(draw, minlength=count) * 1.0) for draw in draws])
+    groups = np.arange(count) if groups is None else as_array(groups, "groups")
+    if groups.shape != (count,):
+        raise UserError(f"groups needs one value for each of the {count:,} examples.")
+    units = (unit := np.unique(groups, return_inverse=True)[1]).max() + 1
+    draws = (random.integers(units, size=units) for _ in range(resamples))
+    samples = np.stack([measure(np.bincount(draw, minlength=units)[unit] * 1.0) for draw in draws])
     inflation = samples[:, -1].mean() - measure(np.ones(count))[-1]
     samples[:, -1] = np.maximum(samples[:, -1] - inflation, 0)
     low, high = np.quantile(samples, [0.025, 0.975], axis=0).tolist()
     # Resampling gives a point where all are right.
-    low[0], high[0] = map(float, wilson_interval(correct.mean(), np.array(count)))
+    low[0], high[0] = map(
+        float, wilson_interval(correct.mean(), np.array(independent_count(groups)))
+    )
     return dict(zip([*means, "ece"], zip(low, high, strict=True), strict=True))
+
+
+def independent_count(groups: np.ndarray) -> int:
+    """How many independent examples would tell as much, if a group's examples were all alike."""
+    sizes = np.unique(groups, return_counts=True)[1]
+    return round(sizes.sum() ** 2 / np.square(sizes).sum())
 
 
 def ece_if_calibrated(

@@ -213,3 +213,13 @@ def test_the_overlap_of_pytrees_is_over_all_their_leaves():
     apart = [jax.tree.map(lambda leaf, slot=slot: leaf[slot], stacked) for slot in range(2)]
     for masks in (stacked, apart, (stacked["a"], stacked["c"]), [[1, 1, 0, 0, 1], [1, 0, 0, 1, 0]]):
         assert metrics.mask_overlap(masks) == pytest.approx(1 / 4)
+
+
+def test_frames_of_one_subject_narrow_no_interval():
+    random = np.random.default_rng(0)
+    confidence, labels = random.uniform(0.5, 1, 12), np.arange(12) < 2
+    probs, subjects = np.c_[confidence, 1 - confidence], np.arange(12).repeat(10)
+    frames = metrics.bootstrap_intervals(probs[subjects], labels[subjects], groups=subjects)
+    assert frames["accuracy"] == pytest.approx((0.55, 0.95), abs=0.005)
+    for name, interval in metrics.bootstrap_intervals(probs, labels).items():
+        assert frames[name] == pytest.approx(interval)
