@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from dre_jax import terminal
+from dre_jax.cli import data_flags
 from dre_jax.cli.tuning import tune_for_training
 
 
@@ -13,13 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", type=Path, metavar="DIR", required=True, help="for audit.html and audit.csv"
     )
     parser.add_argument("--config", metavar="FILE_OR_PRESET", help="as for train")
-    parser.add_argument(
-        "--corrections",
-        metavar="CSV",
-        action="append",
-        help="an earlier audit.csv, whose decisions stay",
-    )
-    parser.add_argument("--skip-unreadable", action="store_true", help="leave out damaged images")
+    data_flags.add_arguments(parser)
     parser.set_defaults(overrides={})
     parser.epilog = "Set any config field with a flag such as --config.data.group_by=patient."
 
@@ -30,12 +25,6 @@ def run(options: argparse.Namespace) -> None:
     from dre_jax.config.loading import given_fields
     from dre_jax.jobs.audit import audit
 
-    flags = {
-        "data.skip_unreadable": options.skip_unreadable,
-        "data.corrections": options.corrections,
-    }
-    given = {name: value for name, value in flags.items() if value}
-    audit(
-        options.data, options.out, config=given_fields(options.config) | options.overrides | given
-    )
+    fields = given_fields(options.config) | options.overrides | data_flags.fields(options)
+    audit(options.data, options.out, config=fields)
     terminal.say(f"Report: {options.out / 'audit.html'}")

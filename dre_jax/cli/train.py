@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from dre_jax import terminal
+from dre_jax.cli import data_flags
 from dre_jax.cli.tuning import tune_for_training
 
 
@@ -17,13 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--data", metavar="PATH", help="a folder of class folders, a CSV, an .npz, or a set's name"
     )
     parser.add_argument("--workdir", metavar="DIR", help="default: runs/NAME_OF_THE_CONFIG")
-    parser.add_argument("--skip-unreadable", action="store_true", help="leave out damaged images")
-    parser.add_argument(
-        "--corrections",
-        metavar="CSV",
-        action="append",
-        help="an audit.csv to act on; may be repeated",
-    )
+    data_flags.add_arguments(parser)
     several = parser.add_argument_group("one run in several processes")
     several.add_argument("--distributed", action="store_true", help="under Slurm or Open MPI")
     several.add_argument("--coordinator", metavar="HOST:PORT", help="elsewhere: where 0 listens")
@@ -45,10 +40,8 @@ def run(options: argparse.Namespace) -> None:
         hosts.join(*place)
         if not hosts.is_first():
             terminal.silence()
-    flags = {"data.name": options.data, "data.skip_unreadable": options.skip_unreadable or None}
-    flags["data.corrections"] = options.corrections
-    given = {name: value for name, value in flags.items() if value is not None}
-    fields = given_fields(options.config) | options.overrides | given
+    source = {} if options.data is None else {"data.name": options.data}
+    fields = given_fields(options.config) | options.overrides | source | data_flags.fields(options)
     name = _run_name(options.config, read_config(fields).data.name)
     workdir = Path(options.workdir or Path("runs", name))
 

@@ -28,7 +28,7 @@ from dre_jax.runs.scoring import calibration_data, out_of_fold
 from dre_jax.training.heads import fold_probes, pretrained_features
 from dre_jax.training.loop import Hooks, train
 
-_SHOWN = 2000  # Of each issue. A page with more would take minutes to open.
+_SHOWN = 2000  # Of each issue, since the page holds every picture itself.
 _JUDGES: dict[str, Any] = {
     "method.name": "sne",
     "method.members": 5,
