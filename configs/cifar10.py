@@ -41,6 +41,7 @@ def get_config():
     config.train.weight_decay = 1e-4
     config.train.precision = "float32"
 
+    config.eval.verbose = True
     config.eval.bins = 10
     # Run with --config.eval.after_training=true, since they are a 3 GB download.
     config.eval.shift = "cifar10_c"

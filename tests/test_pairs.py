@@ -22,6 +22,7 @@ OF_TRAINING = {
     "slices": {"data.slice_by": "site"},
     "wrong_labels": {"data.label_noise": 0.2},
     "softening": {"eval.soften_unfamiliar": True},
+    "catch": {"eval.catch": "1=0.9"},
     "budget": {"train.minutes": 1},
     "warm_start": {},
 }
@@ -89,6 +90,10 @@ def test_a_pair_of_features(run_with, pair):
     assert 0.01 < found.unknown.mean() < 0.1
     assert is_right[~found.unsure].mean() > is_right.mean()
 
+    if "catch" in pair and "wrong_labels" not in pair:
+        assert 0.85 < found.flagged[labels == 1].mean() < 0.96
+        assert found.flagged[labels != 1].mean() < 0.15
+
     # A warm start and a student hold out a split, also where folds are asked for.
     assert results["out_of_fold"] == (
         "folds" in pair and not {"warm_start", "distillation"} & {*pair}
@@ -111,6 +116,9 @@ def test_a_pair_of_features(run_with, pair):
         with pytest.raises(UserError, match="class shares of training"):
             model.predict(images, risk=0.1)
     if "export" in pair:
-        probs, _, score = onnxruntime.InferenceSession(to_onnx(model)).run(None, {"images": images})
+        session = onnxruntime.InferenceSession(to_onnx(model))
+        probs, _, score, *flagged = session.run(None, {"images": images})
+        assert len(flagged) == ("catch" in pair)
+        assert all(np.mean(each != model.predict(images).flagged) < 0.002 for each in flagged)
         assert_allclose(probs, model.predict_proba(images), atol=1e-4)
         assert_allclose(score, model.predict(images).unknown_score, atol=1e-3)

@@ -10,7 +10,8 @@ import scipy
 
 from dre_jax import metrics
 from dre_jax.calibration.held_out import HeldOut
-from dre_jax.calibration.stage import AnyAnswers, Query, Settings
+from dre_jax.calibration.query import Query
+from dre_jax.calibration.stage import AnyAnswers, Settings
 from dre_jax.errors import UserError
 
 RISKS = (0.01, 0.02, 0.05, 0.1)  # Those that reports and ONNX files list.
@@ -55,11 +56,15 @@ class Abstention(NamedTuple):
         index = self._last_certified(risk, guarantee, self.examples)
         return None if index is None else self._threshold_at(index)
 
+    def share_answered(self, threshold: float) -> float:
+        points = zip(self.threshold, self.coverage, strict=True)
+        return max((share for least, share in points if least >= threshold), default=0.0)
+
     def missing_examples(self, risk: float, guarantee: float) -> int | None:
         """How many more a guarantee needs if they are like these. None if a million are too few."""
         assert self.examples is not None
         grown = np.geomspace(self.examples + 1, max(_MOST_EXAMPLES, self.examples + 1), 300)
-        sizes = np.unique(np.r_[grown.round(), _fewest_examples(risk, guarantee)]).astype(int)
+        sizes = np.unique(np.r_[grown.round(), fewest_examples(risk, guarantee)]).astype(int)
         for size in sizes[sizes > self.examples].tolist():
             if self._last_certified(risk, guarantee, size) is not None:
                 return size - self.examples
@@ -72,7 +77,7 @@ class Abstention(NamedTuple):
         """
         answered = np.round(np.array(self.coverage) * examples).astype(int)
         chances = scipy.special.bdtr(np.round(self.risk * answered), answered, risk)
-        fewest = _fewest_examples(risk, guarantee)
+        fewest = fewest_examples(risk, guarantee)
         starts = [max(fewest, _STARTS[0] * examples)]
         starts += [share * examples for share in _STARTS[1:] if share * examples >= 2 * fewest]
         passes = np.r_[chances <= (1 - guarantee) / len(starts), False]
@@ -97,7 +102,7 @@ class Thresholds(NamedTuple):
     def apply(self, answers: AnyAnswers, query: Query) -> AnyAnswers:
         if not query.asks_unsure:
             return answers
-        unsure = answers.probs.max(axis=-1) < self.least_confidence(query)
+        unsure = (answers.probs.max(axis=1, keepdims=True) < self.least_confidence(query))[:, 0]
         is_watched = query.risk is not None and answers.unknown is not None
         return replace(answers, unsure=unsure | answers.unknown if is_watched else unsure)
 
@@ -113,7 +118,7 @@ class Thresholds(NamedTuple):
         return self.of_known or self.of_all
 
     def least_confidence(self, query: Query) -> float:
-        risk, coverage, guarantee, _ = query
+        risk, coverage, guarantee, *_ = query
         curve = self.of_all if risk is None else self.for_risk
         if guarantee is None or risk is None:
             return curve.least_confidence(risk, coverage)
@@ -131,6 +136,6 @@ class Thresholds(NamedTuple):
         )
 
 
-def _fewest_examples(risk: float, guarantee: float) -> int:
+def fewest_examples(risk: float, guarantee: float) -> int:
     """That can give the guarantee, if none of them is wrong."""
     return math.ceil(math.log(1 - guarantee) / math.log(1 - risk))

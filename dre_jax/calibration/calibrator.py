@@ -12,10 +12,12 @@ import numpy as np
 from dre_jax.calibration.class_shares import assumed_shares, checked_shares, estimated_shares
 from dre_jax.calibration.held_out import HeldOut
 from dre_jax.calibration.maps import MAPS, Map
-from dre_jax.calibration.stage import AnyAnswers, Query, Recipe, Settings
+from dre_jax.calibration.query import Query
+from dre_jax.calibration.stage import AnyAnswers, Recipe, Settings
 from dre_jax.calibration.temperature import (
     floored,
     minimise_over_temperature,
+    pool_temperature,
     prior_deviation,
     tail_depth,
 )
@@ -31,6 +33,7 @@ from dre_jax.metrics.inputs import (
     namespace,
     refuse_probs,
 )
+from dre_jax.metrics.sampling import numbered_groups
 from dre_jax.pooling import log_softmax, pool_transformed
 
 FORMAT_VERSION = 3  # 2 adds stated class shares, and 3 the depth. A file gets the least it needs.
@@ -72,7 +75,8 @@ class Calibrator:
         )
 
     def apply(self, answers: AnyAnswers, query: Query) -> AnyAnswers:
-        return replace(answers, log_probs=self.log_probs(answers.logits))
+        unshifted = self.shares and replace(self, shares=None).log_probs(answers.logits)
+        return replace(answers, log_probs=self.log_probs(answers.logits), unshifted=unshifted)
 
     def predict_proba(self, logits: AnyArray) -> np.ndarray:
         """Probabilities (examples, classes) of logits (members, examples, classes).
@@ -237,6 +241,8 @@ def fit_recipe(recipe: Recipe, held: HeldOut) -> Calibrator:
     if order == "calibrate_then_pool":
         return replace(unfitted, before=tuple(map(fit_map, logits)) * (held.members // len(logits)))
     pooled = pool_transformed(logits, pooling)
+    if order == "pool_then_calibrate" and has_prior and held.out_of_fold:
+        return replace(unfitted, after=Map(pool_temperature(pooled, labels, held.members)))
     if order == "pool_then_calibrate":
         return replace(unfitted, after=fit_map(pooled))
     shared = minimise_over_temperature(joint_loss, pooled) if can_fit(pooled) else 1.0
@@ -257,9 +263,10 @@ def as_member_logits(logits: AnyArray) -> np.ndarray:
     return checked_logits(array, ndim=3) if array.ndim > 2 else checked_logits(array)[None]
 
 
-def checked_held_out(logits: AnyArray, labels: AnyArray) -> HeldOut:
+def checked_held_out(logits: AnyArray, labels: AnyArray, groups: AnyArray = None) -> HeldOut:
     logits = refuse_probs(as_member_logits(logits))
-    return HeldOut(logits, labels=checked_labels(labels, logits, scores_name="logits"))
+    labels = checked_labels(labels, logits, scores_name="logits")
+    return HeldOut(logits, labels=labels, groups=numbered_groups(groups, len(labels)))
 
 
 def _has_mistakes(logits: np.ndarray, labels: np.ndarray) -> bool:

@@ -10,7 +10,8 @@ import numpy as np
 
 from dre_jax.calibration.calibrator import Calibrator, checked_held_out
 from dre_jax.calibration.held_out import HeldOut
-from dre_jax.calibration.stage import AnyAnswers, Query, Settings
+from dre_jax.calibration.query import Query
+from dre_jax.calibration.stage import AnyAnswers, Settings
 from dre_jax.errors import UserError, collected_warnings, unknown_name
 from dre_jax.files import PathLike, read_json, write_json
 from dre_jax.metrics.inputs import AnyArray
@@ -67,7 +68,13 @@ class ConformalSets:
 
 
 def fit_conformal(
-    logits: AnyArray, labels: AnyArray, *, coverage: float = 0.9, seed: int = 0, **recipe: str
+    logits: AnyArray,
+    labels: AnyArray,
+    *,
+    coverage: float = 0.9,
+    seed: int = 0,
+    groups: AnyArray = None,
+    **recipe: str,
 ) -> ConformalSets:
     """Fit a calibrator on a random half of the validation data, and the limits on the other.
 
@@ -79,25 +86,41 @@ def fit_conformal(
         labels: Shape (examples,).
         coverage: The share of new examples whose set must hold their class.
         seed: Picks the halves.
+        groups: Each example's subject, if some share one. A subject then counts once.
         **recipe: ``pooling``, ``order`` and ``calibrator``, as in `fit_calibrator`.
     """
-    return _fitted(checked_held_out(logits, labels), Settings.of(coverage=coverage, **recipe), seed)
+    return _fitted(
+        checked_held_out(logits, labels, groups), Settings.of(coverage=coverage, **recipe), seed
+    )
 
 
 def _fitted(held: HeldOut, settings: Settings, seed: int) -> ConformalSets:
     random, coverage = np.random.default_rng([seed, 0]), settings.coverage
-    first, second = map(held.take, np.array_split(random.permutation(len(held.labels)), 2))
+    units = _units(held)
+    halves = np.array_split(random.permutation(units.max(initial=-1) + 1), 2)
+    place = np.argsort(np.concatenate(halves))[units]
+    order = np.argsort(place, kind="stable")
+    first, second = map(held.take, np.split(order, [np.sum(place < len(halves[0]))]))
     calibrator = Calibrator.fit(first, settings)
     true_scores, labels = dict.fromkeys(KINDS, np.empty(0)), second.labels
     if len(labels):
         probs = np.exp(calibrator.log_probs(second.logits))
         true_scores = {k: _scores(probs, k, random)[np.arange(len(labels)), labels] for k in KINDS}
-    limits: dict[str, Any] = {kind: conformal_limit(true_scores[kind], coverage) for kind in KINDS}
+    units = _units(second)
+    limits: dict[str, Any] = {k: conformal_limit(true_scores[k], coverage, units) for k in KINDS}
     limits["by_class"] = [
-        conformal_limit(true_scores["by_class"][labels == label], coverage)
+        conformal_limit(true_scores["by_class"][labels == label], coverage, units[labels == label])
         for label in range(calibrator.classes)
     ]
     return ConformalSets(calibrator, coverage, limits)
+
+
+def _units(held: HeldOut) -> np.ndarray:
+    """Each example's group, numbered as they first appear."""
+    if held.groups is None:
+        return np.arange(len(held.labels))
+    _, firsts, groups = np.unique(held.groups, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(firsts))[groups]
 
 
 def load_conformal(path: PathLike) -> ConformalSets:
@@ -109,10 +132,16 @@ def load_conformal(path: PathLike) -> ConformalSets:
         raise UserError(f"{path} is not a file of conformal sets: {error!r}.") from None
 
 
-def conformal_limit(scores: np.ndarray, coverage: float) -> float:
-    """The least limit that a new score stays within with probability ``coverage``."""
-    rank = math.ceil(round((len(scores) + 1) * coverage, 9))
-    return float(np.sort(scores)[rank - 1]) if rank <= len(scores) else math.inf
+def conformal_limit(scores: np.ndarray, coverage: float, groups: np.ndarray | None = None) -> float:
+    """The least limit that a new score stays within with probability ``coverage``.
+
+    With ``groups``, each weighs the same, and the score is of a new group (Lee et al. 2023).
+    """
+    groups = np.arange(len(scores)) if groups is None else groups
+    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    order = np.argsort(scores)
+    rank = np.searchsorted(np.cumsum(1 / sizes[group[order]]), (len(sizes) + 1) * coverage - 1e-7)
+    return float(scores[order[rank]]) if rank < len(scores) else math.inf
 
 
 def _scores(probs: np.ndarray, kind: str, random: np.random.Generator) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Everything after training: from members' outputs to answers. It is fitted only here."""
 
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,12 +8,15 @@ import numpy as np
 
 from dre_jax.calibration.abstention import Thresholds
 from dre_jax.calibration.calibrator import Calibrator
+from dre_jax.calibration.catching import Catching, check_examples
 from dre_jax.calibration.conformal import ConformalSets
+from dre_jax.calibration.costs import expected_costs
 from dre_jax.calibration.held_out import Answers, HeldOut
+from dre_jax.calibration.query import Query
 from dre_jax.calibration.softening import Softening
-from dre_jax.calibration.stage import AnyAnswers, Query, Recipe, Settings, Stage
+from dre_jax.calibration.stage import AnyAnswers, Recipe, Settings, Stage
 from dre_jax.calibration.unknown import Clusters, Detector
-from dre_jax.errors import DreWarning, UserError, unknown_name
+from dre_jax.errors import UserError, unknown_name
 
 # In the order in which they are fitted and applied.
 STAGES: Mapping[str, type[Stage]] = {
@@ -23,9 +25,11 @@ STAGES: Mapping[str, type[Stage]] = {
     "calibrator": Calibrator,
     "conformal": ConformalSets,
     "thresholds": Thresholds,
+    "catching": Catching,
 }
 DETECTION = ("detector", "softening")  # The stages that need the members' features.
 FIXED_SHARES = "A risk or coverage holds for the class shares of training, and not for others."
+COSTS_AND_RISK = "A risk or coverage is about the likeliest class, and costs answer another."
 _SET_KINDS = ("threshold", "by_class")  # The adaptive ones are randomised.
 
 
@@ -37,6 +41,8 @@ class Decision:
     softening: Softening | None = None
     conformal: ConformalSets | None = None
     thresholds: Thresholds | None = None
+    catching: Catching | None = None
+    rule: Query = Query()  # What is asked unless a prediction says otherwise.
 
     @classmethod
     def unfitted(cls, members: int, classes: int, pooling: str = "logit_mean") -> "Decision":
@@ -53,10 +59,31 @@ class Decision:
                 decision, held = replace(decision, **{name: stage}), stage.apply(held, Query())  # type: ignore[arg-type]
         return decision
 
+    def refitted(
+        self,
+        logits: np.ndarray,
+        features: np.ndarray,
+        labels: np.ndarray,
+        groups: np.ndarray | None,
+        settings: Settings,
+    ) -> "Decision":
+        """On the members' outputs for other examples. Half of them make any missing clusters."""
+        decision, unclustered = self, np.arange(len(labels))
+        if not self.clusters:
+            order, classes = np.argsort(labels, kind="stable"), logits.shape[2]
+            half, unclustered = order[::2], order[1::2] if len(order) > 1 else order
+            clusters = [Clusters.fit(member[half], labels[half], classes) for member in features]
+            decision = replace(self, clusters=clusters)
+        held = HeldOut(**vars(decision.observe(logits, features)), labels=labels, groups=groups)
+        decision = decision.fitted(held.take(unclustered), settings, DETECTION)
+        return decision.fitted(held, settings, STAGES.keys() - DETECTION)
+
     def apply(self, answers: AnyAnswers, query: Query = Query()) -> AnyAnswers:  # noqa: B008
         for stage in self._stages().values():
             answers = stage.apply(answers, query)
-        return answers
+        if not query.costs:
+            return answers
+        return replace(answers, cheapest=expected_costs(answers.probs, query.costs).argmin(axis=1))
 
     def observe(self, logits: np.ndarray, features: np.ndarray) -> Answers:
         """The members' outputs, as the first stage takes them."""
@@ -64,12 +91,12 @@ class Decision:
         signals = [clusters.signals(*outputs) for clusters, *outputs in members]
         return Answers(logits, np.mean(signals, axis=0, dtype=float) if signals else None)
 
-    def checked(self, query: Query) -> Query:
-        """With its defaults. What this decision cannot answer is refused, before any work."""
-        if query.guarantee is not None and (query.risk is None or query.coverage is not None):
-            raise UserError("A guarantee is for a risk. Give one, and no coverage.")
-        has_shares = self.calibrator.shares is not None
+    def checked(self, query: Query, classes: Sequence[str]) -> Query:
+        """With the rule and the defaults. What cannot be answered is refused, before any work."""
+        query, has_shares = query.over(self.rule), self.calibrator.shares is not None
         if query.asks_unsure:
+            if query.costs:
+                raise UserError(COSTS_AND_RISK)
             if has_shares:
                 raise UserError(FIXED_SHARES)
             if self.thresholds is None:
@@ -78,12 +105,14 @@ class Decision:
                     "none. Train with data.val_size, or use ensemble.calibrate(images, labels)."
                 )
             self.thresholds.least_confidence(query)
-            if query.guarantee is not None and self.thresholds.of_all.out_of_fold:
-                message = (
-                    "The guarantee is approximate: its examples were judged out of fold by single "
-                    "members, not by the ensemble. For a strict one, train with data.val_size."
+        for catch in query.catch:
+            if self.catching is None:
+                raise UserError(
+                    "This model holds no thresholds to catch a class: it saw no validation data, "
+                    "or is from an earlier release. Add --catch to its run's train command, or use "
+                    "dre-jax calibrate MODEL --data PATH."
                 )
-                warnings.warn(message, DreWarning, stacklevel=3)
+            check_examples(catch, self.catching.recalls[catch.label].examples, classes)
         if (kind := query.set_kind or _SET_KINDS[has_shares]) not in _SET_KINDS:
             raise unknown_name("kind of set", kind, _SET_KINDS)
         return query._replace(set_kind=kind)
@@ -92,11 +121,13 @@ class Decision:
         """Each stage's plain data, and the clusters' arrays with a leading member axis."""
         parts = zip(Clusters._fields, zip(*self.clusters, strict=True), strict=False)
         arrays = {name: np.ascontiguousarray(part) for name, part in parts}
-        return {name: stage.to_dict() for name, stage in self._stages().items()}, arrays
+        stages = {name: stage.to_dict() for name, stage in self._stages().items()}
+        return stages | ({} if self.rule.is_empty else {"rule": self.rule._asdict()}), arrays
 
     @classmethod
     def from_stored(cls, stages: Mapping[str, Any], arrays: Mapping[str, Any]) -> "Decision":
         read: dict[str, Any] = {n: STAGES[n].from_dict(stages[n]) for n in STAGES if stages.get(n)}
+        read |= {"rule": Query.from_dict(stages["rule"])} if stages.get("rule") else {}
         parts = (arrays[name] for name in Clusters._fields if "detector" in read)
         return cls(clusters=[Clusters(*member) for member in zip(*parts, strict=True)], **read)
 

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from dre_jax.metrics.sampling import independent_count
+from dre_jax.metrics.inputs import namespace
+from dre_jax.metrics.sampling import independent_count, wilson_interval
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,8 +19,11 @@ class Answers:
     unknown_score: Any = None
     unknown: Any = None
     log_probs: Any = None  # Pooled and calibrated.
+    unshifted: Any = None  # The same without stated class shares, if there are any.
     sets: Any = None
     unsure: Any = None
+    flagged: Any = None
+    cheapest: Any = None  # The class with the least expected cost.
 
     @classmethod
     def joined(cls, batches: Sequence["Answers"]) -> "Answers":
@@ -30,7 +34,7 @@ class Answers:
 
     @property
     def probs(self) -> np.ndarray:
-        return np.exp(self.log_probs)
+        return namespace(self.log_probs).exp(self.log_probs)
 
     def take(self, rows: np.ndarray | slice) -> Self:
         taken = {name: array[rows] for name, array in self._arrays().items() if name != "logits"}
@@ -61,7 +65,17 @@ class HeldOut(Answers):
 
     @property
     def independent_examples(self) -> int:
-        return len(self.labels) if self.groups is None else independent_count(self.groups)
+        return self.logits.shape[1] if self.groups is None else independent_count(self.groups)
+
+    def share(self, hits: np.ndarray, among: np.ndarray | None = None) -> dict[str, Any] | None:
+        """Of hits among some examples, with its 95% interval. None if there are none."""
+        rows = slice(None) if among is None else among
+        if not (count := len(hits := hits[rows])):
+            return None
+        units = count if self.groups is None else independent_count(self.groups[rows])
+        return {"share": hits.mean(), "count": hits.sum(), "of": count, "independent": units} | {
+            "interval": [*map(float, wilson_interval(hits.mean(), np.array(units)))]
+        }
 
     @property
     def member_logits(self) -> np.ndarray:

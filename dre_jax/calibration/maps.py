@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from dre_jax.calibration.temperature import most_probable_temperature
+from dre_jax.calibration.temperature import most_probable_temperature, prior_deviation
 from dre_jax.metrics.inputs import namespace
 from dre_jax.pooling import log_add, log_softmax, softmax
 
@@ -55,7 +55,7 @@ def _fit_ts(logits: np.ndarray, labels: np.ndarray) -> Map:
 
 
 def _fit_shrunk_ts(logits: np.ndarray, labels: np.ndarray) -> Map:
-    return Map(most_probable_temperature(logits, labels, has_prior=True))
+    return Map(most_probable_temperature(logits, labels, prior_deviation))
 
 
 def _fit_ets(logits: np.ndarray, labels: np.ndarray) -> Map:

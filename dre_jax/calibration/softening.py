@@ -8,7 +8,8 @@ import numpy as np
 import scipy
 
 from dre_jax.calibration.held_out import HeldOut
-from dre_jax.calibration.stage import AnyAnswers, Query, Settings
+from dre_jax.calibration.query import Query
+from dre_jax.calibration.stage import AnyAnswers, Settings
 from dre_jax.metrics.inputs import namespace
 from dre_jax.pooling import log_add, log_softmax
 

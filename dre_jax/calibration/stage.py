@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from dre_jax.calibration.held_out import Answers, HeldOut
 from dre_jax.calibration.maps import MAPS
+from dre_jax.calibration.query import Query
 from dre_jax.errors import UserError, unknown_name
 from dre_jax.pooling import POOLINGS
 
@@ -62,19 +63,6 @@ class Settings(NamedTuple):
             if not 0 < (share := getattr(settings, field)) < 1:
                 raise UserError(f"{field} must be in (0, 1), 0.05 for 5%; got {share}.")
         return settings
-
-
-class Query(NamedTuple):
-    """What is chosen at prediction, as in `Ensemble.predict`."""
-
-    risk: float | None = None
-    coverage: float | None = None
-    guarantee: float | None = None
-    set_kind: str | None = None
-
-    @property
-    def asks_unsure(self) -> bool:
-        return self.risk is not None or self.coverage is not None
 
 
 class Stage(Protocol):

@@ -21,6 +21,9 @@ from dre_jax.pooling import floored_exp
 
 _RANGE = 100.0
 _UNDERFLOW = -math.log(SMALLEST_PROBABILITY)  # Where probabilities from a file are floored.
+# Pooling averages away each member's own noise, which its temperature had to allow for.
+# docs/results.md has the measurement.
+_POOLING_GAIN = 0.06
 _ABSURD = 20  # Times the usual gap between logits.
 
 
@@ -28,6 +31,20 @@ def prior_deviation(log_temperature: float) -> float:
     """Of the normal prior on log T, on that side of 0. docs/results.md says why they differ."""
     # Sharpening on little evidence is the risk; a memorising network may need T = 4.
     return 0.25 if log_temperature < 0 else 0.75
+
+
+def fold_deviation(log_temperature: float) -> float:
+    """Likewise for logits out of fold. It makes the prior Student's t(3), of scale 0.3.
+
+    Photo sets have needed 0.3 to 2.7, so the tails are heavy on both sides.
+    """
+    return math.sqrt((3 * 0.3**2 + log_temperature**2) / 4)
+
+
+def pool_temperature(logits: np.ndarray, labels: np.ndarray, members: int) -> float:
+    """The T for the pool of so many members, from the logits of single ones out of fold."""
+    of_member = most_probable_temperature(logits, labels, fold_deviation)
+    return of_member * math.exp(-_POOLING_GAIN * (1 - 1 / members))
 
 
 def fit_temperature(logits: AnyArray, labels: AnyArray) -> float:
@@ -68,9 +85,9 @@ def floored(logits: np.ndarray, depth: float | None) -> np.ndarray:
 
 
 def most_probable_temperature(
-    logits: np.ndarray, labels: np.ndarray, has_prior: bool = False
+    logits: np.ndarray, labels: np.ndarray, deviation: Callable[[float], float] | None = None
 ) -> float:
-    """The T that minimises the summed NLL, with a prior plus (log T / `prior_deviation`)² / 2."""
+    """The T that minimises the summed NLL and a prior whose slope is log T / deviation(log T)²."""
     low, high = bounds = _log_bounds(logits)
     shifted = (logits - logits.max(axis=-1, keepdims=True)).astype(np.float32)
     true = shifted[np.arange(len(labels)), labels]
@@ -80,8 +97,8 @@ def most_probable_temperature(
     def slope(log_temperature: float) -> float:
         odds = floored_exp(shifted * math.exp(-log_temperature))
         expected = np.einsum("nc,nc->n", odds, shifted) / np.einsum("nc->n", odds)
-        deviation = prior_deviation(log_temperature) if has_prior else math.inf
-        prior = log_temperature * math.exp(log_temperature) / deviation**2
+        width = deviation(log_temperature) if deviation else math.inf
+        prior = log_temperature * math.exp(log_temperature) / width**2
         return float((expected - true).sum(dtype=np.float64)) - prior
 
     if not shifted.any():

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dre_jax.calibration.held_out import HeldOut
-from dre_jax.calibration.stage import AnyAnswers, Query, Settings
+from dre_jax.calibration.query import Query
+from dre_jax.calibration.stage import AnyAnswers, Settings
 from dre_jax.metrics.inputs import namespace
 
 _RANK = 32  # Directions of the covariance that are kept. All others share one variance.
@@ -73,7 +74,7 @@ class Detector(NamedTuple):
     weights: Sequence[float]
     threshold: float
     false_alarms: float  # The share of known examples that are expected above the threshold.
-    examples: int  # That set the threshold.
+    examples: int  # The independent ones that set the threshold.
 
     @classmethod
     def fit(cls, held: HeldOut, settings: Settings) -> "Detector | None":
@@ -85,8 +86,8 @@ class Detector(NamedTuple):
         # A new known example is as likely to take any place among these.
         scores, places = np.sort((signals - centre) @ weights[:, None], None), len(signals) + 1
         above = max(1, math.floor(round(places * settings.false_alarms, 9)))
-        threshold = float(scores[-above])
-        return cls(centre.tolist(), weights.tolist(), threshold, above / places, len(signals))
+        threshold, examples = float(scores[-above]), held.independent_examples
+        return cls(centre.tolist(), weights.tolist(), threshold, above / places, examples)
 
     def apply(self, answers: AnyAnswers, query: Query) -> AnyAnswers:
         if answers.signals is None:

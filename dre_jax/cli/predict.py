@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from dre_jax.cli import class_shares
+from dre_jax.cli import rule_flags
 from dre_jax.cli.tuning import cache_compilations
 
 _EXTRAS = {
@@ -23,15 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--engine", default="auto", help="auto, xla or sparse")
     for name, text in _EXTRAS.items():
         parser.add_argument(f"--{name}", action="store_true", help=text)
-    unsure = parser.add_mutually_exclusive_group()
-    unsure.add_argument("--risk", type=float, help="flag as unsure so that the rest err this often")
-    unsure.add_argument("--coverage", type=float, help="flag as unsure all but this share")
-    parser.add_argument(
-        "--guarantee",
-        type=float,
-        metavar="SHARE",
-        help="make --risk a bound that holds with this confidence, such as 0.9",
-    )
+    rule = rule_flags.add_arguments(parser, "a rule, in place of the model's own")
+    rule.add_argument("--coverage", type=float, help="flag as unsure all but this share")
     parser.add_argument(
         "--set-kind",
         choices=("threshold", "by_class"),
@@ -39,7 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--class-shares",
-        type=lambda text: text if text == "estimate" else class_shares.stated(text),
         metavar="A=0.9,B=0.1",
         help="how common each class is among the inputs, or 'estimate'",
     )
@@ -58,9 +50,8 @@ def run(options: argparse.Namespace) -> None:
         options.out,
         [name for name in _EXTRAS if getattr(options, name)],
         options.class_shares,
-        risk=options.risk,
         coverage=options.coverage,
-        guarantee=options.guarantee,
+        **rule_flags.given(options),
         set_kind=options.set_kind,
         skip_unreadable=options.skip_unreadable,
     )

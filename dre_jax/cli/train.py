@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from dre_jax import terminal
-from dre_jax.cli import data_flags
+from dre_jax.cli import data_flags, rule_flags
 from dre_jax.cli.tuning import tune_for_training
 
 
@@ -19,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--workdir", metavar="DIR", help="default: runs/NAME_OF_THE_CONFIG")
     data_flags.add_arguments(parser)
+    parser.add_argument("--verbose", action="store_true", help="also print the tables of metrics")
+    rule_flags.add_arguments(parser, "a rule to store in the model")
     several = parser.add_argument_group("one run in several processes")
     several.add_argument("--distributed", action="store_true", help="under Slurm or Open MPI")
     several.add_argument("--coordinator", metavar="HOST:PORT", help="elsewhere: where 0 listens")
@@ -42,6 +44,8 @@ def run(options: argparse.Namespace) -> None:
             terminal.silence()
     source = {} if options.data is None else {"data.name": options.data}
     fields = given_fields(options.config) | options.overrides | source | data_flags.fields(options)
+    fields |= {f"eval.{name}": value for name, value in rule_flags.given(options).items()}
+    fields |= {"eval.verbose": True} if options.verbose else {}
     name = _run_name(options.config, read_config(fields).data.name)
     workdir = Path(options.workdir or Path("runs", name))
 

@@ -1,8 +1,10 @@
 """The config of a run whose choices are made. A None that is left means "none" or "all"."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from dre_jax.calibration.query import Query
 from dre_jax.calibration.stage import Recipe, Settings
 from dre_jax.config import schema
 from dre_jax.errors import UserError
@@ -45,6 +47,9 @@ class Eval(schema.EvalConfig):
         names = (*Recipe._fields, "coverage", "false_alarms")
         wrong_labels = "discount" if self.discount_wrong_labels else "keep"
         return Settings.of(wrong_labels, **{name: getattr(self, name) for name in names})
+
+    def rule(self, classes: Sequence[str]) -> Query:
+        return Query.of(classes, self.risk, None, self.guarantee, None, self.catch, self.costs)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -158,6 +158,7 @@ class TrainingData(Dataset):
     # In place of a validation split: the slot of the member that leaves out each training example.
     # Where it is no member's, all learn the example.
     folds: np.ndarray | None = None
+    is_split_at_random: bool = False  # Whether the test examples are drawn like the others.
 
     def rows_of(self, slot: int) -> np.ndarray:
         """The training examples that a member learns."""
@@ -176,6 +177,11 @@ class TrainingData(Dataset):
         return np.flatnonzero(self.split_names == "val" if self.folds is None else self.folds >= 0)
 
     @property
+    def tested_rows(self) -> np.ndarray:
+        """Without test examples, those that calibrate also give the metrics."""
+        return np.flatnonzero(self.split_names == "test") if self.test else self.calibration_rows
+
+    @property
     def calibration_examples(self) -> int:
         return len(self.calibration_rows)
 
@@ -184,7 +190,8 @@ class TrainingData(Dataset):
         """A digest of every pixel, label, weight and class name."""
         digest = hashlib.sha256(ascii(self.class_names).encode())
         for split in (self.train, self.val, self.test):
-            digest.update(ascii(split and (len(split), *split.image_shape)).encode())
+            shape = None if split is None else (len(split), *split.image_shape)
+            digest.update(ascii(shape).encode())
             if split is not None:
                 digest.update(split.labels.astype("<i4").tobytes())
                 for block in split.blocks():

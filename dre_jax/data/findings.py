@@ -87,6 +87,7 @@ def _blank_findings(data: Dataset) -> Iterator[Finding]:
 
 def _model_findings(held: HeldOut, rows: np.ndarray) -> Iterator[Finding]:
     labels, classes = held.labels, held.logits.shape[2]
+    held = held.of_members([0]) if held.out_of_fold else held  # No pool judges them.
     with collected_warnings():
         decision = Decision.unfitted(held.members, classes).fitted(
             held, _JUDGING, ("detector", "calibrator")

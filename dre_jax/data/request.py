@@ -24,6 +24,7 @@ class Request:
     seed: int = 0
     # Set when a trained model is evaluated: only one split is read, at this shape.
     model_shape: Shape | None = None
+    spares_test: bool = False  # That split is then the test split only if there is no other.
 
     @property
     def root(self) -> Path:
@@ -43,6 +44,8 @@ class Request:
     def wanted(self, splits: Collection[str]) -> list[str]:
         """Which of a source's splits to read, the training split first."""
         present = [name for name in ("train", "val", "test") if name in splits]
+        if self.spares_test:
+            present = [name for name in present if name != "test"] or present
         return present[-1:] if self.model_shape else present
 
     def shape(self, sample: Callable[[], Sequence[Shape]]) -> Shape:

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,16 @@ from dre_jax.calibration.held_out import HeldOut
 from dre_jax.calibration.maps import MAPS
 from dre_jax.calibration.stage import Recipe, Settings
 from dre_jax.errors import collected_warnings
+from dre_jax.evaluation.classes import catch_metrics, class_metrics
 from dre_jax.evaluation.predictions import Predictions
-from dre_jax.evaluation.thresholds import threshold_metrics
-from dre_jax.metrics.sampling import calibrated_eces, classwise_ece_if_calibrated, wilson_interval
+from dre_jax.evaluation.promises import broken_promises, rule_metrics, threshold_metrics
+from dre_jax.inference.prediction import unknown_warning
+from dre_jax.metrics.sampling import (
+    calibrated_eces,
+    classwise_ece_if_calibrated,
+    independent_count,
+    wilson_interval,
+)
 from dre_jax.pooling import POOLINGS, log_softmax, pool_transformed, softmax
 
 RESULTS_VERSION = 1
@@ -41,9 +47,7 @@ def decide(predictions: Predictions, settings: Settings, old: Decision | None = 
     """All stages after the detector's, which stay those of ``old``."""
     members, _, classes = predictions.test.logits.shape
     unfitted = Calibrator(settings.recipe, members, classes)
-    decision = replace(
-        old or Decision(unfitted), calibrator=unfitted, conformal=None, thresholds=None
-    )
+    decision = Decision(unfitted, **{n: getattr(old, n) for n in ("clusters", *DETECTION) if old})
     with collected_warnings():  # `assess` reports them.
         val = predictions.val
         return decision.fitted(val, settings, STAGES.keys() - DETECTION) if val else decision
@@ -91,20 +95,21 @@ def assess(predictions: Predictions, decision: Decision, bins: int) -> Metrics:
         "method": method,
         "val_examples": len(val.labels) if val else 0,
         "out_of_fold": bool(val and val.out_of_fold),
-        "test": split_metrics(test, methods[method], decision.conformal, bins),
+        "val_accuracy": val and _accuracy(decision.apply(val)),
+        "is_tested_on_val": bool(val and np.array_equal(val.member_logits, test.logits)),
+        "test": split_metrics(test, methods[method], decision, bins),
         "methods": methods,
         "ensemble_size": by_size,
-        "thresholds": threshold_metrics(decision.thresholds, test) if decision.thresholds else [],
+        "thresholds": threshold_metrics(decision, test),
     }
 
 
-def split_metrics(
-    held: HeldOut, ensemble: Metrics, conformal: ConformalSets | None, bins: int
-) -> Metrics:
+def split_metrics(held: HeldOut, ensemble: Metrics, decision: Decision, bins: int) -> Metrics:
     """One labelled split's entry in results.json."""
-    logits, labels = held.logits, held.labels
+    logits, labels, classes = held.logits, held.labels, class_metrics(held)
     members = _in_threads(
-        lambda z: all_metrics(log_softmax(z.astype(np.float64)), labels, bins), logits
+        lambda z: all_metrics(log_softmax(z.astype(np.float64)), labels, bins, groups=held.groups),
+        logits,
     )
     member_probs = np.empty_like(logits)
     for index, member in enumerate(logits):
@@ -119,8 +124,23 @@ def split_metrics(
         "disagreement": metrics.disagreement(member_probs),
         "mutual_information": metrics.mutual_information(member_probs).mean(),
         "deviation_decomposition": metrics.deviation_decomposition(member_probs, labels)._asdict(),
-        "conformal": conformal and _conformal_metrics(conformal, held),
+        "conformal": decision.conformal and _conformal_metrics(decision.conformal, held),
+        "classes": classes,
+        "catches": catch_metrics(decision.catching, held, classes) if decision.catching else [],
+        "rule": rule_metrics(decision, held),
+        "broken_promises": broken_promises(decision, held),
+        "unknown_warning": _unknown_warning(decision, held),
     }
+
+
+def _accuracy(held: HeldOut) -> Metrics | None:
+    return held.share(held.log_probs.argmax(axis=1) == held.labels)
+
+
+def _unknown_warning(decision: Decision, held: HeldOut) -> str | None:
+    if decision.detector is None or held.unknown is None:
+        return None
+    return unknown_warning(int(held.unknown.sum()), len(held.labels), decision.detector)
 
 
 def headline_metrics(log_probs: np.ndarray, labels: np.ndarray, bins: int) -> Metrics:
@@ -141,14 +161,16 @@ def all_metrics(
     groups: np.ndarray | None = None,
 ) -> Metrics:
     probs = np.exp(log_probs)
-    if_calibrated = calibrated_eces(probs, bins, "equal_width")
+    if_calibrated = calibrated_eces(probs, bins, "equal_width", groups=groups)
     measured = headline_metrics(log_probs, labels, bins) | {
         "ece_if_calibrated": if_calibrated.mean(),
         "ece_if_calibrated_95": np.quantile(if_calibrated, 0.95),
         "ece_equal_mass": metrics.ece(probs, labels, bins=bins, binning="equal_mass"),
-        "ece_equal_mass_if_calibrated": calibrated_eces(probs, bins, "equal_mass").mean(),
+        "ece_equal_mass_if_calibrated": calibrated_eces(
+            probs, bins, "equal_mass", 0, groups
+        ).mean(),
         "classwise_ece": metrics.classwise_ece(probs, labels, bins=bins),
-        "classwise_ece_if_calibrated": classwise_ece_if_calibrated(probs, bins),
+        "classwise_ece_if_calibrated": classwise_ece_if_calibrated(probs, bins, groups),
         "max_calibration_error": metrics.max_calibration_error(probs, labels, bins=bins),
         "confidence_gap": metrics.confidence_gap(probs, labels),
         "deviation_from_calibration": metrics.deviation_from_calibration(probs, labels),
@@ -157,6 +179,7 @@ def all_metrics(
         "aurc": metrics.aurc(probs, labels),
     }
     if intervals:
+        measured["independent"] = len(labels) if groups is None else independent_count(groups)
         measured["intervals"] = metrics.bootstrap_intervals(probs, labels, bins=bins, groups=groups)
     return measured
 

@@ -17,7 +17,9 @@ def shift_metrics(
 ) -> Metrics:
     def measure(held: HeldOut) -> Metrics:
         return headline_metrics(held.log_probs, held.labels, bins) | {
-            "ece_if_calibrated": metrics.ece_if_calibrated(held.probs, bins=bins),
+            "ece_if_calibrated": metrics.ece_if_calibrated(
+                held.probs, bins=bins, groups=held.groups
+            ),
             "confidence_gap": metrics.confidence_gap(held.probs, held.labels),
         }
 

@@ -10,10 +10,11 @@ import numpy as np
 
 from dre_jax.arrays import to_numpy
 from dre_jax.calibration import Calibrator, ConformalSets, load_calibrator
-from dre_jax.calibration.decision import DETECTION, STAGES, Decision
-from dre_jax.calibration.held_out import Answers, HeldOut
-from dre_jax.calibration.stage import Query, Settings
-from dre_jax.calibration.unknown import Clusters, Detector
+from dre_jax.calibration.decision import Decision
+from dre_jax.calibration.held_out import Answers
+from dre_jax.calibration.query import Numbers, Query, named_numbers
+from dre_jax.calibration.stage import Settings
+from dre_jax.calibration.unknown import Detector
 from dre_jax.data.dataset import Split
 from dre_jax.data.decoding.images import conform_batch
 from dre_jax.data.decoding.inputs import NamedBatch, named_batches
@@ -25,6 +26,7 @@ from dre_jax.inference.importing import imported_model
 from dre_jax.inference.model_file import FORMAT, RUN_MODEL_NAME, Model, save_model
 from dre_jax.inference.prediction import Prediction, watched
 from dre_jax.metrics.inputs import checked_labels
+from dre_jax.metrics.sampling import numbered_groups
 from dre_jax.models.adapters import OwnModule
 from dre_jax.models.network import Outputs
 
@@ -85,6 +87,7 @@ class Ensemble(Model):
         *,
         coverage: float = 0.9,
         false_alarms: float = 0.05,
+        groups: Any = None,
         **recipe: str,
     ) -> "Ensemble":
         """With the calibrator, the prediction sets and both flags fitted on held-out images.
@@ -95,6 +98,7 @@ class Ensemble(Model):
             labels: Their classes, as names or as places in ``class_names``.
             coverage: Of the prediction sets.
             false_alarms: The share of such images that may be called unknown.
+            groups: Each image's subject, if some share one. A subject then counts once.
             **recipe: As in `calibration.fit_calibrator`. The default is the ensemble's own pooling,
                 then ``shrunk_ts``, and ``keep`` for wrong labels.
         """
@@ -106,32 +110,41 @@ class Ensemble(Model):
             if unknown := sorted(set(texts(labels)) - set(self.class_names)):
                 raise unknown_name("class", unknown[0], self.class_names)
             labels = numbered(texts(labels), self.class_names)
-        logits, features = self._outputs(images)
-        labels = checked_labels(labels, logits, scores_name="images")
-        decision, unclustered = self.decision, np.arange(len(labels))
-        if not decision.clusters:
-            order, classes = np.argsort(labels, kind="stable"), len(self.class_names)
-            half, unclustered = order[::2], order[1::2] if len(order) > 1 else order
-            clusters = [Clusters.fit(member[half], labels[half], classes) for member in features]
-            decision = replace(decision, clusters=clusters)
-        held = HeldOut(**vars(decision.observe(logits, features)), labels=labels)
-        decision = decision.fitted(held.take(unclustered), settings, DETECTION)
-        return self.with_decision(decision.fitted(held, settings, STAGES.keys() - DETECTION))
+        outputs = self._outputs(images)
+        labels = checked_labels(labels, outputs.logits, scores_name="images")
+        groups = numbered_groups(groups, len(labels))
+        return self.with_decision(self.decision.refitted(*outputs, labels, groups, settings))
 
-    def with_class_shares(self, shares: Mapping[str, float] | Sequence[float]) -> "Ensemble":
+    def with_rule(
+        self,
+        *,
+        risk: float | None = None,
+        guarantee: float | None = None,
+        catch: Numbers | None = None,
+        costs: Numbers | None = None,
+    ) -> "Ensemble":
+        """With these arguments of `predict` stored in place of any earlier ones.
+
+        Every prediction, saved file and export then follows them.
+        """
+        rule = Query.of(self.class_names, risk, None, guarantee, None, catch, costs)
+        return self.with_decision(replace(self.decision, rule=rule))
+
+    def with_class_shares(self, shares: Numbers | Sequence[float]) -> "Ensemble":
         """For images whose classes come in other shares than in training.
 
         Args:
             shares: Shares or counts for every class, by name or in the order of ``class_names``.
         """
-        if isinstance(shares, Mapping):
-            named = {str(name): share for name, share in shares.items()}
+        if isinstance(shares, Mapping | str):
+            named = {str(name): share for name, share in named_numbers(shares).items()}
             if unknown := sorted(named.keys() - set(self.class_names)):
                 raise unknown_name("class", unknown[0], self.class_names)
             if missing := [repr(name) for name in self.class_names if name not in named]:
                 raise UserError(f"The class shares lack {abbreviated(missing)}. Give 0 for none.")
             shares = [named[name] for name in self.class_names]
-        return self.with_calibrator(self.calibrator.with_class_shares(shares))
+        calibrator = self.calibrator.with_class_shares(shares)
+        return self.with_decision(replace(self.decision, calibrator=calibrator, thresholds=None))
 
     def estimate_class_shares(
         self, images: Any, *, skip_unreadable: bool = False
@@ -147,7 +160,7 @@ class Ensemble(Model):
     def with_calibrator(self, calibrator: Calibrator | PathLike) -> "Ensemble":
         """With a `Calibrator`, or the one that ``dre-jax calibrate`` wrote to a file or folder.
 
-        The results and the unsure flag described the old one, and are dropped.
+        The results and the thresholds described the old one, and are dropped.
         """
         if not isinstance(calibrator, Calibrator):
             calibrator = load_calibrator(calibrator)
@@ -156,9 +169,11 @@ class Ensemble(Model):
                 f"The calibrator was fitted on {calibrator.members} members and "
                 f"{calibrator.classes} classes, but this is an {self!r}."
             )
-        return self.with_decision(replace(self.decision, calibrator=calibrator, thresholds=None))
+        changes: dict[str, Any] = {"calibrator": calibrator, "thresholds": None, "catching": None}
+        return self.with_decision(replace(self.decision, **changes))
 
     def with_decision(self, decision: Decision) -> "Ensemble":
+        decision.checked(Query(), self.class_names)  # Its rule must still hold.
         changed = replace(self, targets=[self.targets[0]._replace(decision=decision)], results=None)
         if "_engine" in vars(self):  # It takes seconds to build, and knows only the members.
             vars(changed)["_engine"] = self._engine
@@ -194,11 +209,14 @@ class Ensemble(Model):
         coverage: float | None = None,
         guarantee: float | None = None,
         set_kind: str | None = None,
+        catch: Numbers | None = None,
+        costs: Numbers | None = None,
         skip_unreadable: bool = False,
     ) -> Prediction:
         """Labels, confidences and everything else that is known about each input.
 
-        A `DreWarning` says when far more inputs are unknown than expected.
+        A rule that the model stores fills in what is not given. A `DreWarning` says when far more
+        inputs are unknown than expected.
 
         Args:
             images: One or several, in any of the forms above.
@@ -206,15 +224,18 @@ class Ensemble(Model):
                 validation error rate of the rest was at most this.
             coverage: Or flag those below the confidence that this share of validation examples
                 reached.
-            guarantee: Make ``risk`` a bound that holds with this confidence, such as 0.9.
+            guarantee: Make ``risk`` and ``catch`` hold with this confidence, such as 0.9.
             set_kind: ``threshold``, or ``by_class`` for sets that cover each class. That is the
                 default with stated class shares.
+            catch: Such as ``{"cracked": 0.95}``: set ``flagged`` for the unknown inputs, and for
+                enough others to catch that share of the class.
+            costs: Answer at the least expected cost. ``{"cracked": 20}`` prices any miss of a
+                class, and ``{("cracked", "good"): 20}`` one wrong answer. Other mistakes cost 1.
             skip_unreadable: Leave out unreadable files instead of stopping.
         """
         options: dict[str, Any] = {"risk": risk, "coverage": coverage, "guarantee": guarantee}
-        stream = self.predict_batches(
-            images, set_kind=set_kind, skip_unreadable=skip_unreadable, **options
-        )
+        options |= {"set_kind": set_kind, "catch": catch, "costs": costs}
+        stream = self.predict_batches(images, skip_unreadable=skip_unreadable, **options)
         if not (batches := list(stream)):
             raise UserError("There are no images to predict on.")
         return Prediction.joined(batches)
@@ -227,10 +248,13 @@ class Ensemble(Model):
         coverage: float | None = None,
         guarantee: float | None = None,
         set_kind: str | None = None,
+        catch: Numbers | None = None,
+        costs: Numbers | None = None,
         skip_unreadable: bool = False,
     ) -> Iterator[Prediction]:
         """`predict` a batch at a time, for more inputs than fit in memory."""
-        query = self.decision.checked(Query(risk, coverage, guarantee, set_kind))
+        query = Query.of(self.class_names, risk, coverage, guarantee, set_kind, catch, costs)
+        query = self.decision.checked(query, self.class_names)
         named = self._answers(images, skip_unreadable, query)
         batches = (Prediction.of(names, answers, self.class_names) for names, answers in named)
         return watched(batches, self.detector) if self.detector else batches

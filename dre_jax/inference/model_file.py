@@ -22,7 +22,7 @@ from dre_jax.models.network import LOGIT_SCALE, Network, Variables
 from dre_jax.models.pretrained.backbone import FAMILIES, Pretrained
 
 # Version 2 adds trunks, pretrained networks, other ways to read images, the detector and more.
-# Version 3 adds mirrored views, the rules of decoding, and a calibrator's depth.
+# Version 3 adds mirrored views, the rules of decoding, a calibrator's depth, and a stored rule.
 FORMAT = TensorFormat("model file", "dre_jax", version=3)
 RUN_MODEL_NAME = "model.safetensors"
 _TRUNK, _COMMON, _DETECTOR = "trunk", "common", "detector"
@@ -97,7 +97,7 @@ def _header_of(stages: Mapping[str, Any]) -> dict[str, Any]:
     softening = list(stages["softening"].values()) if "softening" in stages else None
     return {
         "calibrator": stages["calibrator"],
-        "conformal": stages.get("conformal"),
+        **{name: stages.get(name) for name in ("conformal", "catching", "rule")},
         "abstention": curves.get("of_all"),
         "abstention_if_known": curves.get("of_known"),
         "detector": detector and detector | {"softening": softening},

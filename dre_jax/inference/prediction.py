@@ -17,11 +17,12 @@ NO_DETECTOR = (
     "calibrated. Train it again, or fit one with ensemble.calibrate(images, labels)."
 )
 _FAR_MORE, _BY_CHANCE = 2, 1e-3
+_EXTRAS = ("unknown", "unknown_score", "flagged")
 
 
 class Columns(NamedTuple):
     input: np.ndarray  # The file's path, or the array's index in brackets.
-    label: np.ndarray  # The most probable class's name.
+    label: np.ndarray  # The name of the most probable class, or with costs the cheapest.
     confidence: np.ndarray
     probs: np.ndarray  # (N, classes)
     disagreement: np.ndarray  # The share of member pairs whose labels differ; NaN for one member.
@@ -32,29 +33,25 @@ class Columns(NamedTuple):
 class Prediction(Columns):
     """Arrays with one row an input. As a tuple it has the seven that programs unpack."""
 
-    _detected: Mapping[str, np.ndarray] = {}
+    _extras: Mapping[str, np.ndarray] = {}
 
-    def __new__(
-        cls, *columns: Any, unknown: Any = None, unknown_score: Any = None, **named: Any
-    ) -> "Prediction":
+    def __new__(cls, *columns: Any, **named: Any) -> "Prediction":
+        extras = {name: named.pop(name, None) for name in _EXTRAS}
         made = super().__new__(cls, *columns, **named)
-        if unknown is not None:
-            made._detected = {"unknown": unknown, "unknown_score": unknown_score}
+        made._extras = {name: column for name, column in extras.items() if column is not None}
         return made
 
     @classmethod
     def of(cls, inputs: Sequence[str], answers: Answers, classes: Sequence[str]) -> "Prediction":
         probs = answers.probs
+        said = probs.argmax(axis=-1) if answers.cheapest is None else answers.cheapest
         return cls(
             input=np.array(inputs),
-            label=np.array(classes)[probs.argmax(axis=-1)],
-            confidence=probs.max(axis=-1).astype(np.float32),
+            label=np.array(classes)[said],
+            confidence=probs[np.arange(len(said)), said].astype(np.float32),
             probs=probs.astype(np.float32),
             disagreement=example_disagreement(softmax(answers.logits)),
-            **{
-                name: getattr(answers, name)
-                for name in ("sets", "unsure", "unknown", "unknown_score")
-            },
+            **{name: getattr(answers, name) for name in ("sets", "unsure", *_EXTRAS)},
         )
 
     @classmethod
@@ -72,8 +69,13 @@ class Prediction(Columns):
         """About 0 for a usual image of the known classes, and higher for a stranger one."""
         return self._detection("unknown_score")
 
+    @property
+    def flagged(self) -> np.ndarray | None:
+        """True for inputs to look at, so as to catch a class. None unless that was asked."""
+        return self._extras.get("flagged")
+
     def _asdict(self) -> dict[str, Any]:
-        return {**super()._asdict(), **self._detected}
+        return {**super()._asdict(), **self._extras}
 
     def _replace(self, **changes: Any) -> "Prediction":
         return Prediction(**self._asdict() | changes)
@@ -81,9 +83,9 @@ class Prediction(Columns):
     __replace__ = _replace
 
     def _detection(self, name: str) -> np.ndarray:
-        if not self._detected:
+        if name not in self._extras:
             raise UserError(NO_DETECTOR)
-        return self._detected[name]
+        return self._extras[name]
 
 
 def watched(batches: Iterable[Prediction], detector: Detector) -> Iterator[Prediction]:
@@ -92,13 +94,19 @@ def watched(batches: Iterable[Prediction], detector: Detector) -> Iterator[Predi
     for batch in batches:
         inputs, unknown = inputs + len(batch.input), unknown + int(batch.unknown.sum())
         yield batch
-    if _are_far_more(unknown, inputs, detector):
-        message = (
-            f"{unknown:,} of {inputs:,} images ({unknown / inputs:.0%}) are unlike the training "
-            f"images, where about {100 * detector.false_alarms:.2g}% is usual. Do not trust their "
-            "confidence."
-        )
+    if message := unknown_warning(unknown, inputs, detector):
         warnings.warn(message, DreWarning, stacklevel=2)
+
+
+def unknown_warning(unknown: int, inputs: int, detector: Detector) -> str | None:
+    if not _are_far_more(unknown, inputs, detector):
+        return None
+    return (
+        f"{unknown:,} of {inputs:,} images ({unknown / inputs:.0%}) are unlike the training "
+        f"images, where about {100 * detector.false_alarms:.2g}% is usual. Do not trust their "
+        "confidence. If they are of the same classes in a new place, label a few dozen and run "
+        "dre-jax calibrate MODEL --data PATH."
+    )
 
 
 def _are_far_more(unknown: int, inputs: int, detector: Detector) -> bool:

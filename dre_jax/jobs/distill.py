@@ -59,6 +59,7 @@ def distill(
     teacher, results = folder.read_model(module), folder.read_results()
     teachers = folder.read_config()
     held_out = _OWN_SPLIT if results.get("out_of_fold") else {}
+    held_out = held_out | ({"data.test_size": 0} if results.get("is_tested_on_val") else {})
     given = values_of(teachers) | _STUDENT | held_out | flatten(config or {})
     student = None if workdir is None else RunFolder(Path(workdir).expanduser())
     trainer = (plan := plan_run(given, student, data, OwnCode(module), teacher=folder)).trainer

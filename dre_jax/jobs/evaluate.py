@@ -88,6 +88,8 @@ def evaluate(
     config = updated(folder.read_config(), {k: v for k, v in changes.items() if v is not None})
     if isinstance(open_set_classes, str):
         open_set_classes = [open_set_classes]
+    if checked("data.test_size", test_size) == 0:
+        raise UserError("test_size must be 1 or more.")
     options = Options(data, shift, open_set, open_set_classes, checked("data.test_size", test_size))
     return record(Evaluation(folder, folder.read_model(module), config, options))
 
@@ -156,9 +158,10 @@ class Evaluation:
     def _on_data(self) -> tuple[str, str, Metrics]:
         bins, held = self.config.eval.bins, self._known
         pooled = all_metrics(held.log_probs, held.labels, bins, intervals=True, groups=held.groups)
-        entry = split_metrics(held, pooled, self.ensemble.conformal, bins)
+        entry = split_metrics(held, pooled, self.ensemble.decision, bins)
         entry["reliability"] = metrics.reliability(held.probs, held.labels, bins=bins)._asdict()
         name = "test" if self.options.data is None else name_of(locate(self.options.data))
+        entry["class_names"] = self.ensemble.class_names
         entry |= {"bins": bins, "left_out": 0 if self.options.data is None else self._tested[1]}
         return "evaluations", self._entry_name(name, on_data=False), self._marked(entry)
 
@@ -202,11 +205,14 @@ class Evaluation:
             )
             return self._at_most(split), left_out
         try:
-            return self._at_most(self.runs_test or own_splits(self.folder, self.config).test), 0
+            test = self.runs_test or own_splits(self.folder, self.config).test
         except OtherData as error:
             raise UserError(
                 f"{error} So the run's test split is not known. Give other test images with --data."
             ) from None
+        if not test:
+            raise UserError("The run has no test split. Give test images with --data.")
+        return self._at_most(test), 0
 
     def _shift(self, source: str) -> Shift:
         if source == SYNTHETIC:

@@ -17,7 +17,13 @@ from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.regions import decisive_regions
 from dre_jax.jobs.load import load
 from dre_jax.models.adapters import OwnModule
-from dre_jax.report.explanations import Explanation, Neighbour, check_sentence, explanation_section
+from dre_jax.report.explanations import (
+    UNKNOWN,
+    Explanation,
+    Neighbour,
+    answer_sentences,
+    explanation_section,
+)
 from dre_jax.report.galleries import short_names, thumbnails
 from dre_jax.report.page import render
 from dre_jax.runs.folder import RunFolder
@@ -71,7 +77,7 @@ def explain(
     explanations = []
     for (name, image), similar in zip(named, neighbours or itertools.repeat([]), strict=False):
         explanations.append(each := _explained(ensemble, name, image, similar))
-        terminal.say(f"{name}: {each.label}, at {each.confidence:.1%}. {check_sentence(each)}")
+        terminal.say(f"{name}: {f'{UNKNOWN} ' * each.is_unknown}{answer_sentences(each)}")
     if out is not None:
         page = render(
             "Why it said so", [_INTRODUCTION], list(map(explanation_section, explanations))
@@ -93,7 +99,7 @@ def _explained(
         float(answer.confidence[0]),
         bool(ensemble.detector and answer.unknown[0]),
         [ensemble.class_names[vote] for vote in votes],
-        decisive_regions(ensemble, image, int(answer.probs[0].argmax())),
+        decisive_regions(ensemble, image, ensemble.class_names.index(answer.label[0])),
         neighbours,
     )
 

@@ -54,5 +54,5 @@ def finish(run: PathLike, *, data: Any = None, module: OwnModule | None = None) 
                 )
             ensemble = outputs.finalize(plan, state, folder.read_epochs(), folder)
     assert ensemble.results is not None
-    show_results(ensemble.results)
+    show_results(ensemble.results, folder.path, plan.config.eval.verbose)
     return ensemble

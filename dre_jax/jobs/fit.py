@@ -89,7 +89,7 @@ def run_plan(
     _check_ready(plan, folder)
     config, ensemble = plan.config, run_stages(plan, folder, started, callback)
     assert ensemble.results is not None
-    show_results(ensemble.results)
+    show_results(ensemble.results, folder.path if folder else None, config.eval.verbose)
     if folder and config.eval.after_training:
         options = evaluate.requested_by(config, ensemble.results)
         if options.shift or options.open_set:

@@ -10,8 +10,10 @@ from dre_jax import terminal
 from dre_jax.config.schema import Config, DataConfig
 from dre_jax.data.dataset import Dataset, Split, TrainingData
 from dre_jax.data.locating import name_of
+from dre_jax.data.named.catalogue import is_named
 from dre_jax.data.reading import read_dataset
 from dre_jax.data.request import Request
+from dre_jax.data.splitting.groups import grouped
 from dre_jax.data.splitting.learnt import with_copies
 from dre_jax.errors import UserError, abbreviated, counted
 from dre_jax.runs.folder import RunFolder
@@ -26,6 +28,7 @@ _LAYOUT_FIELDS = (
     "label_column",
     "split_column",
 )
+_NAMING_FIELDS = ("group_by", "group_pattern", "slice_by", "slice_pattern")
 
 
 def request_for(config: Config, shape: tuple[int, ...], **layout: Any) -> Request:
@@ -38,15 +41,17 @@ def labelled_split(
     folder: RunFolder, config: Config, source: Any, shape: tuple[int, ...], classes: Sequence[str]
 ) -> tuple[Split, int]:
     """The images of ``source`` that the run never saw, and how many others were left out."""
-    dataset, split = _read(config, source, shape, classes)
+    dataset, split = read_labelled(config, source, shape, classes)
     seen = seen_digests(folder, config)
     may_be_own = dataset.test is None and (seen is None or np.isin(split.digests(), seen).any())
-    if may_be_own and (splits := _if_own(folder, config, source)):
+    if may_be_own and (splits := _if_own(folder, config, source)) and splits.test:
         name = name_of(source)
         terminal.say(f"Note: the run was trained on {name}; using the images it held out.")
         return splits.test, 0
     seen = None if seen is None else with_copies(seen, own_sketches(folder), split)
-    return unseen(split, seen, name_of(source))
+    split, left_out = unseen(split, seen, name_of(source))
+    is_public = isinstance(source, str) and is_named(source)
+    return split if is_public else grouped(Dataset(tuple(classes), split))[0].whole, left_out
 
 
 def seen_digests(folder: RunFolder, config: Config) -> np.ndarray | None:
@@ -75,22 +80,33 @@ def unseen(split: Split, seen: np.ndarray | None, name: str) -> tuple[Split, int
     return split.take(~is_seen), count
 
 
-def _read(
-    config: Config, source: Any, shape: tuple[int, ...], classes: Sequence[str]
+def read_labelled(
+    config: Config,
+    source: Any,
+    shape: tuple[int, ...],
+    classes: Sequence[str],
+    spares_test: bool = False,
 ) -> tuple[Dataset, Split]:
     """In the first layout that gives the model's classes: the run's own, or else a plain one."""
     runs_layout = {name: getattr(config.data, name) for name in _LAYOUT_FIELDS}
-    layouts = [runs_layout, *({"layout": name} for name in ("auto", "folders", "file_names"))]
+    named = runs_layout | {n: v for n in _NAMING_FIELDS if (v := getattr(config.data, n))}
+    layouts = [
+        named,
+        runs_layout,
+        *({"layout": name} for name in ("auto", "folders", "file_names")),
+    ]
     requests = dict.fromkeys(request_for(config, shape, **layout) for layout in layouts)
     errors: list[UserError] = []
-    for request in list(requests)[: None if isinstance(source, str) else 1]:
+    for request in list(requests)[: None if isinstance(source, str) else 2]:
         try:
             with terminal.silenced(bool(errors)):
-                dataset = read_dataset(source, request)
+                dataset = read_dataset(
+                    source, dataclasses.replace(request, spares_test=spares_test)
+                )
             return dataset, _matched_by_name(dataset, classes, name_of(source))
         except UserError as error:
             errors.append(error)
-    raise errors[0]
+    raise errors[named != runs_layout]  # The other data need not name groups or slices.
 
 
 def _matched_by_name(dataset: Dataset, class_names: Sequence[str], source: str) -> Split:

@@ -1,18 +1,21 @@
 """The job of ``dre-jax predict``."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from dre_jax import terminal
 from dre_jax.calibration.decision import FIXED_SHARES
+from dre_jax.calibration.query import Numbers, Query
+from dre_jax.calibration.unknown import Detector
 from dre_jax.data.decoding.formats import has_image_suffix
 from dre_jax.errors import UserError, abbreviated, collected_warnings
 from dre_jax.files import check_output
 from dre_jax.inference.ensemble import Ensemble
-from dre_jax.inference.prediction import NO_DETECTOR
-from dre_jax.report.prediction_rows import FIRST_COLUMNS, rows, show_rows, write_csv
+from dre_jax.inference.prediction import NO_DETECTOR, Prediction, unknown_warning
+from dre_jax.report.prediction_rows import FIRST_COLUMNS, add_column, rows, show_rows, write_csv
 
 _MOST_LISTED = 20
 _FEW_IMAGES = 32  # XLA is done with so many before the sparse engine is ready.
@@ -23,7 +26,7 @@ def predict(
     inputs: Sequence[str],
     out: Path | None,
     extras: Collection[str],
-    class_shares: Mapping[str, float] | Literal["estimate"] | None,
+    class_shares: Numbers | None,
     **options: Any,
 ) -> None:
     """``options`` are those of `Ensemble.predict`."""
@@ -31,10 +34,11 @@ def predict(
         raise UserError("Prediction sets are fixed on validation data, and this run had none.")
     if "unknown" in extras and ensemble.detector is None:
         raise UserError(NO_DETECTOR)
-    if options["risk"] is not None or options["coverage"] is not None:
-        extras = [*extras, "unsure"]
-        if class_shares:
-            raise UserError(FIXED_SHARES)
+    asked = {name: value for name, value in options.items() if name != "skip_unreadable"}
+    query = ensemble.decision.checked(Query.of(ensemble.class_names, **asked), ensemble.class_names)
+    if query.asks_unsure and class_shares:
+        raise UserError(FIXED_SHARES)
+    extras = [*extras, *["unsure"] * query.asks_unsure, *["flagged"] * bool(query.catch)]
     if ensemble.engine == "auto" and _are_few(inputs):
         ensemble = dataclasses.replace(ensemble, engine="xla")
     if out is not None:
@@ -44,16 +48,35 @@ def predict(
         class_shares = ensemble.estimate_class_shares(inputs, skip_unreadable=skip)
         listed = (f"{name} {share:.1%}" for name, share in class_shares.items())
         terminal.say(f"Estimated class shares: {abbreviated(listed, _MOST_LISTED)}")
-    if isinstance(class_shares, Mapping):
+    if class_shares:
         ensemble = ensemble.with_class_shares(class_shares)
+    unknown: list[bool] = []  # Unless a column says it.
+
+    def noted(batches: Iterable[Prediction]) -> Iterator[Prediction]:
+        for batch in batches:
+            unknown.extend(batch.unknown if ensemble.detector and "unknown" not in extras else ())
+            yield batch
+
     with collected_warnings() as warned:
-        table = rows(ensemble.predict_batches(inputs, **options), ensemble.class_names, extras)
+        batches = noted(ensemble.predict_batches(inputs, **options))
+        table = rows(batches, ensemble.class_names, extras)
         if out is None:
-            show_rows(table)
+            marks = ("unknown" * any(unknown[at - 1 : at]) for at in itertools.count())
+            show_rows([*row, mark] for row, mark in zip(table, marks, strict=False))
         else:
             terminal.say(f"Wrote {write_csv(out, table):,} predictions to {out}")
+    if out is not None and any(unknown):
+        _mark_unknown(out, unknown, ensemble.detector)
     for message in warned:
         terminal.warn(message)
+
+
+def _mark_unknown(out: Path, unknown: Sequence[bool], detector: Detector | None) -> None:
+    """Programs rely on the columns, so a few images that chance explains do not add one."""
+    if detector and unknown_warning(sum(unknown), len(unknown), detector):
+        add_column(out, "unknown", (str(each).lower() for each in unknown))
+    else:
+        terminal.say(f"Unlike the training images: {sum(unknown):,}. --unknown marks them.")
 
 
 def _are_few(inputs: Sequence[str]) -> bool:

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from dre_jax.arrays import to_numpy
 from dre_jax.errors import UserError
 from dre_jax.metrics.binned import Binning, bin_index
-from dre_jax.metrics.inputs import AnyArray, as_array, checked_probs, top_label
+from dre_jax.metrics.inputs import AnyArray, checked_probs, top_label
 from dre_jax.metrics.scores import example_brier, example_nll
 
 _DRAWS = 200
@@ -41,20 +42,24 @@ def bootstrap_intervals(
         return np.append(np.einsum("fn,n->f", columns, repeats), error) / repeats.sum()
 
     random = np.random.default_rng(seed)
-    groups = np.arange(count) if groups is None else as_array(groups, "groups")
-    if groups.shape != (count,):
-        raise UserError(f"groups needs one value for each of the {count:,} examples.")
-    units = (unit := np.unique(groups, return_inverse=True)[1]).max() + 1
+    units = (unit := numbered_groups(groups, count)).max() + 1
     draws = (random.integers(units, size=units) for _ in range(resamples))
     samples = np.stack([measure(np.bincount(draw, minlength=units)[unit] * 1.0) for draw in draws])
     inflation = samples[:, -1].mean() - measure(np.ones(count))[-1]
     samples[:, -1] = np.maximum(samples[:, -1] - inflation, 0)
     low, high = np.quantile(samples, [0.025, 0.975], axis=0).tolist()
     # Resampling gives a point where all are right.
-    low[0], high[0] = map(
-        float, wilson_interval(correct.mean(), np.array(independent_count(groups)))
-    )
+    low[0], high[0] = map(float, wilson_interval(correct.mean(), np.array(independent_count(unit))))
     return dict(zip([*means, "ece"], zip(low, high, strict=True), strict=True))
+
+
+def numbered_groups(groups: AnyArray, count: int) -> np.ndarray:
+    """From 0. Without any, each of so many examples is its own."""
+    if groups is None:
+        return np.arange(count)
+    if (groups := to_numpy(groups)).shape != (count,):
+        raise UserError(f"groups needs one value for each of the {count:,} examples.")
+    return np.unique(groups, return_inverse=True)[1]
 
 
 def independent_count(groups: np.ndarray) -> int:
@@ -64,26 +69,38 @@ def independent_count(groups: np.ndarray) -> int:
 
 
 def ece_if_calibrated(
-    probs: AnyArray, *, bins: int = 15, binning: Binning = "equal_width", seed: int = 0
+    probs: AnyArray,
+    *,
+    bins: int = 15,
+    binning: Binning = "equal_width",
+    seed: int = 0,
+    groups: AnyArray = None,
 ) -> float:
     """The ECE that a perfectly calibrated model with these confidences would show on average.
 
     A finite sample never shows 0. An ECE near this value is no evidence of miscalibration.
+    With ``groups``, such as each example's subject, a group's examples share their luck.
     """
-    return float(calibrated_eces(probs, bins, binning, seed).mean())
+    return float(calibrated_eces(probs, bins, binning, seed, groups).mean())
 
 
-def calibrated_eces(probs: AnyArray, bins: int, binning: Binning, seed: int = 0) -> np.ndarray:
+def calibrated_eces(
+    probs: AnyArray, bins: int, binning: Binning, seed: int = 0, groups: AnyArray = None
+) -> np.ndarray:
     """ECEs of draws in which each prediction is right with exactly its confidence."""
     confidence = checked_probs(probs).max(axis=-1)
-    return _simulate(confidence, bin_index(confidence, bins, binning), _DRAWS, seed)
+    units = _luck(groups, len(confidence))
+    return _simulate(confidence, bin_index(confidence, bins, binning), units, _DRAWS, seed)
 
 
-def classwise_ece_if_calibrated(probs: AnyArray, bins: int) -> float:
+def classwise_ece_if_calibrated(probs: AnyArray, bins: int, groups: AnyArray = None) -> float:
     probs = checked_probs(probs)
     classes = probs.shape[-1]
     index = bin_index(probs, bins, "equal_width") + bins * np.arange(classes)
-    return float(_simulate(probs.ravel(), index.ravel(), max(2, _DRAWS // classes), 0).mean())
+    units = _luck(groups, len(probs))
+    cells = None if units is None else np.ravel(classes * units[:, None] + np.arange(classes)[None])
+    draws = max(2, _DRAWS // classes)
+    return float(_simulate(probs.ravel(), index.ravel(), cells, draws, 0).mean())
 
 
 def wilson_interval(share: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -94,7 +111,15 @@ def wilson_interval(share: np.ndarray, count: np.ndarray) -> tuple[np.ndarray, n
     return np.minimum(centre - half, share), np.maximum(centre + half, share)
 
 
-def _simulate(chances: np.ndarray, index: np.ndarray, draws: int, seed: int) -> np.ndarray:
-    random = np.random.default_rng(seed)
-    outcomes = (random.random(len(chances)) < chances for _ in range(draws))
+def _luck(groups: AnyArray, count: int) -> np.ndarray | None:
+    """Which examples share a draw. None if none do."""
+    units = numbered_groups(groups, count)
+    return units if units.max() + 1 < count else None
+
+
+def _simulate(
+    chances: np.ndarray, index: np.ndarray, units: np.ndarray | None, draws: int, seed: int
+) -> np.ndarray:
+    random, shared = np.random.default_rng(seed), slice(None) if units is None else units
+    outcomes = (random.random(len(chances))[shared] < chances for _ in range(draws))
     return np.array([abs(np.bincount(index, chances - o)).sum() for o in outcomes]) / len(chances)

@@ -1,25 +1,17 @@
 """What to change when a model ends miscalibrated."""
 
-from dre_jax.report.tables import Results, uncalibrated
+import math
+
+from dre_jax.report.confidence import direction
+from dre_jax.report.tables import Results, calibration_kind, uncalibrated
 
 # A temperature fitted on n examples leaves a gap of up to about 0.45 / sqrt(n) by chance.
 _ENOUGH_VAL_EXAMPLES = 1000
 
 
-def direction(metrics: Results) -> int:
-    """1 if clearly over-confident on average, -1 if under-confident, else 0."""
-    low, high = metrics["intervals"]["confidence_gap"]
-    return int(low > 0) - int(high < 0)
-
-
 def advice(results: Results) -> str:
     """For the results of a run, or of ``dre-jax calibrate``, whose model is miscalibrated."""
     is_run = "training" in results
-    steps = [_calibration_step(results, is_run), _training_step(results) if is_run else ""]
-    return " ".join(["What to change:", *filter(None, steps)])
-
-
-def _calibration_step(results: Results, is_run: bool) -> str:
     metrics, examples = results["test"]["ensemble"], results["val_examples"]
     prefix = "eval." if is_run else "--"
     where = "data.val_size" if is_run else "val_logits and val_labels"
@@ -27,16 +19,12 @@ def _calibration_step(results: Results, is_run: bool) -> str:
         return f"hold out validation examples ({where}), so that a temperature can be fitted."
     if metrics["order"] == "pool":
         return f"set {prefix}order=pool_then_calibrate."
-    if results.get("out_of_fold") and direction(metrics) > 0:
-        return (
-            "the training photos seem easier than the test photos. Look for near-copies among "
-            "them, or give a val folder that is drawn like the test photos."
-        )
+    if difference := _source_advice(results):
+        return difference
     if results.get("out_of_fold"):
-        return (
-            "the temperature was fitted on single members, out of fold. Add photos and look for "
-            "wrong labels, or hold some out to calibrate the whole ensemble (data.val_size)."
-        )
+        if examples >= _ENOUGH_VAL_EXAMPLES:
+            return "hold out images to calibrate the whole ensemble on (data.val_size)."
+        return f"add images, since {examples:,} calibrate only roughly."
     if examples < _ENOUGH_VAL_EXAMPLES:
         shrink = (
             "" if metrics["calibrator"] == "shrunk_ts" else f", or {prefix}calibrator=shrunk_ts"
@@ -45,27 +33,40 @@ def _calibration_step(results: Results, is_run: bool) -> str:
         return (
             f"{examples:,} validation examples calibrate only roughly. Use more ({more}){shrink}."
         )
-    if direction(metrics) > 0:
-        return (
-            "the validation examples seem easier than the test examples. Draw both from the same "
-            "source, and keep near-copies of training images out of the validation split."
-        )
-    if direction(metrics) < 0:
-        return (
-            "the validation examples seem harder than the test examples. Draw both from the same "
-            "source, and look for wrong labels in the validation split."
-        )
+    if direction(metrics):
+        return "calibrate on examples from the same source as the test examples."
     other = "irova_ts" if metrics["calibrator"] == "ets" else "ets"
     return (
         f"this calibrator does not suit all levels of confidence. Try {prefix}calibrator={other}."
     )
 
 
-def _training_step(results: Results) -> str:
+def _source_advice(results: Results) -> str:
+    """If the test examples may come from elsewhere, and their accuracy differs beyond chance."""
+    test, val = results["test"]["ensemble"], results.get("val_accuracy")
+    if results.get("is_split_at_random") or not val:
+        return ""
+    ends = (test["intervals"]["accuracy"], val["interval"])
+    gap = val["share"] - test["accuracy"]
+    if abs(gap) <= math.hypot(*((high - low) / 2 for low, high in ends)):
+        return ""
+    return (
+        f"the {calibration_kind(results)} examples are {'easier' if gap > 0 else 'harder'} than "
+        f"the test examples: {val['share']:.0%} are right, against {test['accuracy']:.0%}. "
+        "Calibrate on some that are drawn like the test examples"
+        + (" (dre-jax calibrate RUN --data PATH)." if "training" in results else ".")
+    )
+
+
+def training_advice(results: Results) -> str:
+    if "training" not in results:
+        return ""
     side = direction(results["test"]["ensemble"])
     # If calibration caused the error, training is not to blame.
     if not side or side != direction(uncalibrated(results)):
         return ""
+    if side > 0 and results["training"].get("is_pretrained"):
+        return "Training left it over-confident, which more images or fewer train.epochs reduce."
     if side > 0:
         return (
             "Training left it over-confident, which more images, more augmentation (augment.pad, "

@@ -10,6 +10,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 
 from dre_jax.metrics.binned import Reliability
+from dre_jax.report.details import confidence_sentences
 from dre_jax.report.page import SMALL, Section, plotted
 from dre_jax.report.plots import (
     BLUE,
@@ -20,6 +21,7 @@ from dre_jax.report.plots import (
     styled,
     with_legend,
 )
+from dre_jax.report.rule_sentences import broken_promise, rule_sentences
 from dre_jax.report.tables import (
     FIGURE_HEADER,
     Results,
@@ -29,7 +31,7 @@ from dre_jax.report.tables import (
     metric_cells,
     percent,
 )
-from dre_jax.report.verdict import accuracy_sentences, confidence_sentences
+from dre_jax.report.verdict import accuracy_sentence
 
 _SLIGHT_AUROC = 0.05
 _SCORE_TITLES = {
@@ -58,15 +60,20 @@ def _data_section(name: str, entry: Results) -> Section:
     tables = [Table(("", *FIGURE_HEADER), rows, len(members))]
     if entry["conformal"]:
         tables.append(conformal_table(entry["conformal"]))
-    text = f"{accuracy_sentences(entry)} {confidence_sentences(entry['ensemble'])}"
+    names, accuracy = entry.get("class_names", ()), accuracy_sentence(entry, "test images")
+    rule = rule_sentences(entry.get("rule"), names)
+    text = " ".join([accuracy, *rule, confidence_sentences(entry["ensemble"])])
+    alerts = [broken_promise(each, names) for each in entry.get("broken_promises", ())[:1]]
+    alert = " ".join([entry.get("unknown_warning") or "", *alerts]).strip()
     if left_out := entry.get("left_out"):
         text += f" Left out, since the run was trained or calibrated on them: {left_out:,} images."
-    return Section(f"Evaluation on {name}", text, tables)
+    return Section(f"Evaluation on {name}", text, tables, alert=alert)
 
 
 def _data_plots(entry: Results) -> list[tuple[str, Any]]:
     table = Reliability(*(np.array(entry["reliability"][key]) for key in Reliability._fields))
-    return [("reliability", partial(draw_reliability, table))]
+    worth = entry["ensemble"].get("independent", entry["examples"]) / entry["examples"]
+    return [("reliability", partial(draw_reliability, table, worth=worth))]
 
 
 def _shift_section(name: str, entry: Results) -> Section:

@@ -96,9 +96,13 @@ def finding_sections(audit: Mapping[str, Any], arrays: Arrays) -> Iterator[Secti
             yield Section(f"{title} ({count:,})", text, pictures=of_issue, layout=layout)
 
 
-def audit_sentences(audit: Mapping[str, Any]) -> str:
+def finding_counts(audit: Mapping[str, Any]) -> list[str]:
     ends = {"conflicting_labels": " with a copy under another label"}
-    counts = [counted(n, _WORDS[i][1]) + ends.get(i, "") for i, n in audit["counts"].items() if n]
+    return [counted(n, _WORDS[i][1]) + ends.get(i, "") for i, n in audit["counts"].items() if n]
+
+
+def audit_sentences(audit: Mapping[str, Any]) -> str:
+    counts = finding_counts(audit)
     text = (
         f"Among the {audit['examples']:,} images: {', '.join(counts) or 'nothing amiss was found'}."
     )
@@ -119,14 +123,12 @@ def mistake_section(mistakes: Arrays, class_names: Sequence[str], total: int) ->
         )._replace(kind=int(label))
         for image, label, said, confidence, file in zip(*columns, files, strict=True)
     ]
-    which = f"All {total:,}" if len(photos) == total else f"{len(photos)} of the {total:,}"
-    return Section(
-        "Most confident mistakes",
-        f"{which} in the test split. Some may be wrong labels." if photos else "There are none.",
-        pictures=photos,
-        layout="photos",
-        kinds={label: class_names[label] for label in np.unique(mistakes["labels"]).tolist()},
-    )
+    text = "Some may be wrong labels." if photos else "There are none."
+    if len(photos) < total:
+        text += f" The page holds {len(photos)} of the {total:,}."
+    labels, counts = np.unique(mistakes["labels"], return_counts=True)
+    kinds = {int(at): f"{class_names[at]} ({n})" for at, n in zip(labels, counts, strict=True)}
+    return Section("Most confident mistakes", text, pictures=photos, layout="photos", kinds=kinds)
 
 
 def _pair(left: np.ndarray, right: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -18,7 +19,15 @@ from dre_jax.terminal import printable
 # Text stays text in the SVG, so the browser finds a font for any script.
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "dre_jax", "font.size": 9}
 _SMALLEST_JPEG = 64
+_PIECES = re.compile(r"[^/_]+[/_]*|[/_]+")  # Where a file's name may be broken.
 SMALL = (3.0, 2.2)  # A plot's inches in the small layout.
+
+
+class Line(NamedTuple):
+    """Of a verdict."""
+
+    label: str
+    text: str
 
 
 class Picture(NamedTuple):
@@ -36,6 +45,8 @@ class Section(NamedTuple):
     layout: str = "plots"  # A class of the style sheet: plots, wide, small, photos or pairs.
     folded: tuple[str, Table] | None = None  # A long table behind a summary line.
     kinds: Mapping[int, str] = {}  # The reader can choose to see pictures of one of these.
+    points: Sequence[str] = ()  # A list, below the text.
+    alert: str = ""  # A warning, above everything else.
 
 
 def plotted(
@@ -62,7 +73,7 @@ def photo(caption: str, pixels: np.ndarray) -> Picture:
     return Picture(caption, _data_address(f"image/{kind}", content), is_blocky=is_small)
 
 
-def render(title: str, verdict: Sequence[str], sections: Sequence[Section]) -> str:
+def render(title: str, verdict: Sequence[Line | str], sections: Sequence[Section]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("dre_jax.report", ""),
         autoescape=True,
@@ -71,6 +82,7 @@ def render(title: str, verdict: Sequence[str], sections: Sequence[Section]) -> s
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["pieces"] = _PIECES.findall
     template = environment.get_template("page.html")
     return template.render(title=title, verdict=verdict, sections=sections)
 

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from dre_jax import metrics
 from dre_jax.metrics.binned import Reliability
 from dre_jax.metrics.inputs import AnyArray, prepared
-from dre_jax.metrics.sampling import wilson_interval
+from dre_jax.metrics.sampling import independent_count, numbered_groups, wilson_interval
 from dre_jax.report.fonts import drawable
 from dre_jax.terminal import printable
 
@@ -30,6 +30,7 @@ BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#8a8f98"
 MOST_NAMED_CLASSES = 25
 _MOST_NAMED_MEMBERS = 6
 _LONGEST_NAME = 24
+_ABOVE: dict[str, Any] = {"place": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": 2}
 _TITLES = {
     "accuracy": "Accuracy",
     "ece": "ECE",
@@ -40,26 +41,34 @@ _TITLES = {
 
 
 def reliability_diagram(
-    probs: AnyArray, labels: AnyArray, *, bins: int = 15, ax: Axes | None = None
+    probs: AnyArray,
+    labels: AnyArray,
+    *,
+    bins: int = 15,
+    groups: AnyArray = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """Each bin's accuracy, with its 95% interval, against its confidence.
 
     Points below the diagonal are over-confident. Grey bars show each bin's share of the examples.
+    With ``groups``, such as each example's subject, the intervals count a group once.
     """
-    return draw_reliability(metrics.reliability(probs, labels, bins=bins), ax)
+    units = independent_count(numbered_groups(groups, len(labels)))
+    return draw_reliability(metrics.reliability(probs, labels, bins=bins), ax, units / len(labels))
 
 
-def draw_reliability(table: Reliability, ax: Axes | None) -> Axes:
+def draw_reliability(table: Reliability, ax: Axes | None, worth: float = 1.0) -> Axes:
+    """An example is ``worth`` so many independent ones."""
     ax, bins = styled(ax, "Confidence", "Accuracy", percent="xy"), len(table.count)
     count, confidence, accuracy = (column[table.count > 0] for column in table)
-    low, high = wilson_interval(accuracy, count)
+    low, high = wilson_interval(accuracy, np.maximum(count * worth, 1))
     centres, shares = (np.arange(bins) + 0.5) / bins, table.count / count.sum()
     ax.bar(centres, shares, 0.9 / bins, color=GREY, alpha=0.3, label="share of examples")
     ax.plot([0, 1], [0, 1], "--", color=GREY, linewidth=1, label="calibrated")
     errors = np.stack([accuracy - low, high - accuracy])
     ax.errorbar(confidence, accuracy, errors, fmt="o-", color=BLUE, markersize=4, elinewidth=0.8)
     ax.set(xlim=(0, 1.02), ylim=(0, 1.02))
-    return with_legend(ax, "upper left")
+    return with_legend(ax, **_ABOVE)
 
 
 def confidence_histogram(
@@ -74,7 +83,7 @@ def confidence_histogram(
     ax.set(yscale="log", xlim=(0, 1), ylim=(0.7, 1.5 * table.count.sum()))
     ax.yaxis.set_major_formatter("{x:,.0f}")
     ax.minorticks_off()
-    return with_legend(ax, "upper left")
+    return with_legend(ax, **_ABOVE)
 
 
 def risk_coverage_curve(
@@ -174,6 +183,19 @@ def layer_density(layers: Sequence[Mapping[str, Any]], *, ax: Axes | None = None
     ax.bar(range(1, len(layers) + 1), shares, color=BLUE, alpha=0.7)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     return ax
+
+
+def draw_trade(
+    probs: np.ndarray, labels: np.ndarray, classes: Sequence[int], names: Sequence[str], ax: Axes
+) -> None:
+    styled(ax, "Missed", "False alarms", percent="xy")
+    missed = np.linspace(0, 0.3, 61)
+    for label, name in zip(classes, _names(names, classes)[0], strict=True):
+        own, others = probs[labels == label, label], np.sort(probs[labels != label, label])
+        least = np.quantile(own, missed, method="lower")
+        ax.plot(missed, 1 - np.searchsorted(others, least) / len(others), label=f" {name}")
+    ax.set(xlim=(0, 0.3), ylim=(0, None))
+    with_legend(ax, **_ABOVE)
 
 
 def draw_f_score(thresholds: AnyArray, f_scores: AnyArray, ax: Axes) -> None:

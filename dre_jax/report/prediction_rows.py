@@ -25,14 +25,13 @@ def rows(
 ) -> Iterator[list[str]]:
     """The header, then a row an input. ``extras`` names further columns, or is probs."""
     names = np.array(class_names)
-    chosen = [column for column in ("unsure", "set", "disagreement") if column in extras]
+    chosen = [column for column in ("flagged", "unsure", "set", "disagreement") if column in extras]
     chosen += ["unknown", "unknown_score"] if "unknown" in extras else []
     yield [*FIRST_COLUMNS, *chosen, *(f"p_{name}" for name in class_names if "probs" in extras)]
     for batch in batches:
         for row, probs in enumerate(batch.probs):
             cells = [str(batch.input[row]), str(batch.label[row]), f"{batch.confidence[row]:.6f}"]
-            if batch.unsure is not None:
-                cells.append(str(batch.unsure[row]).lower())
+            cells += [str(f[row]).lower() for f in (batch.flagged, batch.unsure) if f is not None]
             if batch.sets is not None and "set" in extras:
                 order = np.argsort(-probs, kind="stable")
                 cells.append(_joined(names[order[batch.sets[row, order]]]))
@@ -62,6 +61,13 @@ def write_csv(path: Path, table: Iterable[Sequence[str]]) -> int:
             count += 1
         text.detach()
     return count
+
+
+def add_column(path: Path, title: str, cells: Iterable[str]) -> None:
+    """To a file that `write_csv` wrote."""
+    with path.open(encoding="utf-8", newline="") as file:
+        table = list(csv.reader(file))
+    write_csv(path, ([*row, cell] for row, cell in zip(table, [title, *cells], strict=True)))
 
 
 def as_text(cell: str) -> str:

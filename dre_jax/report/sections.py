@@ -8,54 +8,59 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from dre_jax.calibration import Calibrator
+from dre_jax.calibration.held_out import HeldOut
 from dre_jax.pooling import pool_transformed, softmax
 from dre_jax.report import plots
+from dre_jax.report.details import details
 from dre_jax.report.page import SMALL, Section, plotted
+from dre_jax.report.rule_sentences import threshold_lines
 from dre_jax.report.tables import (
     Results,
     Table,
     calibration_kind,
+    catch_table,
+    class_table,
     conformal_table,
     cost_table,
     detail_table,
+    examples_name,
     latency_table,
     main_table,
     member_title,
     method_title,
-    percent,
+    shown_members,
     slice_table,
     teacher_table,
-    threshold_table,
     uncalibrated,
 )
-from dre_jax.report.verdict import threshold_sentences
 
 _MOST_MEMBERS = 32
-_MOST_CONFUSIONS = 8
+_MOST_CONFUSIONS, _MOST_CURVES = 8, 6
 
 
 def prediction_sections(
     results: Results,
-    logits: np.ndarray,
-    labels: np.ndarray,
+    held: HeldOut,
     calibrator: Calibrator,
     photos: Iterable[Section] = (),
     of_run: Iterable[Section] = (),
 ) -> Iterator[Section]:
     """What the person with the photos needs comes first, and the researcher's table last."""
-    test, members = results["test"], len(logits)
+    test, logits, labels, members = results["test"], held.logits, held.labels, len(held.logits)
     probs = calibrator.predict_proba(logits)
     views = [(uncalibrated(results), np.exp(pool_transformed(logits, calibrator.recipe.pooling)))]
     if calibrator.recipe.order != "pool":
         views.append((test["ensemble"], probs))
     pooled = [(method_title(method, members), method, view) for method, view in views]
 
-    yield from _classes(results["class_names"], probs, labels)
+    yield from _classes(results, probs, labels)
+    if results.get("thresholds"):
+        yield _when_to_answer(results)
+    if test.get("catches") and len(set(labels)) > 1:
+        yield _catching(results, probs, labels)
     if slices := test.get("slices"):
         yield Section("Slices", "The least accurate comes first.", [slice_table(slices)])
     yield from photos
-    if results.get("thresholds"):
-        yield Section("When to answer", threshold_sentences(results), [threshold_table(results)])
     yield _abstaining(results, probs, logits, labels)
     yield Section(
         "Reliability",
@@ -65,10 +70,17 @@ def prediction_sections(
             plotted(
                 f"{title}\nECE {method['ece']:.2%}; "
                 f"{method['ece_if_calibrated']:.2%} if calibrated",
-                partial(plots.reliability_diagram, view, labels, bins=results["bins"]),
+                partial(
+                    plots.reliability_diagram,
+                    view,
+                    labels,
+                    bins=results["bins"],
+                    groups=held.groups,
+                ),
             )
             for title, method, view in pooled
         ],
+        points=details(results),
     )
     histograms = [
         plotted(title, partial(plots.confidence_histogram, view, labels), SMALL)
@@ -79,7 +91,7 @@ def prediction_sections(
             partial(plots.confidence_histogram, softmax(logits[slot]), labels),
             SMALL,
         )
-        for slot, member in enumerate(test["members"][:_MOST_MEMBERS] if members > 1 else [])
+        for slot, member in enumerate(shown_members(results)[:_MOST_MEMBERS])
     ]
     yield Section(
         "Confidence of right and wrong predictions",
@@ -88,7 +100,7 @@ def prediction_sections(
         pictures=histograms,
         layout="small",
     )
-    if members > 1:
+    if shown_members(results):
         yield Section(
             "Ensemble size",
             "The mean and deviation over subsets of the members.",
@@ -111,11 +123,11 @@ def prediction_sections(
         yield Section("Beside its teacher", text, [teacher_table(results)])
     yield Section(
         "Members and methods" if members > 1 else "Methods",
-        f"All metrics are on the test examples, and everything fitted saw {kind} examples only. "
-        "The marked row is the saved predictor. “If calibrated” is the ECE that a perfectly "
-        "calibrated model would show on this many examples. The gap is mean confidence minus "
-        "accuracy, so above 0 is over-confident. TS is temperature scaling, by T. Shrunk TS keeps "
-        "T nearer to 1 when there are few validation examples.",
+        f"All metrics are on the {examples_name(results)}, and everything fitted saw {kind} "
+        "examples only. The marked row is the saved predictor. “If calibrated” is the ECE that a "
+        "perfectly calibrated model would show on this many examples. The gap is mean confidence "
+        "minus accuracy, so above 0 is over-confident. TS is temperature scaling, by T. Shrunk TS "
+        "keeps T nearer to 1 when there are few validation examples.",
         [main_table(results, every_method=True, most_members=_MOST_MEMBERS)],
     )
 
@@ -145,8 +157,8 @@ def run_sections(results: Results, history: Sequence[Mapping[str, Any]]) -> Iter
     ]
     yield Section(
         "Density by layer",
-        f"Summed over members, {results['sparsity']['density']:.1%} of one network's weights "
-        "are kept.",
+        f"A member keeps {results['sparsity']['density'] / len(layers[0]['kept']):.1%} of the "
+        "weights of these layers.",
         pictures=[plotted("one member", partial(plots.layer_density, layers), (5.2, 2.8))],
         layout="wide",
         folded=("Every layer", Table(("Layer", "Weights", "Kept by a member"), rows)),
@@ -158,7 +170,7 @@ def _abstaining(
 ) -> Section:
     def draw(ax: Axes) -> None:
         plots.risk_coverage_curve(probs, labels, label="saved predictor", ax=ax)
-        if len(logits) > 1:
+        if shown_members(results):
             first = member_title(0, results["test"]["members"][0])
             plots.risk_coverage_curve(softmax(logits[0]), labels, label=first, ax=ax)
 
@@ -169,12 +181,6 @@ def _abstaining(
             f"the true one for {100 * conformal['target']:g}% of examples. Half of the "
             f"{calibration_kind(results)} examples fitted the sets' calibrator, and the other half "
             "set their threshold. Sets by_class have that aim for each class."
-        )
-    if conformal and results.get("out_of_fold"):
-        text += (
-            " Those are training examples, each judged by the one member that left it out, while "
-            "the sets come from all members. So the aim is not guaranteed, as it is with a "
-            "validation split."
         )
     return Section(
         "Risk and coverage",
@@ -189,33 +195,47 @@ def _titled(results: Results) -> dict[str, Any]:
     return dict(zip(("pooled", "pooled, then TS"), curves, strict=False))
 
 
-def _classes(names: Sequence[str], probs: np.ndarray, labels: np.ndarray) -> Iterator[Section]:
-    counts = plots.confusion_counts(probs, labels)
-    wrong = counts - np.diag(counts.diagonal())
-    rows = [
-        [
-            name,
-            f"{total:,}",
-            percent(counts[label, label] / total if total else None, ".1f"),
-            f"{names[wrong[label].argmax()]} ({wrong[label].max()})" if wrong[label].any() else "",
-        ]
-        for label, (name, total) in enumerate(zip(names, counts.sum(axis=1), strict=True))
-    ]
+def _when_to_answer(results: Results) -> Section:
+    text = (
+        "Leave the images below a level of confidence"
+        f"{', and the unknown ones,' if 'unknown' in results else ''} to a person. The levels were "
+        f"set on {results['val_examples']:,} {calibration_kind(results)} examples, and the counts "
+        f"are of the {examples_name(results)}."
+    )
+    if results["out_of_fold"]:
+        text += " Out of fold, guarantees and sets have held in simulations, but are not proven."
+    return Section("When to answer", text, points=list(threshold_lines(results)))
+
+
+def _catching(results: Results, probs: np.ndarray, labels: np.ndarray) -> Section:
+    names, test = results["class_names"], results["test"]
+    classes = sorted({each["label"] for each in test["catches"]})
+    weakest = sorted(classes, key=lambda label: test["classes"][label]["recall"]["share"])
+    table, is_long = catch_table(test["catches"], names), len(classes) > 3
+    return Section(
+        "Misses and false alarms",
+        "To miss fewer of a class, flag more images. The table gives what each --catch does here, "
+        "with 95% intervals; it flags unknown images too. The curves go by probability alone.",
+        [] if is_long else [table],
+        [plotted("", partial(plots.draw_trade, probs, labels, weakest[:_MOST_CURVES], names))],
+        folded=("The table", table) if is_long else None,
+    )
+
+
+def _classes(results: Results, probs: np.ndarray, labels: np.ndarray) -> Iterator[Section]:
+    names, counts = results["class_names"], plots.confusion_counts(probs, labels)
+    wrong, many = counts - np.diag(counts.diagonal()), len(names) > plots.MOST_NAMED_CLASSES
     arguments: dict[str, Any] = {"probs": probs, "labels": labels, "class_names": names}
-    table = Table(("Class", "Examples", "Accuracy %", "Most taken for"), rows)
-    many = len(names) > plots.MOST_NAMED_CLASSES
+    table = class_table(results["test"]["classes"], names)
     yield Section(
         "Classes",
-        tables=[] if many else [table],
-        pictures=[
-            plotted(
-                f"accuracy of the worst {plots.MOST_NAMED_CLASSES}"
-                if many
-                else "accuracy by class",
-                partial(plots.class_accuracy, **arguments),
-                (5.2, min(4.4, 1.2 + 0.32 * len(names))),
-            )
-        ],
+        "Recall is the share of a class that it finds, and precision the share of its answers of "
+        "that class that are right, with 95% intervals. AUROC is how well it ranks the class above "
+        "the others: 50% is chance.",
+        [] if many else [table],
+        [plotted("the weakest classes", partial(plots.class_accuracy, **arguments), (5.2, 4.4))]
+        if many
+        else [],
         layout="wide",
         folded=("Every class", table) if many else None,
     )
@@ -232,7 +252,7 @@ def _classes(names: Sequence[str], probs: np.ndarray, labels: np.ndarray) -> Ite
         tables=[Table(("Labelled", "Taken for", "Times"), pairs)] if pairs else [],
         pictures=[
             plotted(
-                "confusion matrix" + (", numbered from 0 as in the table above" if many else ""),
+                "confusion matrix" + (", numbered from 0 in the classes' order" if many else ""),
                 partial(plots.confusion_matrix, **arguments),
                 (5.2, min(4.4, 2.2 + 0.3 * len(names))),
             )

@@ -68,6 +68,19 @@ def calibration_kind(results: Results) -> str:
     return "out-of-fold" if results.get("out_of_fold") else "validation"
 
 
+def examples_name(results: Results) -> str:
+    """What the metrics are measured on."""
+    kind = calibration_kind(results) if results.get("is_tested_on_val") else "test"
+    return f"{kind} {'images' if 'training' in results else 'examples'}"
+
+
+def shown_members(results: Results) -> Sequence[Results]:
+    """The members' own metrics, if there are several and each has judged every example."""
+    members = results["test"]["members"]
+    are_folded = results.get("is_tested_on_val") and results["out_of_fold"]
+    return [] if are_folded or len(members) == 1 else members
+
+
 def uncalibrated(results: Results) -> Results:
     """The metrics of the chosen pooling without its calibrator."""
     return results["methods"][Recipe(results["test"]["ensemble"]["pooling"], "pool").name]
@@ -77,9 +90,9 @@ def main_table(results: Results, every_method: bool, most_members: int) -> Table
     """The members, then the ways to pool them, with the chosen one marked."""
     members, chosen = results["test"]["members"], results["test"]["ensemble"]
     rows = []
-    if 1 < len(members) <= most_members:
+    if 1 < len(shown_members(results)) <= most_members:
         rows = [[member_title(*pair), *metric_cells(pair[1]), ""] for pair in enumerate(members)]
-    elif len(members) > 1:
+    elif shown_members(results):
         mean = {key: sum(m[key] for m in members) / len(members) for key in _averaged(members[0])}
         rows = [[f"mean of {len(members)} members", *metric_cells(mean), ""]]
     methods = results["methods"].values() if every_method else [uncalibrated(results)]
@@ -116,7 +129,7 @@ def detail_table(results: Results) -> Table:
         row("Area under risk-coverage %", "aurc"),
         row("Entropy, nats", "entropy"),
     ]
-    if len(test["members"]) > 1:
+    if shown_members(results):
         rows += [
             row("Members' mutual information, nats", "mutual_information", test),
             row("Members' disagreement %", "disagreement", test),
@@ -142,24 +155,37 @@ def conformal_table(conformal: Results) -> Table:
     return Table(("Sets", "Coverage %", "Worst class %", "Mean size", "Empty %"), rows)
 
 
-def threshold_table(results: Results) -> Table:
-    def cells(outcome: Results | None, otherwise: str) -> list[str]:
-        if outcome is None:
-            return [otherwise, "", ""]
-        shares = (percent(outcome[key], ".1f") for key in ("answered", "error"))
-        return [f"{outcome['threshold']:.4f}", *shares]
+def share_cell(share: Results | None) -> str:
+    """Of a share with its interval."""
+    if not share:
+        return "–"
+    low, high = (percent(end, ".0f") for end in share["interval"])
+    return f"{percent(share['share'], '.1f')} ({low}\u2060–\u2060{high})"  # Word joiners keep it on one line.
 
-    def row(entry: Results) -> list[str]:
-        missing = entry["missing_examples"]
-        return [
-            f"{entry['risk']:.0%}",
-            *cells(entry["estimated"], "none"),
-            *cells(entry["guaranteed"], f"needs {missing:,} more" if missing else "none"),
+
+def class_table(classes: Sequence[Results], names: Sequence[str]) -> Table:
+    rows = [
+        [
+            name,
+            *(share_cell(each[key]) for key in ("recall", "precision")),
+            percent(each["auroc"], ".1f"),
+            f"{(each['recall'] or {'of': 0})['of']:,}",
         ]
+        for name, each in zip(names, classes, strict=True)
+    ]
+    return Table(("Class", "Recall %", "Precision %", "AUROC %", "Examples"), rows)
 
-    outcome = ("Answered %", "Wrong %")
-    header = ("Risk", "Estimated threshold", *outcome, "Guaranteed threshold", *outcome)
-    return Table(header, [row(entry) for entry in results["thresholds"]])
+
+def catch_table(catches: Sequence[Results], names: Sequence[str]) -> Table:
+    rows = [
+        [
+            names[each["label"]],
+            f"{each['share']:g}",
+            *(share_cell(each[key]) for key in ("caught", "false_alarms")),
+        ]
+        for each in catches
+    ]
+    return Table(("Class", "Catch", "Caught %", "False alarms %"), rows)
 
 
 def cost_table(cost: Results, members: int) -> Table:

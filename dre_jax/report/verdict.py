@@ -1,184 +1,157 @@
-"""What the metrics mean, in plain words."""
+"""The few lines that a run ends with, for someone who has never heard of an ECE."""
 
+import math
+import shlex
 from collections.abc import Iterator
+from pathlib import Path
 
-from dre_jax.errors import abbreviated
-from dre_jax.report.advice import advice, direction
-from dre_jax.report.tables import Results, calibration_kind, method_title, uncalibrated
+from dre_jax.errors import abbreviated, counted
+from dre_jax.report.advice import advice
+from dre_jax.report.confidence import is_clearly_off, plain_confidence
+from dre_jax.report.galleries import finding_counts
+from dre_jax.report.page import Line
+from dre_jax.report.rule_sentences import (
+    broken_promise,
+    promise_cause,
+    rule_sentences,
+    threshold_sentence,
+)
+from dre_jax.report.tables import Results, calibration_kind, examples_name
 
-_SLIGHT_ECE = 0.02
-_FEW_EXAMPLES = 200
+_ROUGH = 0.2  # The width of an accuracy's interval that calls for more images.
+_MOSTLY_ANSWERED = 2 / 3
+_MANY_DOUBTED = 0.02
 
 
-def verdict(results: Results) -> list[str]:
-    """How accurate, how calibrated, what calibration changed, and what to change if need be."""
+def verdict(results: Results, run: Path | None = None) -> list[Line]:
+    """Anything that undermines the figures comes first. Results of earlier releases say less."""
     test = results["test"]
-    stop = results.get("training", {}).get("stopped_at")
-    return [
-        *(
-            [f"Training was stopped after {stop['step']:,} of {stop['of']:,} steps."]
-            if stop
-            else []
-        ),
-        *_scope_sentences(results),
-        accuracy_sentences(test),
-        *([_overlap_sentences(results)] if (results.get("overlap") or {}).get("examples") else []),
-        confidence_sentences(test["ensemble"]),
-        _calibration_sentences(results),
-        *filter(None, [_wrong_label_sentences(results) or _advice(results)]),
-        *([_unknown_sentences(results["unknown"])] if "unknown" in results else []),
+    lines = [
+        *(Line("Caution", text) for text in _cautions(results)),
+        Line("Accuracy", accuracy_sentence(test, examples_name(results))),
+        Line("Weakest class", _weakest_class(results)),
+        Line("Rule", " ".join(rule_sentences(test.get("rule"), results["class_names"]))),
+        Line("Trust", _trust(results)),
+        Line("Data", _data(results)),
+        Line("Next", next(_next_steps(results, shlex.quote(str(run or "RUN"))), "")),
     ]
+    return [line for line in lines if line.text]
 
 
-def _scope_sentences(results: Results) -> Iterator[str]:
-    if untested := [results["class_names"][c] for c in results["test"].get("untested_classes", ())]:
+def accuracy_sentence(split: Results, examples: str) -> str:
+    metrics, largest = split["ensemble"], split.get("largest_class_share", 1)
+    low, high = metrics["intervals"]["accuracy"]
+    independent = metrics.get("independent", split["examples"])
+    worth = f", worth {independent:,} independent ones" * (independent < 0.9 * split["examples"])
+    text = (
+        f"It is right on {metrics['accuracy']:.1%} of {split['examples']:,} {examples}{worth} "
+        f"(likely {math.floor(100 * low)}% to {math.ceil(round(100 * high, 6))}%)."
+    )
+    if largest == 1:
+        return text
+    text += f" Always naming the commonest class would score {largest:.0%}"
+    if low > largest:
+        return f"{text}."
+    if high - largest < 0.02:
+        return f"{text}, so it does no better than that."
+    return f"{text}; too few {examples} to tell whether it does better."
+
+
+def _cautions(results: Results) -> Iterator[str]:
+    test, training = results["test"], results.get("training", {})
+    if broken := test.get("broken_promises"):
+        yield f"{broken_promise(broken[0], results['class_names'])} {promise_cause(results)}"
+    if stop := training.get("stopped_at"):
+        yield f"Training was stopped after {stop['step']:,} of {stop['of']:,} steps."
+    if untested := [results["class_names"][c] for c in test.get("untested_classes", ())]:
         yield (
             f"No test example is of {abbreviated(untested)}, so what follows says nothing about "
-            f"{'that class' if len(untested) == 1 else 'those classes'}. A class needs several "
-            "images, from more than one group, to be tested."
+            f"{'that class' if len(untested) == 1 else 'those classes'}."
         )
-    if results.get("training", {}).get("photos_from_scratch"):
+    if training.get("photos_from_scratch"):
+        yield "This is a small network that was trained from scratch."
+    if (overlap := results.get("overlap") or {}).get("examples"):
+        shared = (
+            "a copy" if overlap["copies"] == overlap["examples"] else "a copy or the same group"
+        )
+        text = f"For {overlap['examples']:,} of the test images, {shared} was trained on."
+        if (without := overlap["without"]) is None:
+            yield f"{text} So these figures say nothing about new images."
+        else:
+            yield f"{text} On the others it is right on {without['accuracy']:.1%}."
+    if results.get("is_tested_on_val"):
         yield (
-            "This is a small network that was trained from scratch. On photos a pretrained one is "
-            "usually far more accurate: --config photos."
+            "No images were set aside as a test. Each was judged by members that never learnt it, "
+            "but the same images set the confidence, which flatters the line on trust."
         )
 
 
-def threshold_sentences(results: Results) -> str:
-    kind, guarantee = calibration_kind(results), results["thresholds"][0]["guarantee"]
-    return (
-        f"To be wrong at most so often, answer only at or above a threshold of confidence"
-        f"{', and never an unknown image' if 'unknown' in results else ''}. The estimate met the "
-        f"risk on the {kind} examples. The guarantee bounds it with {guarantee:.0%} confidence"
-        f"{' (out of fold, only approximately)' if results['out_of_fold'] else ''}, or needs more "
-        "such examples. The shares are of the test examples."
-    )
-
-
-def accuracy_sentences(split: Results) -> str:
-    metrics, alone = split["ensemble"], [member["accuracy"] for member in split["members"]]
-    low, high = metrics["intervals"]["accuracy"]
-    text = (
-        f"The {'ensemble' if len(alone) > 1 else 'model'} is right on {metrics['accuracy']:.1%} of "
-        f"{split['examples']:,} test examples (95% interval {low:.1%} to {high:.1%})."
-    )
-    if (largest := split.get("largest_class_share")) is not None and largest < 1:
-        text += f" Always naming the largest class would score {largest:.1%}"
-        text += "." if low > largest else ", so this is no better than guessing."
-    if len(alone) > 1:
-        text += f" Alone, its {len(alone)} members reach {min(alone):.1%} to {max(alone):.1%}."
-    if split["examples"] < _FEW_EXAMPLES:
-        text += " With so few examples, all metrics and intervals are rough."
-    return text
-
-
-def confidence_state(metrics: Results) -> str:
-    if not _is_miscalibrated(metrics):
-        return "calibrated, as far as these examples can tell"
-    degree = "slightly " if metrics["ece"] < _SLIGHT_ECE else ""
-    if not direction(metrics):
-        return f"right on average but {degree}off at some levels of confidence"
-    return degree + ("over-confident" if direction(metrics) > 0 else "under-confident")
-
-
-def _is_miscalibrated(metrics: Results, least_ece: float = 0.0) -> bool:
-    # A gap that all bins share shows sooner in the mean than in the ECE.
-    limit = metrics["ece_if_calibrated" if direction(metrics) else "ece_if_calibrated_95"]
-    return bool(metrics["ece"] > max(limit, least_ece))
-
-
-def confidence_sentences(metrics: Results) -> str:
-    return (
-        f"It is {confidence_state(metrics)}: its mean confidence is "
-        f"{metrics['accuracy'] + metrics['confidence_gap']:.1%}, and its calibration error (ECE) "
-        f"is {metrics['ece']:.2%}, where a perfectly calibrated model would show "
-        f"{metrics['ece_if_calibrated']:.2%}."
-    )
-
-
-def _overlap_sentences(results: Results) -> str:
-    overlap, total = results["overlap"], results["test"]["examples"]
-    shared = "a copy" if overlap["copies"] == overlap["examples"] else "a copy or the same group"
-    text = (
-        f"For {overlap['examples']:,} of those test examples ({overlap['examples'] / total:.1%}), "
-        f"{shared} is among the training images."
-    )
-    if (without := overlap["without"]) is None:
-        return f"{text} So these metrics say nothing about new images."
-    return (
-        f"{text} On the other {total - overlap['examples']:,} it is right on "
-        f"{without['accuracy']:.1%}, with an ECE of {without['ece']:.2%}. Trust those metrics."
-    )
-
-
-def _advice(results: Results) -> str:
-    return advice(results) if _is_miscalibrated(results["test"]["ensemble"], _SLIGHT_ECE) else ""
-
-
-def _wrong_label_sentences(results: Results) -> str:
-    metrics = results["test"]["ensemble"]
-    if not metrics.get("wrong_share"):
+def _weakest_class(results: Results) -> str:
+    names, classes = results["class_names"], results["test"].get("classes", ())
+    tested = sorted((c["recall"]["share"], at) for at, c in enumerate(classes) if c["recall"])
+    if len(tested) < 2 or tested[0][0] == 1:
         return ""
-    flag = "eval.discount_wrong_labels=true" if "training" in results else "--discount-wrong-labels"
-    meaning = (
-        "The probabilities describe the true class, so they look over-confident against test "
-        "labels that are as often wrong."
-        if metrics["discounted"]
-        else "The probabilities describe the labels as given, so they look under-confident "
-        f"against correct test labels; {flag} makes them describe the true class."
-    )
-    return (
-        f"About {metrics['wrong_share']:.0%} of the {calibration_kind(results)} labels seem "
-        f"wrong: even the surest answers disagree with them about that often. {meaning} Errors "
-        "that favour one class cannot be seen this way, and a model that is often sure and wrong "
-        "looks the same."
-    )
+    (_, label), (_, best) = tested[0], tested[-1]
+    recall, (other, times) = classes[label]["recall"], classes[label]["taken_for"]
+    missed = recall["of"] - recall["count"]
+    text = f"{names[label]}. It missed {missed:,} of {recall['of']:,} ({1 - recall['share']:.0%})"
+    if len(names) > 2:
+        text += f", and took {'them' if times == missed else times} for {names[other]}"
+    is_clear = recall["interval"][1] < classes[best]["recall"]["interval"][0]
+    return f"{text}." + ("" if is_clear else " Too few to be sure that it is the weakest.")
 
 
-def _unknown_sentences(unknown: Results) -> str:
-    text = (
-        f"The detector of unknown inputs flags {unknown['flagged']:.1%} of the test images, where "
-        f"{unknown['false_alarms']:.1%} is expected of images like the training ones."
-    )
-    if unknown["is_held_out"]:
-        return text
-    return f"{text} Its threshold is from images that were trained on, and so may be too low."
-
-
-def _calibration_sentences(results: Results) -> str:
-    after, before = results["test"]["ensemble"], uncalibrated(results)
+def _trust(results: Results) -> str:
+    text = plain_confidence(results["test"]["ensemble"], examples_name(results))
     if not results["val_examples"]:
-        mend = (
-            "Set data.val_size to hold one out"
-            if "training" in results
-            else "Add val_logits (or val_probs) and val_labels, from held-out examples, to the file"
-        )
-        return (
-            f"Nothing was calibrated, since there is no validation split. {mend} to get the fitted "
-            "methods and prediction sets."
-        )
-    if after["order"] == "pool":
-        return "No calibrator is applied, as asked. The table shows what each would have given."
-    if after["notes"] and after["nll"] == before["nll"]:
-        return " ".join(after["notes"])
-    title = method_title(after, len(results["test"]["members"]))
-    fitted = (
-        f"({title}; fitted on {results['val_examples']:,} {calibration_kind(results)} examples)"
-    )
-    change = (
-        f"ECE went from {before['ece']:.2%} to {after['ece']:.2%}, and NLL from "
-        f"{before['nll']:.4f} to {after['nll']:.4f}."
-    )
-    better = [after[key] < before[key] for key in ("ece", "nll")]
-    if not (_is_miscalibrated(before) or _is_miscalibrated(after)):
-        text = f"Calibration {fitted} had nothing clear to mend: {change}"
-    elif not _is_miscalibrated(before):
-        text = f"Calibration {fitted} was not needed for these test examples: {change}"
-    else:
-        outcome = (
-            "helped" if all(better) else "had mixed effects" if any(better) else "did not help"
-        )
-        text = (
-            f"Calibration {fitted} {outcome}: {change} Before, it was {confidence_state(before)}."
-        )
-    return " ".join([text, *after["notes"]])
+        return f"{text} No images were held out to calibrate it."
+    if (results["test"].get("rule") or {}).get("risk"):
+        return text
+    # Chosen by the calibration examples, of which enough must be answered to show such a risk.
+    rows = [
+        row
+        for row in results.get("thresholds", ())
+        if row["risk"] * row.get("calibration_answered", 0) * results["val_examples"] >= 2
+    ]
+    if not rows:
+        return text
+    row = next((r for r in rows if r["calibration_answered"] >= _MOSTLY_ANSWERED), rows[-1])
+    examples = results["test"]["examples"]
+    return f"{text} {threshold_sentence(row['risk'], None, row['estimated'], examples)}"
+
+
+def _data(results: Results) -> str:
+    parts = []
+    if share := results["test"]["ensemble"].get("wrong_share"):
+        parts.append(f"About {share:.0%} of the {calibration_kind(results)} labels seem wrong.")
+    if audit := results.get("audit"):
+        found = ", ".join(finding_counts(audit)) or "nothing amiss was found"
+        parts.append(f"Among the {audit['examples']:,} images: {found}.")
+        if rare := [f"{name} ({count})" for name, count in audit["rare_classes"]]:
+            parts.append(f"Classes with few images: {abbreviated(rare, 3)}.")
+    return " ".join([*parts, results["test"].get("unknown_warning") or ""]).strip()
+
+
+def _next_steps(results: Results, run: str) -> Iterator[str]:
+    """The most pressing first."""
+    test, training, audit = results["test"], results.get("training", {}), results.get("audit")
+    low, high = test["ensemble"]["intervals"]["accuracy"]
+    if "stopped_at" in training:
+        yield "Run its train command again, to take it to its end."
+    if training.get("photos_from_scratch"):
+        yield "On photos a pretrained network is usually far more accurate: --config photos."
+    if test.get("untested_classes"):
+        yield "Add images: a class needs several, from more than one group, to be tested."
+    if audit and (results.get("overlap") or {}).get("examples", 0) > 0.02 * test["examples"]:
+        yield "Take those test images out. dre-jax audit lists the copies."
+    if audit and (
+        test["ensemble"].get("wrong_share")
+        or audit["counts"]["suspect_label"] > max(5, _MANY_DOUBTED * audit["judged"])
+    ):
+        yield "Look over the doubted labels, which dre-jax audit lists, and train again."
+    if is_clearly_off(results) and (step := advice(results)):
+        yield step[0].upper() + step[1:]
+    if high - low > _ROUGH:
+        yield f"Label more images: {counted(test['examples'], 'image')} test it only roughly."
+    if "training" in results:
+        yield f"Try it on new images: dre-jax predict {run} FOLDER"

@@ -15,7 +15,7 @@ _HEADER = ("input", "split", "label", "prediction", "confidence", "held_out")
 
 def overlap(data: TrainingData, test: HeldOut, bins: int) -> Metrics | None:
     """How many test examples have a copy or their group in training, and the others' metrics."""
-    if data.test.groups is None:
+    if not data.test or data.test.groups is None:
         return None
     subjects = set(data.train.examples["subject"]) - {None}
     is_copy = np.isin(data.test.examples["picture"], data.train.examples["picture"])
@@ -37,7 +37,8 @@ def example_rows(
     def note(rows: np.ndarray, held: HeldOut) -> None:
         said[rows], confidence[rows] = held.probs.argmax(axis=1), held.probs.max(axis=1)
 
-    note(is_held_out := inputs.split_names == "test", test)
+    note(inputs.tested_rows, test)
+    is_held_out = inputs.split_names == "test"
     if val:
         note(inputs.calibration_rows, val)
         is_held_out[inputs.calibration_rows] = True

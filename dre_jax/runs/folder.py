@@ -53,8 +53,12 @@ _EARLIER = {
     "data.layout": "folders",
     "data.pixel_range": "full",
     "data.decoding": 1,
+    "data.splitting": 1,
 }
-RECORDED = ("discount_wrong_labels", "false_alarms", "soften_unfamiliar")  # In the results.
+RECORDED = (  # In the results.
+    *("discount_wrong_labels", "false_alarms", "soften_unfamiliar"),
+    *("risk", "catch", "costs", "guarantee"),
+)
 _ELSEWHERE = "Choose another folder with --workdir."
 
 

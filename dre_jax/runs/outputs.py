@@ -1,15 +1,18 @@
 """The stages after training: predict, calibrate, measure, and write the run's files."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from dre_jax import terminal
 from dre_jax.calibration.decision import Decision
+from dre_jax.calibration.query import Query
 from dre_jax.config.default_recipe import SMALLEST_PHOTO
 from dre_jax.core.algorithm import State
 from dre_jax.data.findings import find, summary
+from dre_jax.errors import UserError
 from dre_jax.evaluation.assessment import Metrics, assess, decide
 from dre_jax.evaluation.predictions import Predictions, read_predictions, write_predictions
 from dre_jax.files import to_plain, write_json
@@ -47,6 +50,7 @@ def finalize(
     results["training"] = {
         "examples": len(data.train),
         "epochs": len(begun),
+        "is_pretrained": plan.config.model.pretrained is not None,
         "seconds": round(sum(record["seconds"] for record in history), 1),
     }
     is_photos = min(data.train.image_shape[:2]) >= SMALLEST_PHOTO
@@ -86,12 +90,15 @@ def _decided(
     """With the stages after the detector's fitted, and measured."""
     settings, method = plan.config.eval, plan.config.method
     decision = decide(predictions, settings.settings, decision)
+    decision = _with_rule(decision, settings.rule(ensemble.class_names), ensemble.class_names)
     results, test = assess(predictions, decision, settings.bins), decision.apply(predictions.test)
     results["settings"] = {name: getattr(settings, name) for name in RECORDED}
     for slot, member in enumerate(results["test"]["members"]):
         member["member"] = method.first_member + slot
         if is_robust(method) or METHODS[method.name].lists_mean_loss:
             member["lam"] = member_lams(method)[slot]
+    results["has_named_groups"] = bool(plan.config.data.group_by or plan.config.data.group_pattern)
+    results["is_split_at_random"] = plan.trainer.data.is_split_at_random
     results["overlap"] = overlap(plan.trainer.data, test, settings.bins)
     if (detector := decision.detector) and test.unknown is not None:
         results["unknown"] = {
@@ -101,6 +108,16 @@ def _decided(
             "is_held_out": predictions.val is not None,
         }
     return ensemble.with_decision(decision), results
+
+
+def _with_rule(decision: Decision, rule: Query, classes: Sequence[str]) -> Decision:
+    """Only now is it known whether a risk can be guaranteed, and a trained model must be kept."""
+    try:
+        dataclasses.replace(decision, rule=rule).checked(Query(), classes)
+    except UserError as error:
+        terminal.say(f"Warning: the model stores no risk. {error}")
+        rule = rule._replace(risk=None, guarantee=None)
+    return dataclasses.replace(decision, rule=rule)
 
 
 def _later_evaluations(old: Metrics, still_hold: bool) -> Metrics:

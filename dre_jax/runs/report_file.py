@@ -7,11 +7,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dre_jax.calibration import Calibrator
+from dre_jax.calibration.query import Query
 from dre_jax.data.dataset import TrainingData
 from dre_jax.data.findings import Finding
 from dre_jax.evaluation.assessment import Metrics
+from dre_jax.evaluation.classes import class_metrics
 from dre_jax.evaluation.predictions import read_predictions
-from dre_jax.files import check_version, open_npz, write_npz, write_text
+from dre_jax.files import check_version, open_npz, to_plain, write_npz, write_text
 from dre_jax.report.evaluations import evaluation_sections
 from dre_jax.report.galleries import (
     audit_sentences,
@@ -35,7 +37,7 @@ def write_mistakes(
 ) -> None:
     """Keep small pictures of each class's most confident test mistakes, and of a few findings."""
     predicted, confidence = probs.argmax(axis=-1), probs.max(axis=-1)
-    labels, places = data.test.labels, np.flatnonzero(data.split_names == "test")
+    labels, places = data.labels[data.tested_rows], data.tested_rows
     wrong = np.flatnonzero(predicted != labels)
     wrong = wrong[np.argsort(-confidence[wrong], kind="stable")]
     turns = collections.defaultdict[int, Iterator[int]](itertools.count)
@@ -55,6 +57,9 @@ def write_mistakes(
 
 def write_report(folder: RunFolder, results: Metrics, calibrator: Calibrator) -> None:
     test, metrics = read_predictions(folder.predictions).test, results["test"]["ensemble"]
+    if "classes" not in results["test"]:  # Earlier releases did not measure them.
+        classes = to_plain(class_metrics(calibrator.apply(test, Query())))
+        results = results | {"test": results["test"] | {"classes": classes}}
     wrong = round(len(test.labels) * (1 - metrics["accuracy"]))
     with open_npz(folder.mistakes) as mistakes:
         check_version(folder.mistakes, int(mistakes["format_version"]), MISTAKES_VERSION)
@@ -65,10 +70,10 @@ def write_report(folder: RunFolder, results: Metrics, calibrator: Calibrator) ->
                 *finding_sections(audit, mistakes),
             ]
     of_run = [*evaluation_sections(results), *run_sections(results, folder.read_epochs())]
-    sections = list(
-        prediction_sections(results, test.logits, test.labels, calibrator, photos, of_run)
+    sections = list(prediction_sections(results, test, calibrator, photos, of_run))
+    write_text(
+        folder.report, render(folder.path.resolve().name, verdict(results, folder.path), sections)
     )
-    write_text(folder.report, render(folder.path.resolve().name, verdict(results), sections))
 
 
 def _audit_text(results: Metrics) -> str:

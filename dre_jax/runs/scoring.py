@@ -43,8 +43,11 @@ def scored(ensemble: Ensemble, trainer: Trainer) -> tuple[Decision, Predictions]
         trainer.inputs,
     )
     assert decision.detector is not None
-    test = answered(ensemble.with_decision(decision), data.test, "Testing")
     val = decision.apply(held) if data.calibration_examples else None
+    if data.test or val is None:
+        test = answered(ensemble.with_decision(decision), data.test, "Testing")
+    else:
+        test = replace(val, logits=val.member_logits, ensemble_size=None, damaged=None)
     return decision, Predictions(test, val, data.class_names, decision.detector.threshold)
 
 
@@ -103,8 +106,13 @@ def member_outputs(
     ensemble: Ensemble, slot: int, split: Split, label: str
 ) -> tuple[np.ndarray, np.ndarray]:
     alone = replace(ensemble, members=[ensemble.members[slot]])
-    logits, features = zip(*_outputs(alone, split, f"{label}, member {slot}", slot), strict=True)
-    return np.concatenate(logits, axis=1)[0], np.concatenate(features, axis=1)[0]
+    logits, features = split_outputs(alone, split, f"{label}, member {slot}", slot)
+    return logits[0], features[0]
+
+
+def split_outputs(ensemble: Ensemble, split: Split, label: str, first: int = 0) -> Outputs:
+    parts = zip(*_outputs(ensemble, split, label, first), strict=True)
+    return Outputs(*(np.concatenate(part, axis=1) for part in parts))
 
 
 def _clusters(

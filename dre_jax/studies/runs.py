@@ -113,7 +113,7 @@ def is_complete(study: Study, run: Run) -> bool:
 
 def complete(study: Study, run: Run) -> None:
     if not run.folder.is_trained_in_full() or run.folder.lost_stage():
-        fit(values_of(run.config), run.folder.path)
+        fit(values_of(run.config) | {"eval.verbose": True}, run.folder.path)
     if _lacks_shift(study, run):
         record(_evaluation(run, Options(shift=study.shift)))
     if _lacks_unknown(study, run):

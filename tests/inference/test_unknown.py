@@ -18,8 +18,9 @@ from sklearn.datasets import load_digits
 import dre_jax
 from dre_jax import DreWarning, UserError
 from dre_jax.calibration.held_out import Answers
+from dre_jax.calibration.query import Query
 from dre_jax.calibration.softening import Softening
-from dre_jax.calibration.stage import Query, Settings
+from dre_jax.calibration.stage import Settings
 from dre_jax.calibration.unknown import Clusters, Detector
 from dre_jax.data.transforms.corruptions import corrupt
 from dre_jax.main import main
@@ -55,7 +56,10 @@ def test_false_alarms_come_as_often_as_the_detector_says(held, expected):
     random = np.random.default_rng(0)
     new = random.normal(size=(4000, 3))
     fits = [
-        Detector.fit(held_out(None, None, signals=random.normal(size=(held, 3))), Settings())
+        Detector.fit(
+            held_out(np.zeros((1, held, 2)), None, signals=random.normal(size=(held, 3))),
+            Settings(),
+        )
         for _ in range(300)
     ]
     assert fits[0].false_alarms == pytest.approx(expected)
@@ -175,7 +179,7 @@ def test_the_command(finished_run, tmp_path, capsys):
     row = next(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
     assert (row["label"], row["unknown"]) == ("7", "true")
     assert float(row["unknown_score"]) > finished_run[1].detector.threshold
-    assert "CLASS=SHARE" in refusal(capsys, *command, "--class-shares", "7")
+    assert "CLASS=NUMBER" in refusal(capsys, *command, "--class-shares", "7")
     assert "is for a risk" in refusal(capsys, *command, "--guarantee", 0.9)
 
 

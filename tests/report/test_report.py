@@ -13,9 +13,12 @@ from dre_jax import DreWarning, plots
 from dre_jax.calibration.stage import Recipe, Settings
 from dre_jax.evaluation.assessment import all_metrics, assess, decide
 from dre_jax.evaluation.predictions import Predictions
+from dre_jax.files import to_plain
 from dre_jax.inference.prediction import Prediction
+from dre_jax.report.confidence import confidence_state
+from dre_jax.report.details import details
 from dre_jax.report.prediction_rows import rows
-from dre_jax.report.verdict import confidence_state, verdict
+from dre_jax.report.verdict import verdict
 from tests.helpers import ensemble_logits, held_out
 
 PROBS, LABELS = np.array([[0.9, 0.1]] * 4 + [[0.4, 0.6]] * 2), np.array([0, 0, 0, 1, 1, 0])
@@ -67,8 +70,8 @@ def test_the_verdict_names_the_direction(sharpness, state):
         (3, 3, 50, "pool", "inf", ["eval.order=pool_then", "fewer train.epochs"]),
         (0.5, 0.5, 0, "pool", 10, ["(data.val_size)", "raise method.lams"]),
         (0.5, 1, 50, "joint", "inf", ["50 validation", "shrunk_ts", "more train.epochs"]),
-        (2, 1, 1000, "joint", None, ["easier than the test"]),
-        (1, 2, 1000, "joint", None, ["wrong labels in the validation"]),
+        (2, 1, 1000, "joint", None, ["same source"]),
+        (1, 2, 1000, "joint", None, ["same source"]),
         (2, 2, 3000, "joint", "inf", []),
     ],
 )
@@ -81,7 +84,7 @@ def test_a_miscalibrated_model_gets_advice(
     results = assess(predictions, decide(predictions, Settings(Recipe(order=order), "keep")), 15)
     if lam:
         results["training"], results["test"]["members"][0]["lam"] = {}, lam
-    advice = " ".join(verdict(results)[3:])
+    advice = " ".join(text for text in details(results) if text.startswith("What to change"))
     assert bool(advice) == bool(expected)
     assert [text for text in expected if text not in advice] == []
 
@@ -117,3 +120,31 @@ def test_a_set_with_a_bar_in_a_name_can_be_taken_apart():
     batch = Prediction(["x"], ["c"], [1], ones, [0], ones > 0, None)
     _, row = rows([batch], ["a|b", "c"], ["set"])
     assert next(csv.reader(row[-1:], delimiter="|")) == ["a|b", "c"]
+
+
+def verdict_of(examples, sharpness=1.0, wrong=0.0, classes=5, **columns):
+    logits, labels = ensemble_logits(1, examples, classes, sharpness)
+    labels = np.where(np.arange(examples) < wrong * examples, (labels + 1) % classes, labels)
+    val = held_out(*ensemble_logits(1, 2000, classes, seed=1, sharpness=1.0))
+    predictions = Predictions(held_out(logits, labels, **columns), val, tuple("abcde")[:classes])
+    return verdict(to_plain(assess(predictions, decide(predictions, Settings()), 15)))
+
+
+def test_the_verdict_claims_no_more_than_the_test_bears():
+    many, few = dict(verdict_of(1000)), dict(verdict_of(12, classes=2))
+    assert many["Trust"].startswith("Its confidence matches")
+    assert "Caution" not in many
+    assert few["Trust"].startswith("Too few test examples to tell")
+    assert "too few test examples to tell whether it does better" in few["Accuracy"]
+    framed = dict(verdict_of(3000, groups=np.arange(3000) // 250))
+    assert "worth 12 independent ones" in framed["Accuracy"]
+    assert framed["Trust"].startswith("Too few")
+
+
+def test_a_missed_promise_comes_first_with_its_likely_cause():
+    first, *others = verdict_of(1500, wrong=0.2)
+    assert first.label == "Caution"
+    assert (
+        "more than chance explains. The likely cause is that the test images differ" in first.text
+    )
+    assert "are easier than the test examples" in dict(others)["Next"]

@@ -155,8 +155,8 @@ def test_a_run_gives_the_overlap_and_every_example(photos, run):
     assert overlap["examples"] == len(leaked) > 0
     assert overlap["without"]["accuracy"] == np.mean([r["label"] == r["prediction"] for r in fresh])
     page = (folder / "report.html").read_text(encoding="utf-8")
-    assert f"On the other {len(fresh)} it is right" in page
-    assert "largest class would score 50.0%" in page
+    assert f"On the others it is right on {overlap['without']['accuracy']:.1%}" in page
+    assert "commonest class would score 50%" in page
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")

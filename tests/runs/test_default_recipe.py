@@ -33,7 +33,7 @@ def test_given_fields_lie_over_the_recipe():
 )
 def test_a_config_that_chooses_a_method_or_lams_gets_none_of_it(source):
     changed = differences(requested_config(given_fields(source)).config, read_config(source))
-    assert list(changed) == ["data.decoding", "data.keep_copies_together"]
+    assert list(changed) == ["data.splitting", "data.decoding", "data.keep_copies_together"]
 
 
 def backbone(given, data, stored=None):

@@ -189,7 +189,7 @@ def test_photos_that_were_saved_again_count_as_seen_and_an_untested_class_is_nam
     config = CONFIG | {"data.group_pattern": r"(\w+)_\d", "data.val_size": 0, "data.test_size": 4}
     module = Perceptron(3)
     dre_jax.fit(config, tmp_path / "run", data=tmp_path / "old", module=module)
-    assert "\nNo test example is of c, so what follows" in capsys.readouterr().out
+    assert "\nCaution: No test example is of c, so what follows" in capsys.readouterr().out
     with (tmp_path / "run/examples.csv").open() as file:
         learnt = {
             Path(row["input"]).stem for row in csv.DictReader(file) if row["split"] == "train"

@@ -71,7 +71,7 @@ def test_photos_get_masks_over_the_pretrained_network_and_none_is_held_out(run):
     assert config.data.mean == tuple(published.MEAN)
     assert results["training"]["examples"] == results["val_examples"] == 161
     assert results["test"]["ensemble"]["accuracy"] > 0.8
-    assert "not guaranteed" in run.report.read_text()
+    assert "not proven" in run.report.read_text()
     start = trainer_of(run).network.pretrained.params
     for path in set(start) - {"classifier/kernel", "classifier/bias"}:
         own = np.stack([member.params[path] for member in ensemble.members])
@@ -290,3 +290,17 @@ def test_a_budget_gives_no_more_epochs_than_the_recipe_and_scales_the_scores_for
     monkeypatch.setattr(stages, "fitted_to_budget", lambda p, *_: p.choosing({"train.epochs": 9}))
     plan, state = start({"train.minutes": 10, "method.members": 2, "train.epochs": 900})
     assert_trees_equal(state.members.trained, plan.trainer.initial_state().members.trained)
+
+
+def test_a_few_photos_are_all_learnt_and_judged_out_of_fold(weights, tmp_path, capsys):
+    data, run = write_photos(tmp_path / "data", 21), tmp_path / "run"
+    model = dre_jax.fit({"data.name": data, "model.depth": 0}, run)
+    results = model.results
+    assert results["training"]["examples"] == results["test"]["examples"] == 21
+    assert "of 21 out-of-fold images" in capsys.readouterr().out
+    stored = np.load(run / "predictions.npz")
+    right = stored["val_logits"][0].argmax(axis=1) == stored["val_labels"]
+    assert results["test"]["ensemble"]["accuracy"] == pytest.approx(right.mean())
+    with pytest.raises(UserError, match="no test split"):
+        dre_jax.evaluate(run, shift="synthetic")
+    assert dre_jax.distill(run).results["test"]["examples"] == 4

@@ -15,6 +15,8 @@ _TEST_SHARE, _MOST_TEST = 0.2, 10_000
 _VAL_SHARE, _MOST_VAL = 0.1, 5_000
 _STREAMS = {"train": 0, "val": 1, "test": 2, "flaws": 3, "folds": 4}
 _FEWEST_FOLDS = 5
+_FEWEST_TESTED = 10  # Fewer say less than all the others do out of fold.
+SPLITTING = 2  # The newest rules. docs/data.md describes both.
 
 
 def stratified_order(
@@ -57,14 +59,17 @@ def make_splits(
         raise UserError(f"{config.name} has no training split.")
     val, test = val and _unlearnt(val, "val", learnt), test and _unlearnt(test, "test", learnt)
     hold_out = functools.partial(_hold_out, seed=seed, learnt=learnt, config=config)
-    if test is None:
-        size = config.test_size or _default_size(len(train), _TEST_SHARE, _MOST_TEST)
+    leaves_val_open = val is None and config.val_size is None
+    is_folded = config.out_of_fold and members > 1 and leaves_val_open and learnt is None
+    size = config.test_size or _default_size(len(train), _TEST_SHARE, _MOST_TEST)
+    is_few = test is None and config.test_size is None and size < _FEWEST_TESTED
+    if config.test_size == 0 or (is_few and is_folded and config.splitting == SPLITTING):
+        test = train.take(slice(0))
+    elif test is None:
         train, test = hold_out(train, size, "test")
     else:
         test = subset(test, config.test_size, "test", seed)
 
-    leaves_val_open = val is None and config.val_size is None
-    is_folded = config.out_of_fold and members > 1 and leaves_val_open and learnt is None
     if config.val_size == 0 or is_folded:
         val = None
     elif val is not None:
@@ -82,7 +87,20 @@ def make_splits(
         train = mislabelled(train, classes, config.label_noise, random)
         val = val and mislabelled(val, classes, config.label_noise, random)
     folds = deal_folds(train, members, seed, config) if is_folded else None
-    return TrainingData(dataset.class_names, train=train, val=val, test=test, folds=folds)
+    if not (test or val) and folds is None:
+        raise UserError(
+            "Without test images, a validation split or folds must judge the model, and there are "
+            "none. Add images, or set data.test_size or data.val_size."
+        )
+    is_random = dataset.test is None and dataset.val is None
+    return TrainingData(
+        dataset.class_names,
+        train=train,
+        val=val,
+        test=test,
+        folds=folds,
+        is_split_at_random=is_random,
+    )
 
 
 def _groups(split: Split, config: DataConfig) -> np.ndarray:

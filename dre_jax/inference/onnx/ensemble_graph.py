@@ -11,15 +11,17 @@ from onnx import TensorProto, helper
 
 from dre_jax.calibration.abstention import RISKS
 from dre_jax.calibration.held_out import Answers
-from dre_jax.calibration.stage import Query
+from dre_jax.calibration.query import Query
 from dre_jax.calibration.unknown import SIGNALS
 from dre_jax.errors import UserError
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.fusion import fuse
 from dre_jax.inference.graph import Unsupported, trace
+from dre_jax.inference.onnx.export import output_names
 from dre_jax.inference.onnx.primitives import INPUT, Writer, translate
 
 _OPSET, _IR_VERSION = 18, 8
+_KINDS = {"f": TensorProto.FLOAT, "b": TensorProto.BOOL, "i": TensorProto.INT64}
 _MOST_BYTES = 2_000_000_000  # Protobuf's limit.
 
 
@@ -40,10 +42,7 @@ def to_onnx(ensemble: Ensemble) -> bytes:
     except Unsupported as error:
         raise UserError(f"The model uses {error}, which the ONNX export does not cover.") from None
     stacked = write("Concat", *joined, axis=1)
-    outputs = [_output(write, ensemble, stacked, "probs", TensorProto.FLOAT, network.classes)]
-    if ensemble.detector:
-        outputs.append(_output(write, ensemble, stacked, "unknown", TensorProto.BOOL))
-        outputs.append(_output(write, ensemble, stacked, "unknown_score", TensorProto.FLOAT))
+    outputs = [_output(write, ensemble, stacked, name) for name in output_names(ensemble)]
     images = helper.make_tensor_value_info(INPUT, TensorProto.UINT8, ["batch", *shape])
     graph = helper.make_graph(
         write.nodes, "dre_jax", [images], outputs, [*write.constants.values()]
@@ -65,9 +64,7 @@ def _top(ensemble: Ensemble, slot: int, inputs: jax.Array) -> jax.Array:
     return jnp.hstack([logits, *signals])
 
 
-def _output(
-    write: Writer, ensemble: Ensemble, stacked: str, name: str, kind: int, *widths: int
-) -> Any:
+def _output(write: Writer, ensemble: Ensemble, stacked: str, name: str) -> Any:
     """One of the decision's answers, from every member's `_top` side by side."""
     decision, classes = ensemble.decision, ensemble.network.classes
     # An isotonic map can be steep between close knots, which needs float64.
@@ -76,14 +73,17 @@ def _output(
     def answer(tops: jax.Array) -> jax.Array:
         tops = tops.astype(dtype).reshape(len(tops), len(ensemble.members), -1)
         signals = tops[..., classes:].mean(axis=1) if decision.clusters else None
-        answers = decision.apply(Answers(tops[..., :classes].transpose(1, 0, 2), signals))
-        return jnp.exp(answers.log_probs) if name == "probs" else getattr(answers, name)
+        answers = Answers(tops[..., :classes].transpose(1, 0, 2), signals)
+        return getattr(decision.apply(answers, decision.rule), name)
 
     width = len(ensemble.members) * (classes + SIGNALS * bool(decision.clusters))
     with jax.enable_x64(dtype == np.float64):
-        value = translate(write, trace(answer, (width,), np.float32), stacked)
-    write.nodes.append(helper.make_node("Cast", [value], [name], to=kind))
-    return helper.make_tensor_value_info(name, kind, ["batch", *widths])
+        nodes = trace(answer, (width,), np.float32)
+    kind = _KINDS[np.dtype(nodes[-1].dtype).kind]
+    write.nodes.append(
+        helper.make_node("Cast", [translate(write, nodes, stacked)], [name], to=kind)
+    )
+    return helper.make_tensor_value_info(name, kind, ["batch", *nodes[-1].shape[1:]])
 
 
 def _metadata(ensemble: Ensemble) -> dict[str, str]:
@@ -93,6 +93,8 @@ def _metadata(ensemble: Ensemble) -> dict[str, str]:
     if thresholds := ensemble.decision.thresholds:
         # No confidence reaches 2, and JSON has no infinity.
         notes["risk_thresholds"] = {r: min(thresholds.least_confidence(Query(r)), 2) for r in RISKS}
+    if not (rule := ensemble.decision.rule).is_empty:
+        notes["rule"] = rule._asdict()
     form = ensemble.network.preprocess.form
     notes |= {"pixel_range": form.pixel_range, "stretch": form.stretch, "srgb": form.decoding > 1}
     texts = {name: json.dumps(value) for name, value in notes.items()}

@@ -20,3 +20,11 @@ def export_onnx(ensemble: Ensemble, path: PathLike) -> None:
     check_output(path, is_replaceable=path.suffix == ".onnx" and path.is_file())
     with atomic_write(path) as file:
         file.write(to_onnx(ensemble))
+
+
+def output_names(ensemble: Ensemble) -> list[str]:
+    """The graph's, in order. Each is one of the decision's answers."""
+    has_detector, rule = ensemble.detector is not None, ensemble.decision.rule
+    given = {"probs": True, "unknown": has_detector, "unknown_score": has_detector}
+    given |= {"unsure": rule.asks_unsure, "flagged": bool(rule.catch), "cheapest": bool(rule.costs)}
+    return [name for name, is_given in given.items() if is_given]

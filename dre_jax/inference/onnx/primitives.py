@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from dre_jax.inference.graph import BATCH, Node, Unsupported, pool_window
 
@@ -124,6 +124,24 @@ def _sorted(write: Writer, node: Node, x: str) -> str:
     return write("TopK", x, [node.shape[axis]], outputs=2, axis=axis, largest=0)
 
 
+def _either(write: Writer, node: Node, *flags: str) -> str:
+    """OpenCV has no Or, and miscomputes with arrays of one axis."""
+    columns = (write("Cast", write("Reshape", x, [-1, 1]), to=TensorProto.FLOAT) for x in flags)
+    either = write("Greater", write("Add", *columns), np.float32(0.5))
+    return _reshaped(write, either, node.shape)
+
+
+def _first_least(write: Writer, node: Node, x: str) -> str:
+    """Of each row. OpenCV's ArgMin gives other values inside a larger graph."""
+    if node.params["axes"] != (1,) or len(shape := node.inputs[0].shape) != 2:
+        raise Unsupported("argmin over other axes than a matrix's second")
+    is_more = write("Cast", write("Greater", x, write("ReduceMin", x, [1])), to=TensorProto.FLOAT)
+    places = np.arange(shape[1], dtype=np.float32)[None]
+    marked = write("Add", write("Mul", is_more, np.float32(shape[1])), places)
+    least = _reshaped(write, write("ReduceMin", marked, [1]), node.shape)
+    return write("Cast", least, to=helper.np_dtype_to_tensor_dtype(node.dtype))
+
+
 def _reshaped(write: Writer, x: Any, shape: Sequence[int]) -> str:
     return write("Reshape", x, [-1 if length % BATCH == 0 else length for length in shape])
 
@@ -191,6 +209,8 @@ _RULES: Mapping[str, Callable[..., str]] = {
     "pad": _pad,
     "rev": _reversed,
     "sort": _sorted,
+    "or": _either,
+    "argmin": _first_least,
     "stack": lambda write, node, *xs: write(
         "Concat",
         *(write("Unsqueeze", x, [node.params["axis"]]) for x in xs),

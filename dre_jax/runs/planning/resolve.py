@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dre_jax import xla
+from dre_jax.calibration.catching import check_examples
+from dre_jax.calibration.decision import COSTS_AND_RISK
+from dre_jax.calibration.query import Query
 from dre_jax.config.default_recipe import from_scratch_fields, photo_fields, recipe_fields
 from dre_jax.config.fields import FIELDS, checked, updated, values_of
 from dre_jax.config.loading import read_config
@@ -19,9 +22,11 @@ from dre_jax.config.resolved import Resolved
 from dre_jax.config.schema import Config
 from dre_jax.data.dataset import TrainingData
 from dre_jax.data.decoding.formats import DECODING
+from dre_jax.data.splitting.splits import SPLITTING
 from dre_jax.data.transforms.preprocess import channel_statistics
 from dre_jax.errors import UserError, counted, unknown_name
 from dre_jax.methods.table import METHODS, is_robust, member_count
+from dre_jax.metrics.sampling import independent_count
 from dre_jax.models.backbones import BACKBONES, has_stem
 from dre_jax.models.pretrained.hub import absolute_name
 from dre_jax.runs.folder import RunFolder, StoredConfig
@@ -42,6 +47,7 @@ _HOW_IT_WAS_READ = (
     "data.layout",
     "data.pixel_range",
     "data.decoding",
+    "data.splitting",
     "data.mean",
 )
 
@@ -77,7 +83,8 @@ def requested_config(
         base = recipe_fields(given, stored.config if stored else None)
     if plain.train.optimizer == "adamw" and base.get("train.optimizer") != "adamw" and not name:
         base["train.learning_rate"] = _ADAMW_RATE
-    base = {"data.decoding": DECODING} | base | {"data.keep_copies_together": True}
+    base = {"data.decoding": DECODING, "data.splitting": SPLITTING} | base
+    base |= {"data.keep_copies_together": True}
     if stored:
         base |= {name: values_of(stored.config)[name] for name in _HOW_IT_WAS_READ}
         if not stored.chosen:  # Version 1 does not say that it chose its network.
@@ -114,6 +121,7 @@ def resolved_config(config: Config, data: TrainingData) -> Resolved:
         choices["model.stem"] = None
     resolved = Resolved.of(updated(config, choices | _normalisation(config, data)))
     _check_combinations(resolved, data)
+    _check_rule(resolved.eval.rule(data.class_names), data)
     return resolved
 
 
@@ -195,6 +203,18 @@ def _check_combinations(config: Resolved, data: TrainingData) -> None:
             f"eval.order={config.eval.order} fits on validation data, and this run has none. Set "
             "data.val_size, or eval.order=pool."
         )
+
+
+def _check_rule(rule: Query, data: TrainingData) -> None:
+    if rule.asks_unsure and rule.costs:
+        raise UserError(COSTS_AND_RISK)
+    if (rule.asks_unsure or rule.catch) and not data.calibration_examples:
+        raise UserError("A risk or catch is fixed on validation data. Set data.val_size.")
+    for catch in rule.catch:
+        rows = data.calibration_rows[data.labels[data.calibration_rows] == catch.label]
+        groups = data.examples["group"][rows]
+        count = independent_count(groups) if groups.any() else len(rows)
+        check_examples(catch, count, data.class_names)
 
 
 def _normalisation(config: Config, data: TrainingData) -> dict[str, tuple[float, ...]]:
