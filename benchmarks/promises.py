@@ -19,9 +19,8 @@ from dre_jax.calibration.decision import Decision
 from dre_jax.calibration.held_out import Answers, HeldOut
 from dre_jax.calibration.query import Catch, Query
 from dre_jax.calibration.stage import Recipe, Settings
-from dre_jax.data.dataset import Split
 from dre_jax.errors import collected_warnings
-from dre_jax.training.heads import linear_probe
+from dre_jax.training.probes import linear_probe
 
 GUARANTEE, CATCH, RISKS, MEMBERS, FRAMES = 0.9, 0.9, (0.02, 0.05, 0.1), 5, 5
 SETTINGS = Settings(Recipe("logit_mean", calibrator="shrunk_ts"))
@@ -40,7 +39,7 @@ def fitted(features, labels, rest, kind, frames, random):
     logits, members = np.zeros((len(shots), classes)), []
     for fold in range(folds.max() + 1):
         own = labels[folds != fold]
-        kernel, bias = linear_probe(features[folds != fold], Split.of(own, own), classes)
+        kernel, bias = linear_probe(features[folds != fold], own, classes)
         logits[folds.repeat(frames) == fold] = shots[folds.repeat(frames) == fold] @ kernel + bias
         members.append(rest @ kernel + bias)
     columns = {"labels": labels.repeat(frames), "groups": subjects.repeat(frames)}

@@ -18,7 +18,7 @@ from dre_jax.calibration.stage import Settings
 from dre_jax.calibration.unknown import Clusters
 from dre_jax.data.dataset import Split
 from dre_jax.runs.scoring import out_of_fold
-from dre_jax.training.heads import linear_probe
+from dre_jax.training.probes import linear_probe
 
 
 def ensemble(features, labels):
@@ -28,7 +28,7 @@ def ensemble(features, labels):
     logits = np.zeros((len(labels), classes))
     for own in folds == np.arange(5)[:, None]:
         learnt = Split.of(features[~own], labels[~own])
-        heads.append(linear_probe(learnt.store, learnt, classes))
+        heads.append(linear_probe(learnt.store, learnt.labels, classes))
         clusters.append(Clusters.fit(learnt.store, learnt.labels, classes))
         logits[own] = features[own] @ heads[-1][0] + heads[-1][1]
     held = out_of_fold(clusters, logits, features, Split.of(features, labels), folds)

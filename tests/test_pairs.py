@@ -20,6 +20,7 @@ OF_TRAINING = {
     "folds": {"data.out_of_fold": True},
     "groups": {"data.group_by": "subject"},
     "slices": {"data.slice_by": "site"},
+    "robust": {"method.robust_over": "slices", "data.slice_by": "site"},
     "wrong_labels": {"data.label_noise": 0.2},
     "softening": {"eval.soften_unfamiliar": True},
     "catch": {"eval.catch": "1=0.9"},
@@ -47,7 +48,7 @@ def data(count):
     images, labels = (part[:count] for part in draw(2400, seed=0))
     # A subject's frames are drawn alike, and have one label.
     subjects = 3 * (np.cumsum(np.eye(3)[labels], axis=0)[range(count), labels] // FRAMES) + labels
-    return {"x_train": images, "y_train": labels, "subject": subjects, "site": labels > 0}
+    return {"x_train": images, "y_train": labels, "subject": subjects, "site": np.arange(count) % 2}
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +102,7 @@ def test_a_pair_of_features(run_with, pair):
     assert (model.decision.softening is not None) == ("softening" in pair)
     counted = model.decision.thresholds.of_all.examples / results["val_examples"]
     assert counted == pytest.approx(1 / FRAMES if "groups" in pair else 1, abs=0.03)
-    assert len(results["test"]["slices"]) == 2 * ("slices" in pair)
+    assert len(results["test"]["slices"]) == 2 * bool({"slices", "robust"} & {*pair})
     assert results["overlap"]["examples"] == 0
     if "warm_start" in pair:
         with np.load(folder / "learnt.npz") as learnt:

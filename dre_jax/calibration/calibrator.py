@@ -57,6 +57,8 @@ class Calibrator:
     @classmethod
     def fit(cls, held: HeldOut, settings: Settings) -> "Calibrator":
         """The published method, then the share of wrong labels and the classes' shares."""
+        if held.weights is not None:  # A repeated mistake would pass for many wrong labels.
+            held, settings = held.weighed(), settings._replace(wrong_labels="ignore")
         fitted, is_discounted = (
             fit_recipe(settings.recipe, held),
             settings.wrong_labels == "discount",

@@ -51,6 +51,10 @@ class HeldOut(Answers):
     labels: np.ndarray
     groups: np.ndarray | None = None  # Equal for the examples of one subject, and for copies.
     slices: np.ndarray | None = None  # Each one's part of the population, by name.
+    found_slices: np.ndarray | None = None  # From the features: `data.slices.found_slices`.
+    # If the members were trained over slices: those, and weights that make an even mix of them.
+    trained_slices: np.ndarray | None = None
+    weights: np.ndarray | None = None
     # Set out of fold, where an example has the logits of only one of so many members.
     ensemble_size: int | None = None
     damaged: "HeldOut | None" = None  # Some of the examples once more, under corruptions.
@@ -81,6 +85,13 @@ class HeldOut(Answers):
     def member_logits(self) -> np.ndarray:
         """For every member. Out of fold, the one that left an example out stands in for all."""
         return np.broadcast_to(self.logits, (self.members, *self.logits.shape[1:]))
+
+    def weighed(self) -> "HeldOut":
+        """As many examples, each repeated in proportion to its weight."""
+        if self.weights is None:
+            return self
+        steps = (np.arange(len(self.weights)) + 0.5) * self.weights.mean()
+        return replace(self.take(np.searchsorted(np.cumsum(self.weights), steps)), weights=None)
 
     def of_members(self, slots: list[int] | np.ndarray | slice) -> "HeldOut":
         if self.out_of_fold:

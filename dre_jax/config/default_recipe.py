@@ -17,7 +17,7 @@ _FROM_SCRATCH = (
 )
 _OF_ANY_NETWORK = (
     *("model.depth", "model.revision", "model.trunk_precision"),
-    *("method.members", "method.first_member"),
+    *("method.members", "method.first_member", "method.robust_over", "method.balance"),
 )
 SMALLEST_PHOTO = 64
 

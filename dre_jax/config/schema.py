@@ -67,6 +67,7 @@ class DataConfig:
     classes: int | None = setting(None, Range(lambda value: value >= 2, "2 or more"))
     imbalance: float = setting(1.0, Range(lambda value: 1 <= value < math.inf, "1 or more"))
     label_noise: float = setting(0.0, BELOW_ONE)
+    shortcut: Literal["colour", "corner"] | None = setting(None)
     example_weights: str | None = setting(None)
     keep_copies_together: bool | None = setting(None)
     group_by: str | None = setting(None)
@@ -77,6 +78,10 @@ class DataConfig:
     corrections: str | tuple[str, ...] | None = setting(None, stage=None)
     skip_unreadable: bool = setting(False, stage=None)
     cache_gigabytes: float = setting(20.0, POSITIVE, stage=None)
+
+    @property
+    def names_slices(self) -> bool:
+        return bool(self.slice_by or self.slice_pattern or self.shortcut)
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,8 @@ class ModelConfig:
 class MethodConfig:
     name: str = setting("dre")
     lams: tuple[float, ...] = setting((math.inf, 10.0, 500.0), LAM)
+    robust_over: Literal["examples", "slices", "clusters"] = setting("examples")
+    balance: Literal["offsets", "weights"] = setting("offsets")
     members: int | None = setting(None, Range(lambda value: 1 <= value <= 10_000, "in [1, 10000]"))
     density: float = setting(0.3, DENSITY)
     allocation: Literal["uniform", "erk", "capped_erk"] = setting("erk")
@@ -143,6 +150,7 @@ class TrainConfig:
     weight_decay: float = setting(5e-4, NOT_NEGATIVE)
     label_smoothing: float = setting(0.0, BELOW_ONE)
     class_weights: tuple[float, ...] | Literal["balanced"] | None = setting(None)
+    keep: Literal["trained", "best"] | None = setting(None)
     recompute_batch_norm: bool = setting(False)
     precision: Literal["auto", "float32", "bfloat16", "bfloat16_products"] = setting("auto")
     member_chunk: int | None = setting(None, POSITIVE, stage=None)

@@ -28,6 +28,7 @@ class Row:
     size: int | None = None  # Random subsets of this many members.
     val_size: int | None = None  # Random subsets of the validation split.
     draws: int = 1
+    refit: bool = False  # Each head fitted again, on held-out examples with even slices.
     # Where to plot the row: (row, column) of a heat map, or (curve's name, x).
     cell: tuple[float, float] | None = None
     point: tuple[str, float] | None = None

@@ -26,13 +26,15 @@ from dre_jax.core.draws import (
 )
 from dre_jax.core.leaves import Arrays, Filter, Structure, named_arrays
 from dre_jax.core.masks import keep_cut, keep_positive
-from dre_jax.core.robust_loss import dro_loss
+from dre_jax.core.robust_loss import dro_loss, slice_means
 from dre_jax.core.search import Search, joint_search
 from dre_jax.errors import unknown_name
 
 _PAPER_LAMS = (math.inf, 10.0, 500.0)
 
 Objective = Callable[[Losses, Member, Context], tuple[Array, Arrays]]
+# (a batch's losses, the batch) -> what the robust loss weighs: the losses, and their prior weights
+Units = Callable[[Losses, Any], tuple[Array, Array | None]]
 
 
 def has_two_axes(path: str, leaf: Array) -> bool:
@@ -54,6 +56,8 @@ def masked_ensemble(
     score_scale: float | None = None,
     same_scores: bool = False,
     stop_gradient: bool = False,
+    slices: Callable[[Any], Array] | None = None,
+    num_slices: int | None = None,
     with_key: bool = False,
     member_batches: bool = False,
     member_chunk: int | None = None,
@@ -87,6 +91,8 @@ def masked_ensemble(
             (0.1, 1.1) times this (0.02).
         same_scores: Start all members from the same scores.
         stop_gradient: As in `dro_loss`.
+        slices: ``slices(batch)`` gives each example's slice, from 0 to below ``num_slices``. The
+            robust loss is then over the slices' mean losses, as in `dro_loss`.
         with_key: Call ``losses`` with ``key=``, a new one for each member and step.
         member_batches: Each array of a batch has a leading member axis.
         member_chunk: Map over this many members at a time, and loop over the chunks. Use 1 for
@@ -112,11 +118,15 @@ def masked_ensemble(
     lams = _member_lams(members, lams)
     _check(lams, density, allocation, weights, member_chunk)
 
+    if (slices is None) != (num_slices is None):
+        raise ValueError("Give both slices and num_slices, or neither.")
+    units = equal_slices(slices, num_slices) if slices and num_slices else examples
+
     def lams_at(context: Context) -> Array:
         return jnp.array([lam(context.step) if callable(lam) else lam for lam in lams], jnp.float32)
 
     rule = masking_rule(
-        robust_objective(lams_at, first_member, stop_gradient),
+        robust_objective(lams_at, first_member, stop_gradient, units),
         density and density / len(lams),
         masked=masked,
         trained=trained,
@@ -137,18 +147,36 @@ def masked_ensemble(
     )
 
 
+def examples(batch_losses: Losses, batch: Any) -> tuple[Array, Array | None]:
+    return batch_losses.losses, batch_losses.weights
+
+
+def equal_slices(slices: Callable[[Any], Array], count: int) -> Units:
+    def units(batch_losses: Losses, batch: Any) -> tuple[Array, Array]:
+        means, totals = sized_slices(slices, count)(batch_losses, batch)
+        return means, jnp.sign(totals)  # type: ignore[arg-type]
+
+    return units
+
+
+def sized_slices(slices: Callable[[Any], Array], count: int) -> Units:
+    """Slices that start with the weight of their examples."""
+    return lambda given, batch: slice_means(given.losses, slices(batch), count, None, given.weights)
+
+
 def robust_objective(
-    lams_at: Callable[[Context], Array], first_member: int, stop_gradient: bool
+    lams_at: Callable[[Context], Array],
+    first_member: int,
+    stop_gradient: bool,
+    units: Units = examples,
 ) -> Objective:
     """The robust loss, in which each member takes its own of ``lams_at(context)``."""
 
     def objective(batch_losses: Losses, member: Member, context: Context) -> tuple[Array, Arrays]:
         lams = lams_at(context)
         lam = jnp.where(jnp.arange(len(lams)) == member.id - first_member, lams, 0).sum()
-        value = dro_loss(
-            batch_losses.losses, lam, weights=batch_losses.weights, stop_gradient=stop_gradient
-        )
-        return value, {"lam": lam}
+        losses, weights = units(batch_losses, context.batch)
+        return dro_loss(losses, lam, weights=weights, stop_gradient=stop_gradient), {"lam": lam}
 
     return objective
 

@@ -44,6 +44,8 @@ def dro_loss(
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     stop_gradient: bool = False,
+    slices: ArrayLike | None = None,
+    num_slices: int | None = None,
 ) -> Array:
     """The robust loss ``L = sum(q * losses)`` with ``q = softmax(losses / lam)``.
 
@@ -56,12 +58,19 @@ def dro_loss(
             ``weights * exp(losses / lam)``, so a weight of 2 is the example given twice.
         stop_gradient: Hold ``q`` fixed, so that example n's gradient is ``q[n]``. Otherwise it is
             ``q[n] * (1 + (losses[n] - L) / lam)``, as in the DRE authors' code.
+        slices: Each example's slice, as integers that broadcast to ``losses``. The softmax is then
+            over the slices' mean losses, so ``inf`` weighs all slices equally and ``0`` takes the
+            worst. ``weights`` count within a slice. A slice without examples is left out, and a
+            number outside ``[0, num_slices)`` gives NaN unless ``where`` hides it.
+        num_slices: How many there are. It must not be traced.
 
     Returns:
         The loss, shape ``(...)``, in float32 or wider.
 
     >>> round(float(dro_loss(jnp.array([0.0, 1.0, 2.0]), 1.0)), 4)
     1.5752
+    >>> float(dro_loss(jnp.array([0.0, 1.0, 2.0]), jnp.inf, slices=[0, 0, 1], num_slices=3))
+    1.25
     """
     _warn_of_slips(losses, where)
     if weights is not None:
@@ -71,6 +80,9 @@ def dro_loss(
             )
         weights = jnp.broadcast_to(weights, jnp.shape(losses))
         where = _counted(where, weights.shape) & (weights > 0)
+    if slices is not None or num_slices is not None:
+        losses, totals = slice_means(losses, slices, num_slices, where, weights)
+        where, weights = totals > 0, None
     maximum, gaps, counted = _gaps_to_maximum(losses, where)
     q = _weights(gaps, counted, lam, 1.0 if weights is None else weights)
     if stop_gradient:
@@ -87,6 +99,8 @@ def dro_cross_entropy(
     *,
     where: ArrayLike | None = None,
     stop_gradient: bool = False,
+    slices: ArrayLike | None = None,
+    num_slices: int | None = None,
 ) -> Array:
     """`dro_loss` of the softmax cross-entropies of a batch.
 
@@ -97,6 +111,7 @@ def dro_cross_entropy(
         lam: As in `dro_loss`.
         where: Booleans that broadcast to ``(..., N)``, as in `dro_loss`.
         stop_gradient: As in `dro_loss`.
+        slices: With ``num_slices``, as in `dro_loss`.
 
     Returns:
         The loss, shape ``(...)``.
@@ -114,7 +129,39 @@ def dro_cross_entropy(
     log_probs = jax.nn.log_softmax(jnp.where(counted, logits, 0.0))
     targets = jnp.where(counted, targets, 0.0)
     losses = -jnp.sum(targets * jnp.where(targets == 0, 0.0, log_probs), axis=-1)
-    return dro_loss(losses, lam, where=where, stop_gradient=stop_gradient)
+    return dro_loss(
+        losses, lam, where=where, stop_gradient=stop_gradient, slices=slices, num_slices=num_slices
+    )
+
+
+def slice_means(
+    losses: ArrayLike,
+    slices: ArrayLike | None,
+    count: int | None,
+    where: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+) -> tuple[Array, Array]:
+    """Each slice's mean loss and summed weight, shape ``(..., count)``."""
+    if slices is None or not isinstance(count, numbers.Integral) or count < 1:
+        raise ValueError(
+            "slices needs num_slices, a plain whole number of 1 or more, and vice versa"
+        )
+    losses, slices = _at_least_float32(losses), jnp.asarray(slices)
+    if jnp.issubdtype(slices.dtype, jnp.floating) or slices.shape[-1:] != losses.shape[-1:]:
+        raise ValueError(
+            f"slices must be integers, one for each of the losses {losses.shape}; got "
+            f"{slices.dtype} of shape {slices.shape}"
+        )
+    counted, slices = _counted(where, losses.shape), jnp.broadcast_to(slices, losses.shape)
+    shares = jnp.where(counted, 1.0 if weights is None else weights, 0.0)
+    members = (
+        jax.nn.one_hot(slices.astype(jnp.int32), count, dtype=losses.dtype) * shares[..., None]
+    )
+    is_stray = counted & ((slices < 0) | (slices >= count))
+    losses = jnp.where(is_stray, jnp.nan, jnp.where(counted, losses, 0.0))
+    totals = members.sum(axis=-2)
+    means = (members * losses[..., None]).sum(axis=-2) / jnp.where(totals > 0, totals, 1.0)
+    return means, totals + is_stray.any(axis=-1, keepdims=True)
 
 
 def _warn_of_slips(losses: ArrayLike, where: ArrayLike | None) -> None:
@@ -167,7 +214,11 @@ def _gaps_to_maximum(losses: ArrayLike, where: ArrayLike | None) -> tuple[Array,
     counted = _counted(where, losses.shape)
     maximum = jnp.max(jax.lax.stop_gradient(losses), axis=-1, where=counted, initial=-jnp.inf)
     maximum = jnp.where(counted.any(axis=-1), maximum, 0.0)
-    return maximum, jnp.where(counted, losses - maximum[..., None], 0.0), counted
+    gaps = jnp.where(counted, losses - maximum[..., None], 0.0)
+    # XLA may compute a loss twice and round it two ways, and a tiny λ would blow that up.
+    top = jnp.argmax(jnp.where(counted, losses, -jnp.inf), axis=-1, keepdims=True)
+    is_top = jnp.arange(gaps.shape[-1]).reshape((1,) * (gaps.ndim - 1) + (-1,)) == top
+    return maximum, gaps - jax.lax.stop_gradient(jnp.where(is_top | (gaps > 0), gaps, 0)), counted
 
 
 def _weights(gaps: Array, counted: Array, lam: ArrayLike, prior: ArrayLike = 1.0) -> Array:

@@ -19,12 +19,12 @@ from dre_jax.errors import collected_warnings
 from dre_jax.evaluation.classes import catch_metrics, class_metrics
 from dre_jax.evaluation.predictions import Predictions
 from dre_jax.evaluation.promises import broken_promises, rule_metrics, threshold_metrics
+from dre_jax.evaluation.slices import slice_metrics
 from dre_jax.inference.prediction import unknown_warning
 from dre_jax.metrics.sampling import (
     calibrated_eces,
     classwise_ece_if_calibrated,
     independent_count,
-    wilson_interval,
 )
 from dre_jax.pooling import POOLINGS, log_softmax, pool_transformed, softmax
 
@@ -64,7 +64,7 @@ def assess(predictions: Predictions, decision: Decision, bins: int) -> Metrics:
     fitted, notes, method = {}, {}, recipe.name
     for name, each in recipes.items():
         with collected_warnings() as notes[name]:
-            fitted[name] = fit_recipe(each, val or test)
+            fitted[name] = fit_recipe(each, val.weighed() if val else test)
     # The plain method stays in the table beside it.
     if decision.calibrator.wrong_share:
         method += "_wrong_labels"
@@ -116,7 +116,7 @@ def split_metrics(held: HeldOut, ensemble: Metrics, decision: Decision, bins: in
         member_probs[index] = softmax(member)
     return {
         "examples": len(labels),
-        "slices": _slice_metrics(held),
+        **slice_metrics(held, decision),
         "untested_classes": np.setdiff1d(range(logits.shape[2]), labels),
         "largest_class_share": np.bincount(labels).max() / len(labels),
         "ensemble": ensemble,
@@ -184,21 +184,6 @@ def all_metrics(
     return measured
 
 
-def _slice_metrics(held: HeldOut) -> list[Metrics]:
-    """The least accurate first."""
-
-    def measure(name: object) -> Metrics:
-        part = held.take(np.flatnonzero(held.slices == name))
-        accuracy, count = metrics.accuracy(part.probs, part.labels), len(part.labels)
-        return {"name": str(name), "examples": count, "accuracy": accuracy} | {
-            "interval": wilson_interval(np.array(accuracy), np.array(part.independent_examples)),
-            "confidence": part.probs.max(axis=1).mean(),
-        }
-
-    names = () if held.slices is None else np.unique(held.slices)
-    return sorted(map(measure, names), key=lambda each: each["accuracy"])
-
-
 def _conformal_metrics(conformal: ConformalSets, held: HeldOut) -> Metrics:
     by_kind: Metrics = {"target": conformal.coverage}
     counts = np.bincount(held.labels)
@@ -224,7 +209,7 @@ def _by_ensemble_size(predictions: Predictions, pooling: str, bins: int) -> Metr
     def measure(subset: list[int] | slice) -> list[Metrics]:
         pooled = [pool_transformed(test.logits[subset], pooling)]
         if val:
-            pooled.append(fit_recipe(recipes[1], val.of_members(subset)).after(pooled[0]))
+            pooled.append(fit_recipe(recipes[1], val.of_members(subset).weighed()).after(pooled[0]))
         return [headline_metrics(log_probs, test.labels, bins) for log_probs in pooled]
 
     def summary(size: int, runs: list[Metrics]) -> Metrics:

@@ -21,7 +21,7 @@ from dre_jax.metrics.inputs import (
 )
 
 FORMAT_VERSION = 1
-_OPTIONAL = ("unknown_score", "groups", "slices")
+_OPTIONAL = ("unknown_score", "groups", "slices", "found_slices", "trained_slices", "weights")
 
 
 class Predictions(NamedTuple):

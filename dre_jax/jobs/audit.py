@@ -32,6 +32,7 @@ _SHOWN = 2000  # Of each issue, since the page holds every picture itself.
 _JUDGES: dict[str, Any] = {
     "method.name": "sne",
     "method.members": 5,
+    "method.robust_over": "examples",
     "data.keep_copies_together": True,
 }
 _HOW_TO_ACT = (

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from dre_jax.config import resolved
+from dre_jax.core import masking
 from dre_jax.core.algorithm import Context, Member, Rule, State
-from dre_jax.core.masking import Objective, robust_objective
+from dre_jax.core.masking import Objective, Units, robust_objective
 from dre_jax.core.search import Search
 from dre_jax.methods.schedules import Schedule, scheduled_lam
 from dre_jax.models.counts import kernel_shapes
@@ -64,6 +65,7 @@ class Setup(NamedTuple):
     steps: int  # and its steps.
     examples: int
     search: Search
+    units: Units = masking.examples
 
     @property
     def density(self) -> float:
@@ -84,7 +86,9 @@ class Setup(NamedTuple):
             schedule, progress = self.settings.lam_schedule, clock_of(context).epoch_progress
             return scheduled_lam(jnp.array(self.lams, jnp.float32), schedule, progress)
 
-        return robust_objective(lams_at, self.settings.first_member, self.settings.stop_gradient)
+        return robust_objective(
+            lams_at, self.settings.first_member, self.settings.stop_gradient, self.units
+        )
 
 
 def each_member(change: Callable[[Member], Member]) -> Callable[[State, PredictTrainingSet], State]:

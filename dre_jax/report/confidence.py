@@ -6,7 +6,7 @@ from dre_jax.report.tables import Results
 
 SLIGHT_ECE = 0.02
 # A test tells little if chance alone gives a larger ECE than this, or if it has fewer examples.
-_ROUGH_ECE, _FEW_EXAMPLES = 0.06, 100
+_ROUGH_ECE, _FEW_EXAMPLES = 0.08, 100
 
 
 def direction(metrics: Results) -> int:

@@ -6,7 +6,8 @@ from dre_jax import terminal
 from dre_jax.report.details import details
 from dre_jax.report.evaluations import evaluation_sections
 from dre_jax.report.rule_sentences import threshold_lines
-from dre_jax.report.tables import Results, Table, main_table, slice_table, teacher_table
+from dre_jax.report.slices import slice_tables
+from dre_jax.report.tables import Results, Table, main_table, teacher_table
 from dre_jax.report.verdict import verdict
 
 _MOST_MEMBERS, _MOST_SLICES = 8, 10
@@ -17,6 +18,8 @@ def show_results(
 ) -> None:
     if verbose:
         _show_details(results, every_method)
+    for table in slice_tables(results["test"], results["class_names"], _MOST_SLICES):
+        show(table)
     if "teacher" in results:
         show(teacher_table(results))
     terminal.say()
@@ -33,7 +36,7 @@ def show_evaluations(results: Results) -> None:
 
 def show(table: Table) -> None:
     rows = [
-        [("* " if index == table.marked else "") + title, *cells]
+        [("* " if index == table.marked else "") + title, *(c.replace("\u2060", "") for c in cells)]
         for index, (title, *cells) in enumerate(table.rows)
     ]
     terminal.show_table(table.header, rows)
@@ -43,5 +46,3 @@ def _show_details(results: Results, every_method: bool) -> None:
     show(main_table(results, every_method, _MOST_MEMBERS))
     for paragraph in [*details(results), *threshold_lines(results)]:
         terminal.say(paragraph)
-    if slices := results["test"].get("slices"):
-        show(slice_table(slices[:_MOST_SLICES]))

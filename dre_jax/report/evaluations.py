@@ -22,6 +22,7 @@ from dre_jax.report.plots import (
     with_legend,
 )
 from dre_jax.report.rule_sentences import broken_promise, rule_sentences
+from dre_jax.report.slices import slice_tables
 from dre_jax.report.tables import (
     FIGURE_HEADER,
     Results,
@@ -61,6 +62,7 @@ def _data_section(name: str, entry: Results) -> Section:
     if entry["conformal"]:
         tables.append(conformal_table(entry["conformal"]))
     names, accuracy = entry.get("class_names", ()), accuracy_sentence(entry, "test images")
+    tables += slice_tables(entry, names)
     rule = rule_sentences(entry.get("rule"), names)
     text = " ".join([accuracy, *rule, confidence_sentences(entry["ensemble"])])
     alerts = [broken_promise(each, names) for each in entry.get("broken_promises", ())[:1]]

@@ -14,6 +14,7 @@ from dre_jax.report import plots
 from dre_jax.report.details import details
 from dre_jax.report.page import SMALL, Section, plotted
 from dre_jax.report.rule_sentences import threshold_lines
+from dre_jax.report.slices import slice_sections
 from dre_jax.report.tables import (
     Results,
     Table,
@@ -29,7 +30,6 @@ from dre_jax.report.tables import (
     member_title,
     method_title,
     shown_members,
-    slice_table,
     teacher_table,
     uncalibrated,
 )
@@ -53,13 +53,12 @@ def prediction_sections(
         views.append((test["ensemble"], probs))
     pooled = [(method_title(method, members), method, view) for method, view in views]
 
+    yield from slice_sections(test, results["class_names"])
     yield from _classes(results, probs, labels)
     if results.get("thresholds"):
         yield _when_to_answer(results)
     if test.get("catches") and len(set(labels)) > 1:
         yield _catching(results, probs, labels)
-    if slices := test.get("slices"):
-        yield Section("Slices", "The least accurate comes first.", [slice_table(slices)])
     yield from photos
     yield _abstaining(results, probs, logits, labels)
     yield Section(

@@ -20,6 +20,7 @@ _CALIBRATOR_TITLES = {
     "irova": "IROvA",
     "irova_ts": "IROvA-TS",
 }
+_UNBROKEN_DASH = "\u2060–\u2060"
 FIGURE_HEADER = ("Accuracy %", "ECE %", "if calibrated", "Gap %", "NLL", "Brier")
 
 
@@ -160,7 +161,7 @@ def share_cell(share: Results | None) -> str:
     if not share:
         return "–"
     low, high = (percent(end, ".0f") for end in share["interval"])
-    return f"{percent(share['share'], '.1f')} ({low}\u2060–\u2060{high})"  # Word joiners keep it on one line.
+    return f"{percent(share['share'], '.1f')} ({low}{_UNBROKEN_DASH}{high})"
 
 
 def class_table(classes: Sequence[Results], names: Sequence[str]) -> Table:
@@ -237,17 +238,3 @@ def _temperature(method: Results) -> str:
     if isinstance(value, list):
         return f"{min(value):.2f}–{max(value):.2f}"
     return "" if value is None else f"{value:.3f}"
-
-
-def slice_table(slices: Sequence[Results]) -> Table:
-    rows = [
-        [
-            each["name"],
-            f"{each['examples']:,}",
-            f"{100 * each['accuracy']:.1f}",
-            " to ".join(f"{100 * end:.1f}" for end in each["interval"]),
-            f"{100 * each['confidence']:.1f}",
-        ]
-        for each in slices
-    ]
-    return Table(("Slice", "Test examples", "Accuracy %", "95% interval", "Confidence %"), rows)

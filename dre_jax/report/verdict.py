@@ -16,6 +16,7 @@ from dre_jax.report.rule_sentences import (
     rule_sentences,
     threshold_sentence,
 )
+from dre_jax.report.slices import cost_sentence, shortcut_remedy, shortcut_sentence, weakest_cell
 from dre_jax.report.tables import Results, calibration_kind, examples_name
 
 _ROUGH = 0.2  # The width of an accuracy's interval that calls for more images.
@@ -29,7 +30,9 @@ def verdict(results: Results, run: Path | None = None) -> list[Line]:
     lines = [
         *(Line("Caution", text) for text in _cautions(results)),
         Line("Accuracy", accuracy_sentence(test, examples_name(results))),
-        Line("Weakest class", _weakest_class(results)),
+        Line("Weakest slice", cell := weakest_cell(test, results["class_names"])),
+        Line("Weakest class", "" if cell else _weakest_class(results)),
+        Line("Robustness", cost_sentence(cost) if (cost := results.get("robustness")) else ""),
         Line("Rule", " ".join(rule_sentences(test.get("rule"), results["class_names"]))),
         Line("Trust", _trust(results)),
         Line("Data", _data(results)),
@@ -61,6 +64,8 @@ def _cautions(results: Results) -> Iterator[str]:
     test, training = results["test"], results.get("training", {})
     if broken := test.get("broken_promises"):
         yield f"{broken_promise(broken[0], results['class_names'])} {promise_cause(results)}"
+    if shortcut := results.get("shortcut"):
+        yield shortcut_sentence(shortcut)
     if stop := training.get("stopped_at"):
         yield f"Training was stopped after {stop['step']:,} of {stop['of']:,} steps."
     if untested := [results["class_names"][c] for c in test.get("untested_classes", ())]:
@@ -140,6 +145,8 @@ def _next_steps(results: Results, run: str) -> Iterator[str]:
         yield "Run its train command again, to take it to its end."
     if training.get("photos_from_scratch"):
         yield "On photos a pretrained network is usually far more accurate: --config photos."
+    if shortcut := results.get("shortcut"):
+        yield shortcut_remedy(shortcut)
     if test.get("untested_classes"):
         yield "Add images: a class needs several, from more than one group, to be tested."
     if audit and (results.get("overlap") or {}).get("examples", 0) > 0.02 * test["examples"]:

@@ -44,7 +44,13 @@ from dre_jax.training import hardware
 from dre_jax.version import __version__
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-_CODE = {"module": "Flax module", "optimizer": "optimizer", "loss": "loss", "teacher": "teacher"}
+_CODE = {
+    "module": "Flax module",
+    "optimizer": "optimizer",
+    "loss": "loss",
+    "teacher": "teacher",
+    "slices": "choice of slices",
+}
 # Resolving may change these even when they are given.
 _REWRITTEN = ("data.mean", "data.std", "model.stem")
 # What runs did before they had these fields.
@@ -54,6 +60,7 @@ _EARLIER = {
     "data.pixel_range": "full",
     "data.decoding": 1,
     "data.splitting": 1,
+    "train.keep": "trained",
 }
 RECORDED = (  # In the results.
     *("discount_wrong_labels", "false_alarms", "soften_unfamiliar"),

@@ -35,6 +35,8 @@ def announce(plan: Plan) -> None:
     details = list(_model_details(plan))
     if any(map(math.isfinite, lams := member_lams(config.method))):
         details.append(f"lam {_listed(lams)} ({config.method.lam_schedule})")
+    if config.method.robust_over != "examples":
+        details.append(f"robust over {config.method.robust_over} by {config.method.balance}")
     terminal.say(f"Model: {', '.join(details)}")
     terminal.say(f"Training: {', '.join(_training_details(plan))}")
     if config.train.optimizer == "adamw" and config.train.learning_rate >= _HIGH_ADAMW_RATE:

@@ -15,6 +15,7 @@ from dre_jax.data.findings import find, summary
 from dre_jax.errors import UserError
 from dre_jax.evaluation.assessment import Metrics, assess, decide
 from dre_jax.evaluation.predictions import Predictions, read_predictions, write_predictions
+from dre_jax.evaluation.slices import robustness_cost, shortcut, weak_slice
 from dre_jax.files import to_plain, write_json
 from dre_jax.inference.cost import cost, sparsity
 from dre_jax.inference.ensemble import Ensemble
@@ -22,10 +23,11 @@ from dre_jax.inference.model_file import save_model
 from dre_jax.methods.table import METHODS, is_robust, member_lams
 from dre_jax.models.backbones import Backbone
 from dre_jax.report.prediction_rows import write_csv
+from dre_jax.runs.choosing import kept_members
 from dre_jax.runs.examples import example_rows, overlap
 from dre_jax.runs.folder import RECORDED, RunFolder
 from dre_jax.runs.planning.plan import Plan
-from dre_jax.runs.report_file import write_mistakes, write_report
+from dre_jax.runs.report_file import held_out_gallery, write_mistakes, write_report
 from dre_jax.runs.scoring import scored
 
 _EVALUATIONS = ("evaluations", "shift", "open_set")  # What `evaluate` adds to the results.
@@ -39,7 +41,7 @@ def finalize(
     trainer, data, table = plan.trainer, plan.trainer.data, plan.trainer.timetable
     begun = table.epochs[: -(-int(state.step) // table.steps_per_epoch)]
     trained = {slot for epoch in begun for slot in table.slots(epoch.phase)}
-    members = trainer.final_variables(state)[: len(trained)]
+    members, kept = kept_members(plan, trainer.final_variables(state)[: len(trained)])
     ensemble = plan.ensemble(members)
     decision, predictions = scored(ensemble, trainer)
     is_rebuilt = folder and folder.is_trained_in_full() and not folder.stale_stage(plan.config)
@@ -50,6 +52,7 @@ def finalize(
     results["training"] = {
         "examples": len(data.train),
         "epochs": len(begun),
+        "kept": kept,
         "is_pretrained": plan.config.model.pretrained is not None,
         "seconds": round(sum(record["seconds"] for record in history), 1),
     }
@@ -145,13 +148,22 @@ def _described(
     """The results with their audit. They are written last, after the files that show them."""
     data, decision = plan.trainer.data, ensemble.decision
     findings = find(data, predictions.val, data.calibration_rows)
-    results = to_plain(results | {"audit": summary(findings, data, data.calibration_examples)})
+    results = results | {"audit": summary(findings, data, data.calibration_examples)}
+    val, shown = predictions.val and decision.apply(predictions.val), {}
+    if val:
+        results["robustness"] = robustness_cost(val)
+        # Training over slices is the remedy, and leaves no more to advise.
+        misled = None if results["robustness"] else shortcut(val)
+        for key, found in (("shortcut", misled), ("weak_slice", weak_slice(val))):
+            if found:
+                results[key], shown[key] = found[0], held_out_gallery(data, val, found[1])
+    results = to_plain(results)
     if folder:
-        test, val = decision.apply(predictions.test), predictions.val
+        test = decision.apply(predictions.test)
         if lists_examples:
-            rows = example_rows(ensemble, plan.trainer.inputs, test, val and decision.apply(val))
+            rows = example_rows(ensemble, plan.trainer.inputs, test, val)
             write_csv(folder.examples, rows)
-        write_mistakes(folder, data, test.probs, findings)
+        write_mistakes(folder, data, test.probs, findings, shown)
         write_report(folder, results, ensemble.calibrator)
         write_json(folder.results, results)
     return results

@@ -2,11 +2,12 @@
 
 import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from dre_jax.calibration import Calibrator
+from dre_jax.calibration.held_out import HeldOut
 from dre_jax.calibration.query import Query
 from dre_jax.data.dataset import TrainingData
 from dre_jax.data.findings import Finding
@@ -25,15 +26,20 @@ from dre_jax.report.galleries import (
 )
 from dre_jax.report.page import Section, render
 from dre_jax.report.sections import prediction_sections, run_sections
+from dre_jax.report.slices import found_sections
 from dre_jax.report.verdict import verdict
 from dre_jax.runs.folder import RunFolder
 
 MISTAKES_VERSION = 1
-_MISTAKES, _FINDINGS = 150, 6
+_MISTAKES, _FINDINGS, _SHOWN = 150, 6, 12
 
 
 def write_mistakes(
-    folder: RunFolder, data: TrainingData, probs: np.ndarray, findings: Sequence[Finding]
+    folder: RunFolder,
+    data: TrainingData,
+    probs: np.ndarray,
+    findings: Sequence[Finding],
+    galleries: Mapping[str, Mapping[str, np.ndarray]],
 ) -> None:
     """Keep small pictures of each class's most confident test mistakes, and of a few findings."""
     predicted, confidence = probs.argmax(axis=-1), probs.max(axis=-1)
@@ -52,7 +58,22 @@ def write_mistakes(
         "predicted": predicted[worst],
         "confidence": confidence[worst],
     }
+    arrays |= {f"{key}_{n}": a for key, each in galleries.items() for n, a in each.items()}
     write_npz(folder.mistakes, {**arrays, **finding_arrays(findings, data, _FINDINGS)})
+
+
+def held_out_gallery(data: TrainingData, val: HeldOut, rows: np.ndarray) -> dict[str, np.ndarray]:
+    """A few of these calibration examples, half of them mistakes if there are enough."""
+    said, names = val.log_probs.argmax(axis=1), data.class_names
+    wrong, right = (rows[(said[rows] == val.labels[rows]) == each] for each in (False, True))
+    wrong = wrong[:: max(1, len(wrong) // max(_SHOWN // 2, _SHOWN - len(right)))]
+    rows = np.r_[wrong, right[:: max(1, len(right) // _SHOWN * 2)]][:_SHOWN]
+    files = short_names(data)[places := data.calibration_rows[rows]]
+    captions = [
+        f"said {names[said[row]]}\nlabelled {names[val.labels[row]]}\n{file}"
+        for row, file in zip(rows, files, strict=True)
+    ]
+    return {"captions": np.array(captions, str), "images": thumbnails(data, places)}
 
 
 def write_report(folder: RunFolder, results: Metrics, calibrator: Calibrator) -> None:
@@ -63,7 +84,10 @@ def write_report(folder: RunFolder, results: Metrics, calibrator: Calibrator) ->
     wrong = round(len(test.labels) * (1 - metrics["accuracy"]))
     with open_npz(folder.mistakes) as mistakes:
         check_version(folder.mistakes, int(mistakes["format_version"]), MISTAKES_VERSION)
-        photos = [mistake_section(mistakes, results["class_names"], wrong)]
+        photos = [
+            *found_sections(results, mistakes),
+            mistake_section(mistakes, results["class_names"], wrong),
+        ]
         if audit := results.get("audit"):
             photos += [
                 Section("The data", _audit_text(results)),

@@ -10,7 +10,9 @@ from dre_jax import terminal
 from dre_jax.calibration.decision import DETECTION, Decision
 from dre_jax.calibration.held_out import Answers, HeldOut
 from dre_jax.calibration.unknown import SIGNALS, Clusters
+from dre_jax.config.default_recipe import SMALLEST_PHOTO
 from dre_jax.data.dataset import Split, TrainingData
+from dre_jax.data.slices import found_slices
 from dre_jax.data.splitting.splits import stratified_order
 from dre_jax.data.transforms.shifts import FITTED_KINDS, mixed_corruptions
 from dre_jax.errors import TrainingError
@@ -64,13 +66,17 @@ def calibration_data(ensemble: Ensemble, trainer: Trainer) -> tuple[Ensemble, He
         return ensemble.with_decision(replace(unfitted, clusters=clusters))
 
     if data.folds is not None:
-        logits, features = _fold_outputs(ensemble, data.train, data.folds)
+        logits, features = fold_outputs(ensemble, data.train, data.folds)
         ensemble = clustered(order[:size], features)
-        return ensemble, out_of_fold(
-            ensemble.decision.clusters, logits, features, data.train, data.folds
-        )
+        held = out_of_fold(ensemble.decision.clusters, logits, features, data.train, data.folds)
+        # Members from scratch have features of their own, which cannot be clustered together.
+        is_alike = trainer.network.pretrained is not None
+        return ensemble, _sliced(held, features[data.folds >= 0] if is_alike else None, trainer)
     if data.val is not None:
-        return (ensemble := clustered(order[:size])), answered(ensemble, data.val, "Validating")
+        ensemble = clustered(order[:size])
+        outputs = split_outputs(ensemble, data.val, "Validating")
+        held = HeldOut(**vars(ensemble.decision.observe(*outputs)), **_identity(data.val))
+        return ensemble, _sliced(ensemble.decision.apply(held), outputs.features[0], trainer)
     # Training examples that the clusters never saw must do, for the detector alone.
     first, spare = np.array_split(order[: 2 * size], 2)
     return (ensemble := clustered(first)), answered(ensemble, data.train.take(spare), "Detector")
@@ -96,6 +102,18 @@ def out_of_fold(
         signals[folds == slot] = member.signals(logits[folds == slot], features[folds == slot])
     held = HeldOut(logits[None], signals, ensemble_size=len(clusters), **_identity(split))
     return held.take(folds >= 0)
+
+
+def _sliced(held: HeldOut, features: np.ndarray | None, trainer: Trainer) -> HeldOut:
+    """With the slices that photos' features show, and any that the members were trained over."""
+    data = trainer.data
+    if features is not None and min(data.train.image_shape[:2]) >= SMALLEST_PHOTO:
+        images = data.val or data.train.take(data.calibration_rows)
+        held = replace(held, found_slices=found_slices(features, images))
+    if trainer.slices is None:
+        return held
+    own = trainer.slices.held_out(data.folds)
+    return replace(held, trained_slices=own.slices, weights=own.weights)
 
 
 def _identity(split: Split) -> dict[str, Any]:
@@ -134,7 +152,7 @@ def _clusters(
     return [of(slot) for slot in range(len(ensemble.members))]
 
 
-def _fold_outputs(
+def fold_outputs(
     ensemble: Ensemble, split: Split, folds: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each example's logits and features from the member that left it out, or else the first."""
@@ -156,7 +174,7 @@ def _damaged(ensemble: Ensemble, trainer: Trainer) -> HeldOut:
     damaged = mixed_corruptions(clean.take(rows), seed, FITTED_KINDS)
     if data.folds is None:
         return answered(ensemble, damaged, "Damaged images")
-    outputs = _fold_outputs(ensemble, damaged, data.folds[rows])
+    outputs = fold_outputs(ensemble, damaged, data.folds[rows])
     return out_of_fold(ensemble.decision.clusters, *outputs, damaged, data.folds[rows])
 
 

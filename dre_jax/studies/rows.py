@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from dre_jax.evaluation.assessment import Metrics, headline_metrics
 from dre_jax.evaluation.predictions import read_predictions
 from dre_jax.pooling import softmax
 from dre_jax.runs.planning.plan import Plan
-from dre_jax.studies.runs import Run, corrupted_logits, unknown_logits
+from dre_jax.studies.runs import Run, corrupted_logits, refitted_logits, unknown_logits
 
 
 class Draw(NamedTuple):
@@ -40,6 +41,10 @@ def check_row(row: Row, plans: Sequence[Plan]) -> None:
         raise UserError(f"Row {row.name!r} asks for more members than the {members} of its runs.")
     if recipe.order != "pool" and (row.val_size or 1) > held:
         raise UserError(f"Row {row.name!r} needs a larger validation split: set data.val_size.")
+    if row.refit and not (held and row.order == "pool" and plans[0].config.data.names_slices):
+        raise UserError(
+            f"Row {row.name!r} refits, which needs slices, held-out data and order=pool."
+        )
     if len({plan.trainer.config.data for plan in plans}) > 1:
         raise UserError(f"Row {row.name!r} joins runs whose data fields differ.")
 
@@ -52,6 +57,10 @@ def draws(study: Study, row: Row, runs: Sequence[Run]) -> Iterator[Draw]:
     stored, bins = [read_predictions(run.folder.predictions) for run in runs], config.eval.bins
     test = _joined([each.test for each in stored])
     val = _joined([each.val for each in stored if each.val]) if stored[0].val else test
+    if len(stored) == 1 and stored[0].val:
+        val = stored[0].val  # Folds stay folds, for the pool's temperature.
+    if row.refit:
+        test = replace(test, logits=np.concatenate([refitted_logits(run) for run in runs]))
     unknown = np.concatenate([unknown_logits(study, r) for r in runs]) if study.open_set else None
     corrupted = _joined([corrupted_logits(study, run) for run in runs]) if study.corrupted else None
     costs, random = (
@@ -80,9 +89,11 @@ def draws(study: Study, row: Row, runs: Sequence[Run]) -> Iterator[Draw]:
         }
         keys = ("parameters", "multiply_adds", "training_seconds")
         measured |= dict(zip(keys, costs[members].sum(axis=0), strict=True))
-        if stored[0].val:
-            val_probs = calibrator.predict_proba(val.logits[members])
+        if stored[0].val and not row.refit:
+            val_probs = calibrator.predict_proba(val.member_logits[members])
             measured["val_nll"] = metrics.nll(val_probs, val.labels)
+        if (slices := stored[0].test.slices) is not None:
+            measured |= _slice_measures(probs, test.labels, slices, stored[0].val)
         if corrupted:
             damaged = calibrator.predict_proba(corrupted.logits[members])
             measured["corrupted_accuracy"] = metrics.accuracy(damaged, corrupted.labels)
@@ -97,6 +108,25 @@ def draws(study: Study, row: Row, runs: Sequence[Run]) -> Iterator[Draw]:
         yield Draw(measured, warned, probs, test.labels, bins, unknown_probs)
 
 
+def _slice_measures(
+    probs: np.ndarray, labels: np.ndarray, slices: np.ndarray, val: HeldOut | None
+) -> Metrics:
+    """Of the worst class within a slice, and of a mix of them like the calibration examples'."""
+    is_right = probs.argmax(axis=1) == labels
+    cells = {
+        cell: (slices == cell[0]) & (labels == cell[1])
+        for cell in set(zip(slices, labels, strict=True))
+    }
+    accuracy = {cell: is_right[rows].mean() for cell, rows in sorted(cells.items())}
+    worst = min(accuracy, key=accuracy.__getitem__)
+    gap = probs[cells[worst]].max(axis=1).mean() - accuracy[worst]
+    measured = {"worst_slice_accuracy": accuracy[worst], "worst_slice_gap": gap}
+    if val is None or val.slices is None:
+        return measured
+    usual = [accuracy[cell] for cell in zip(val.slices, val.labels, strict=True) if cell in cells]
+    return measured | {"usual_mix_accuracy": np.mean(usual)}
+
+
 def _settings(row: Row, config: Resolved) -> Settings:
     settings = config.eval.settings
     recipe = {name: getattr(row, name) or getattr(settings.recipe, name) for name in Recipe._fields}
@@ -105,7 +135,8 @@ def _settings(row: Row, config: Resolved) -> Settings:
 
 
 def _joined(parts: Sequence[HeldOut]) -> HeldOut:
-    return HeldOut(np.concatenate([part.member_logits for part in parts]), labels=parts[0].labels)
+    logits = np.concatenate([part.member_logits for part in parts])
+    return HeldOut(logits, labels=parts[0].labels, weights=parts[0].weights)
 
 
 def _member_costs(results: Metrics) -> np.ndarray:

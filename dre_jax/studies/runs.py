@@ -16,6 +16,7 @@ from dre_jax.config.study import Study
 from dre_jax.data.dataset import Split
 from dre_jax.data.locating import locate_shift
 from dre_jax.data.named.catalogue import SOURCES, stand_in
+from dre_jax.data.slices import Slicing
 from dre_jax.data.transforms.shifts import mixed_corruptions
 from dre_jax.errors import UserError
 from dre_jax.files import open_npz, write_npz
@@ -27,7 +28,9 @@ from dre_jax.runs.narration import training_multiply_adds
 from dre_jax.runs.own_data import own_splits
 from dre_jax.runs.planning.plan import Plan, make_plan
 from dre_jax.runs.planning.resolve import requested_config
-from dre_jax.runs.scoring import answered
+from dre_jax.runs.scoring import answered, member_outputs
+from dre_jax.training.encoding import encoded
+from dre_jax.training.probes import linear_probe
 
 
 class Run(NamedTuple):
@@ -137,6 +140,25 @@ def unknown_logits(study: Study, run: Run) -> np.ndarray:
 def corrupted_logits(study: Study, run: Run) -> HeldOut:
     with open_npz(_corrupted_path(study, run)) as arrays:
         return HeldOut(arrays["logits"], labels=arrays["labels"])
+
+
+def refitted_logits(run: Run) -> np.ndarray:
+    """Of the test split, by heads fitted on even slices of held-out examples."""
+    if not (path := run.folder.path / "refitted.npz").exists():
+        config, ensemble = run.folder.read_config(), run.folder.read_model()
+        data = encoded(own_splits(run.folder, config), ensemble.network, config.data)
+        classes, logits = len(data.class_names), []
+        for slot in range(len(ensemble.members)):
+            held = data.val or data.train.take(np.flatnonzero(data.folds == slot))
+            slices = np.unique(held.examples["slice"], return_inverse=True)[1]
+            weights = Slicing.of(slices, held.labels, classes).weights
+            known, new = (
+                member_outputs(ensemble, slot, s, "Refitting")[1] for s in (held, data.test)
+            )
+            logits.append(linear_probe(known, held.labels, classes, weights=weights)(new))
+        write_npz(path, {"format_version": 1, "logits": np.array(logits)})
+    with open_npz(path) as arrays:
+        return arrays["logits"]
 
 
 def _unknown(study: Study, run: Run) -> tuple[Ensemble, Split]:

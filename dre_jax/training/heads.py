@@ -1,60 +1,68 @@
 """Where the heads over a pretrained network start: at a linear probe of each member's examples."""
 
 import math
-import warnings
+from collections.abc import Sequence
 
 import jax
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
 
 from dre_jax import terminal
 from dre_jax.calibration.unknown import Clusters
 from dre_jax.core.algorithm import State
-from dre_jax.data.dataset import Split, TrainingData
+from dre_jax.data.dataset import Split
+from dre_jax.data.slices import Slicing
 from dre_jax.models.network import Network
 from dre_jax.models.pretrained.family import HEAD
+from dre_jax.training.probes import INVERSE_PENALTY, Probe, linear_probe
+from dre_jax.training.slicing import worst_slice_error
 
-_MOST_EXAMPLES = 10_000
-_INVERSE_PENALTY = 30.0  # For centred features whose mean square length is 1.
 _MOST_AUDITED = 20_000
 _AUDIT_INVERSE_PENALTY = 3.0  # A probe that fits the labels closely learns the wrong ones too.
+_ROBUST_INVERSE_PENALTIES = (0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
+_CHOOSING_FOLDS = 5
+# The worst slice is known only roughly, and a weaker penalty is better for all the others.
+_TOLERANCE = 0.02
 
 
-def with_probes(state: State, network: Network, data: TrainingData, split: Split) -> State:
-    """``split`` is the training split as the members read it, with its weights."""
-    is_alone = all(path.startswith(HEAD) for path in state.members.trained)
-    rows = np.arange(0, len(split), 1 if is_alone else math.ceil(len(split) / _MOST_EXAMPLES))
-    sample = split.take(rows)
-    features = pretrained_features(network, sample)
-    heads = []
-    for slot in range(len(state.members.id)):
-        if slot == 0 or data.folds is not None:
-            is_own = np.isin(rows, data.rows_of(slot))
-            head = linear_probe(features[is_own], sample.take(is_own), network.classes)
-        heads.append(head)
-    kernels, biases = (np.array(part, np.float32) for part in zip(*heads, strict=True))
+def member_probes(
+    features: np.ndarray,
+    split: Split,
+    folds: np.ndarray | None,
+    members: int,
+    classes: int,
+    slicing: Slicing | None,
+) -> list[Probe]:
+    """Over slices, the penalty is the one that serves the worst slice best out of fold."""
+    weights = np.ones(len(split)) if split.weights is None else split.weights
+    offsets = slicing.offsets[slicing.slices] if slicing and slicing.shifts_logits else None
+    if slicing and offsets is None:
+        weights = weights * slicing.weights
+
+    def fitted(rows: np.ndarray, inverse_penalty: float) -> Probe:
+        own = weights[rows], None if offsets is None else offsets[rows]
+        return linear_probe(features[rows], split.labels[rows], classes, inverse_penalty, *own)
+
+    def worst_error(inverse_penalty: float) -> float:
+        assert slicing is not None
+        parts = np.arange(len(split)) % _CHOOSING_FOLDS if folds is None else folds
+        logits = np.zeros((len(split), classes))
+        for part in np.unique(parts[parts >= 0]):
+            logits[parts == part] = fitted(parts != part, inverse_penalty)(features[parts == part])
+        return worst_slice_error(logits[parts >= 0], slicing.take(parts >= 0))
+
+    best = INVERSE_PENALTY
+    if slicing:
+        errors = {each: worst_error(each) for each in _ROBUST_INVERSE_PENALTIES}
+        best = max(each for each in errors if errors[each] <= min(errors.values()) + _TOLERANCE)
+    if folds is None:
+        return [fitted(np.arange(len(split)), best)] * members
+    return [fitted(folds != slot, best) for slot in range(members)]
+
+
+def with_heads(state: State, probes: Sequence[Probe]) -> State:
+    kernels, biases = (np.array(part, np.float32) for part in zip(*probes, strict=True))
     trained = state.members.trained | {f"{HEAD}/kernel": kernels, f"{HEAD}/bias": biases}
     return state._replace(members=state.members._replace(trained=trained))  # type: ignore[arg-type]
-
-
-def linear_probe(
-    features: np.ndarray, split: Split, classes: int, inverse_penalty: float = _INVERSE_PENALTY
-) -> tuple[np.ndarray, np.ndarray]:
-    """The kernel and bias of a logistic regression."""
-    mean = features.mean(axis=0)
-    scale = np.sqrt(features.var(axis=0).sum()) or 1.0
-    # One faint example of each class at the centre, so that none is missing.
-    inputs = np.vstack([(features - mean) / scale, np.zeros((classes, len(mean)), np.float32)])
-    weights = np.ones(len(split)) if split.weights is None else split.weights
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        fitted = LogisticRegression(C=inverse_penalty).fit(
-            inputs, np.r_[split.labels, :classes], np.r_[weights, np.full(classes, 1e-3)]
-        )
-    # For two classes there is one column, the difference of their logits.
-    spread = np.array([[-0.5, 0.5]]) if classes == 2 else np.eye(classes)
-    kernel = fitted.coef_.T @ spread / scale
-    return kernel, fitted.intercept_ @ spread - mean @ kernel
 
 
 def pretrained_features(network: Network, split: Split) -> np.ndarray:
@@ -77,7 +85,8 @@ def fold_probes(
     for fold in range(folds.max() + 1):
         rows = np.flatnonzero(folds != fold)
         learnt = split.with_store(features).take(rows[:: math.ceil(len(rows) / _MOST_AUDITED)])
-        kernel, bias = linear_probe(learnt.images(), learnt, classes, _AUDIT_INVERSE_PENALTY)
-        logits[folds == fold] = features[folds == fold] @ kernel + bias
-        clusters.append(Clusters.fit(learnt.images(), learnt.labels, classes))
+        points, labels = learnt.images(), learnt.labels
+        probe = linear_probe(points, labels, classes, _AUDIT_INVERSE_PENALTY, learnt.weights)
+        logits[folds == fold] = probe(features[folds == fold])
+        clusters.append(Clusters.fit(points, labels, classes))
     return clusters, logits

@@ -43,8 +43,12 @@ def classifier_losses(
     dtype: Any,
     interceptor: Callable[..., Any] | None,
     mesh: DeviceMesh,
+    offsets: Callable[[Batch], Array] | None = None,
 ) -> Callable[..., Losses]:
-    """The backbone computes in ``dtype``; the state, the masks and the loss stay in float32."""
+    """The backbone computes in ``dtype``; the state, the masks and the loss stay in float32.
+
+    The loss sees the logits with any ``offsets`` added.
+    """
 
     def losses(params: Arrays, batch: Batch, state: Arrays, key: Array) -> Losses:
         augment_key, mixup_key, dropout_key, _ = jax.random.split(key, 4)
@@ -67,6 +71,7 @@ def classifier_losses(
             "cross_entropy": optax.softmax_cross_entropy(logits, targets).sum(),
             "correct": jnp.sum(logits.argmax(axis=-1) == targets.argmax(axis=-1)),
         }
+        logits = logits + offsets(batch) if offsets else logits
         return Losses(loss(logits, targets), state, weights, sums)
 
     return losses

@@ -1,6 +1,7 @@
 """What one run trains with: its algorithm, data and devices, and what follows from them."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -12,10 +13,12 @@ import optax
 from jax import Array
 
 from dre_jax.config.resolved import Resolved
-from dre_jax.core.algorithm import Algorithm, State, ensemble_algorithm
+from dre_jax.core import masking
+from dre_jax.core.algorithm import Algorithm, Losses, State, ensemble_algorithm
 from dre_jax.core.draws import Stream, fold_in
 from dre_jax.core.leaves import Arrays, Structure, take
 from dre_jax.data.dataset import Split, TrainingData
+from dre_jax.data.slices import coarse_looks
 from dre_jax.methods.extras import with_group
 from dre_jax.methods.interface import Method, Phase, Setup
 from dre_jax.methods.schedules import learning_rate_schedule
@@ -25,12 +28,22 @@ from dre_jax.models.pretrained.family import HEAD
 from dre_jax.training import batch_norm, dispatch, hardware
 from dre_jax.training.batches import Feeder, is_resident, make_feeder, with_class_weights
 from dre_jax.training.encoding import encoded
-from dre_jax.training.heads import with_probes
+from dre_jax.training.heads import member_probes, pretrained_features, with_heads
 from dre_jax.training.mesh import DeviceMesh
 from dre_jax.training.optimizers import named_optimizer
-from dre_jax.training.step import TOTAL_NAMES, TOTALS, ExampleLoss, classifier_losses, compiled_step
+from dre_jax.training.probes import Probe
+from dre_jax.training.slicing import Slices
+from dre_jax.training.step import (
+    TOTAL_NAMES,
+    TOTALS,
+    Batch,
+    ExampleLoss,
+    classifier_losses,
+    compiled_step,
+)
 from dre_jax.training.timetable import Timetable
 
+_MOST_PROBED = 10_000  # Unless the heads are all that is trained.
 _LONG_RUN_STEPS = 20_000  # From here on, compiling and timing several chunk sizes can pay.
 
 # An optimiser, or what makes one for a run of so many steps.
@@ -57,7 +70,7 @@ class Trainer:
         steps = self._timetable((phase,)).steps
         search = hardware.threshold_search(self._wants_cpu_kernels)
         lams, examples = member_lams(settings), len(self.data.train)
-        setup = Setup(settings, lams, self.network, phase, steps, examples, search)
+        setup = Setup(settings, lams, self.network, phase, steps, examples, search, self._units)
         entry = METHODS[settings.name]
         return ((self.network.pretrained and entry.adapt) or entry.build)(setup)
 
@@ -90,7 +103,7 @@ class Trainer:
             )
         return given(train.epochs * self.timetable.steps_per_epoch) if callable(given) else given
 
-    def algorithm(self, ids: Any) -> Algorithm:
+    def algorithm(self, ids: Any, offsets: Callable[[Batch], Array] | None = None) -> Algorithm:
         # The compiler could not split the CPU's kernels along the data axis.
         has_kernels = self._wants_cpu_kernels and self.mesh.data_devices == 1
         losses = classifier_losses(
@@ -101,6 +114,7 @@ class Trainer:
             self.dtype,
             hardware.layer_interceptor(has_kernels, self.precision),
             self.mesh,
+            offsets,
         )
         rule = self.method.rule
         return ensemble_algorithm(
@@ -114,7 +128,11 @@ class Trainer:
 
         structure = Structure.of(self.network.shapes.params)
         is_tuned = self.mesh.is_cpu and self.network.has_convolutions
-        return compiled_step(self.algorithm(self._ids), structure, key, self.mesh, is_tuned)
+        is_shifted = self.is_sliced and self.slices and self.slices.train.shifts_logits
+        algorithm = self.algorithm(
+            self._ids, self.slices.offsets if self.slices and is_shifted else None
+        )
+        return compiled_step(algorithm, structure, key, self.mesh, is_tuned)
 
     def init(self, ids: Any) -> State:
         key = jax.random.key(self.config.seed)
@@ -140,7 +158,37 @@ class Trainer:
             return state._replace(
                 members=state.members._replace(trained=state.members.trained | heads)
             )
-        return with_probes(state, self.network, self.data, self.train_split)
+        return with_heads(state, self.probes)
+
+    @functools.cached_property
+    def probes(self) -> list[Probe]:
+        """Where the members' heads start, on a pretrained network."""
+        count, is_alone, folds = len(self.data.train), self.config.model.depth == 0, self.data.folds
+        rows = np.arange(0, count, 1 if is_alone else math.ceil(count / _MOST_PROBED))
+        return member_probes(
+            self.features("train")[rows],
+            self.train_split.take(rows),
+            None if folds is None else folds[rows],
+            self.config.method.members,
+            self.network.classes,
+            self.slices and self.slices.train.take(rows),
+        )
+
+    @functools.cached_property
+    def slices(self) -> Slices | None:
+        def views(name: str) -> list[np.ndarray]:
+            looks = coarse_looks(getattr(self.data, name))
+            return [self.features(name), looks] if self.network.pretrained else [looks]
+
+        is_sliced = self.config.method.robust_over != "examples"
+        return Slices.of(self.data, self.config.method, views) if is_sliced else None
+
+    @functools.cached_property
+    def features(self) -> Callable[[str], np.ndarray]:
+        """The pretrained network's, of a split by its name."""
+        return functools.cache(
+            lambda name: pretrained_features(self.network, getattr(self.inputs, name))
+        )
 
     def with_new_optimizer(self, state: State) -> State:
         fresh = jax.jit(jax.vmap(self.optimizer.init))(state.structure.part(state.members.trained))
@@ -230,6 +278,17 @@ class Trainer:
                 self.network, members, self.train_split, train.batch_size, self.config.seed
             )
         return jax.device_get(members)
+
+    @property
+    def is_sliced(self) -> bool:
+        """A teacher's targets are balanced already."""
+        return self.config.method.robust_over != "examples" and self.soft_targets is None
+
+    def _units(self, losses: Losses, batch: Batch) -> tuple[Array, Array | None]:
+        """The method is built while the run is planned, and finding slices must wait till later."""
+        return (self.slices.units if self.slices and self.is_sliced else masking.examples)(
+            losses, batch
+        )
 
     @property
     def _ids(self) -> np.ndarray:

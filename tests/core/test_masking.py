@@ -335,3 +335,16 @@ def test_a_key_may_be_in_the_state_and_is_warned_of_among_the_params():
     assert (state.members.model_state == jax.random.split(key)[:1]).all()
     with pytest.warns(DreWarning, match="with_key=True"):
         algorithm.init(key, params | {"dropout": nnx.state(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))})
+
+
+def test_members_take_the_robust_loss_over_slices_each_at_its_own_lam():
+    algorithm = masked_ensemble(
+        lambda params, batch: batch["loss"] + 0 * params["w"].sum(),
+        optax.sgd(0.1),
+        lams=(np.inf, 0.0),
+        slices=lambda batch: batch["site"],
+        num_slices=3,
+    )
+    state = algorithm.init(jax.random.key(0), {"w": jnp.ones((2, 2))})
+    batch = {"loss": jnp.array([1.0, 1.0, 4.0, 8.0]), "site": jnp.array([0, 0, 0, 2])}
+    assert jax.jit(algorithm.step)(jax.random.key(1), state, batch)[1].loss.tolist() == [5, 8]

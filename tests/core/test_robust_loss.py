@@ -182,3 +182,28 @@ def test_at_its_optimum_the_loss_is_a_temperature(lam, stop_gradient, temperatur
     found = jax.lax.fori_loop(0, 3000, lambda _, z: z - 10 * jax.grad(loss)(z), jnp.zeros((20, 4)))
     expected = softmax(truth / temperature, axis=-1)
     assert_allclose(softmax(found, axis=-1), expected, atol=1e-5 if stop_gradient else 1e-3)
+
+
+@pytest.mark.parametrize("lam", [0.0, 0.5, np.inf])
+def test_the_loss_over_slices_is_that_of_their_means(lam):
+    random = np.random.default_rng(0)
+    losses, weights, slices = random.random((3, 9)), random.random(9), np.array([0, 0, 3] * 3)
+    means = np.stack(
+        [np.average(losses[:, slices == s], 1, weights[slices == s]) for s in (0, 3)], 1
+    )
+
+    def loss(losses):
+        return dro_loss(losses, lam, weights=weights, slices=slices, num_slices=5)
+
+    np.testing.assert_allclose(jax.jit(jax.vmap(loss))(losses), dro_loss(means, lam), rtol=1e-5)
+    gradient = jax.grad(loss)(losses[0])
+    assert np.isfinite(gradient).all()
+    np.testing.assert_allclose(gradient.sum(), 1, rtol=1e-5)
+
+
+def test_a_stray_slice_is_not_passed_over():
+    losses, slices = np.array([1.0, np.nan, 3.0]), np.array([0, 7, 1])
+    assert dro_loss(losses, np.inf, slices=slices, num_slices=2, where=slices < 7) == 2
+    assert np.isnan(dro_loss(np.ones(3), 1.0, slices=slices, num_slices=2))
+    with pytest.raises(ValueError, match="num_slices"):
+        dro_loss(losses, 1.0, slices=slices)

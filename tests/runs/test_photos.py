@@ -24,7 +24,7 @@ from dre_jax.runs.folder import RunFolder
 from dre_jax.runs.planning import budget
 from dre_jax.runs.planning.plan import make_plan
 from dre_jax.runs.planning.resolve import requested_config
-from dre_jax.training import heads
+from dre_jax.training import probes
 from tests import published
 from tests.helpers import assert_trees_equal, picture, trained, write_image
 
@@ -55,7 +55,14 @@ def weights(tmp_path_factory):
 def run(weights, tmp_path_factory):
     folder = tmp_path_factory.mktemp("photos")
     assert (
-        main(["train", f"--data={write_photos(folder / 'data', 201)}", f"--workdir={folder}/run"])
+        main(
+            [
+                "train",
+                f"--data={write_photos(folder / 'data', 201)}",
+                f"--workdir={folder}/run",
+                "--config.train.keep=trained",
+            ]
+        )
         == 0
     )
     return RunFolder(folder / "run")
@@ -264,9 +271,9 @@ def test_folds_share_out_each_class_and_spare_a_lone_example(members):
 def test_a_head_starts_at_scikit_learns_probe(classes):
     images, labels = published.tinted(90, classes=classes)
     features = images.mean(axis=(1, 2))
-    kernel, bias = heads.linear_probe(features, Split.of(images, labels), classes)
+    kernel, bias = probes.linear_probe(features, labels, classes)
     scaled = (features - features.mean(0)) / np.sqrt(features.var(0).sum())
-    expected = LogisticRegression(C=heads._INVERSE_PENALTY).fit(scaled, labels)
+    expected = LogisticRegression(C=probes.INVERSE_PENALTY).fit(scaled, labels)
     assert_allclose(
         softmax(features @ kernel + bias, -1), expected.predict_proba(scaled), atol=0.01
     )

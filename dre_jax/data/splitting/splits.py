@@ -8,7 +8,7 @@ import numpy as np
 from dre_jax import terminal
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.dataset import Dataset, Split, TrainingData
-from dre_jax.data.splitting.flaws import imbalanced, mislabelled
+from dre_jax.data.splitting.flaws import imbalanced, mislabelled, with_shortcut
 from dre_jax.errors import UserError, counted
 
 _TEST_SHARE, _MOST_TEST = 0.2, 10_000
@@ -86,6 +86,10 @@ def make_splits(
     if config.label_noise:
         train = mislabelled(train, classes, config.label_noise, random)
         val = val and mislabelled(val, classes, config.label_noise, random)
+    if kind := config.shortcut:
+        train = with_shortcut(train, classes, kind, False, random)
+        val = val and with_shortcut(val, classes, kind, False, random)
+        test = test and with_shortcut(test, classes, kind, True, random)
     folds = deal_folds(train, members, seed, config) if is_folded else None
     if not (test or val) and folds is None:
         raise UserError(

@@ -10,7 +10,7 @@ from dre_jax.runs.planning.plan import Plan
 
 _OPTIMIZER = ("optimizer", "learning_rate", "schedule", "momentum", "nesterov", "weight_decay")
 _FROM_SCRATCH = ("density", "allocation", "weights", "score_scale", "learned_affine")
-_EVERY_METHOD = ("name", "members", "first_member")
+_EVERY_METHOD = ("name", "members", "first_member", "robust_over", "balance")
 
 
 def idle_settings(requested: Config, plan: Plan) -> list[str]:
@@ -34,6 +34,8 @@ def _causes(plan: Plan) -> Iterator[tuple[str, str, tuple[str, ...]]]:
     if "lams" in reads:
         reads += ("robust",)
     yield f"on the method {method.name}", "method", tuple(f for f in vars(method) if f not in reads)
+    if method.robust_over == "examples":
+        yield "without method.robust_over", "method", ("balance",)
     if plan.backbone is None:
         yield "on your own module", "model", tuple(f for f in vars(model) if f != "mirror")
     elif model.pretrained:

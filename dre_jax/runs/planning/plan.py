@@ -13,6 +13,7 @@ from dre_jax.calibration.decision import Decision
 from dre_jax.config.fields import updated
 from dre_jax.config.resolved import Resolved
 from dre_jax.config.schema import Config
+from dre_jax.data.cache import key_of
 from dre_jax.data.dataset import TrainingData
 from dre_jax.data.loading import load_training_data
 from dre_jax.data.request import Request
@@ -63,6 +64,8 @@ class Plan:
     def fingerprints(self) -> dict[str, Any]:
         teacher = self.teacher.fingerprint if self.teacher else None
         of_code = code_fingerprints(self.code, self.trainer)
+        if self.config.method.robust_over == "slices":
+            of_code["slices"] = key_of(self.trainer.data.train.examples["slice"].tolist())
         return {"data": self.trainer.data.fingerprint, "teacher": teacher} | of_code
 
     def choosing(self, fields: Mapping[str, Any]) -> "Plan":

@@ -22,6 +22,7 @@ from dre_jax.config.resolved import Resolved
 from dre_jax.config.schema import Config
 from dre_jax.data.dataset import TrainingData
 from dre_jax.data.decoding.formats import DECODING
+from dre_jax.data.slices import MOST_CELLS
 from dre_jax.data.splitting.splits import SPLITTING
 from dre_jax.data.transforms.preprocess import channel_statistics
 from dre_jax.errors import UserError, counted, unknown_name
@@ -41,14 +42,15 @@ _MANY_CLASSES = 20
 _WHITENED_SIDES = range(24, 48)  # Where whitened_net has been compared with resnet8.
 _IMAGES_A_CORE_MINUTE = 5000  # That can be learnt twice, with the time for predictions.
 _ADAMW_RATE = 3e-3
-# A run that has begun reads its data as it did then. The mean says in how many channels.
-_HOW_IT_WAS_READ = (
+# A run that has begun goes on by the rules of then. The mean says in how many channels it reads.
+_RULES_OF_THEN = (
     "data.keep_copies_together",
     "data.layout",
     "data.pixel_range",
     "data.decoding",
     "data.splitting",
     "data.mean",
+    "train.keep",
 )
 
 
@@ -86,7 +88,7 @@ def requested_config(
     base = {"data.decoding": DECODING, "data.splitting": SPLITTING} | base
     base |= {"data.keep_copies_together": True}
     if stored:
-        base |= {name: values_of(stored.config)[name] for name in _HOW_IT_WAS_READ}
+        base |= {name: values_of(stored.config)[name] for name in _RULES_OF_THEN}
         if not stored.chosen:  # Version 1 does not say that it chose its network.
             base["model.name"] = stored.config.model.name
     config = read_config(base | {name: given[name] for name in set_fields})
@@ -104,12 +106,13 @@ def resolved_config(config: Config, data: TrainingData) -> Resolved:
     side, examples = config.augment.resized_crop or min(height, width), len(data.train)
     batch_size = config.train.batch_size or _batch_size(examples)
     epochs = round(_STEPS / math.ceil(examples / batch_size))
-    backbone = _backbone_fields(config, data, side)
+    backbone, is_masked = _backbone_fields(config, data, side), config.method.name == "sne"
     choices = backbone | {
         "augment.pad": 0 if config.augment.resized_crop else side // 16,
         "method.members": member_count(config),
         "train.batch_size": batch_size,
         "train.epochs": min(max(epochs, _EPOCHS[0]), _EPOCHS[1]),
+        "train.keep": "best" if config.model.pretrained and is_masked else "trained",
         "eval.pooling": entry.pooling,
         "eval.order": "pool_then_calibrate" if data.calibration_examples else "pool",
     }
@@ -196,12 +199,40 @@ def _check_combinations(config: Resolved, data: TrainingData) -> None:
         raise UserError(
             f"{method.name} weighs single examples, and augment.mixup blends them. Drop one."
         )
+    if method.robust_over != "examples":
+        _check_slices(config, data)
     if config.eval.soften_unfamiliar and not data.calibration_examples:
         raise UserError("eval.soften_unfamiliar fits on validation data. Set data.val_size.")
     if config.eval.order != "pool" and not data.calibration_examples:
         raise UserError(
             f"eval.order={config.eval.order} fits on validation data, and this run has none. Set "
             "data.val_size, or eval.order=pool."
+        )
+
+
+def _check_slices(config: Resolved, data: TrainingData) -> None:
+    name = config.method.name
+    if config.augment.mixup or not METHODS[name].allows_mixup:
+        other = (
+            "augment.mixup blends examples" if config.augment.mixup else f"{name} weighs examples"
+        )
+        raise UserError(f"method.robust_over weighs slices, and {other}. Drop one.")
+    if config.method.robust_over == "clusters":
+        return
+    if (slices := data.train.slices) is None:
+        raise UserError(
+            "method.robust_over=slices needs data.slice_by or data.slice_pattern to name them. "
+            "If they are not known, use method.robust_over=clusters."
+        )
+    if (count := len(set(slices))) * len(data.class_names) > MOST_CELLS:
+        raise UserError(
+            f"{count:,} slices of {len(data.class_names):,} classes pass the limit of "
+            f"{MOST_CELLS:,} combinations. A slice is a camera or a site, and not a subject."
+        )
+    if len(set(zip(slices, data.train.labels, strict=True))) == count:
+        raise UserError(
+            "Each slice holds one class alone, so no training can tell the class from the slice. "
+            "Add images of other classes to the slices."
         )
 
 

@@ -1,0 +1,113 @@
+"""Seeing a shortcut, and training against it."""
+
+import flax.linen as nn
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import softmax
+
+import dre_jax
+from dre_jax import UserError
+from dre_jax.data.slices import PARTS, Slicing
+from dre_jax.evaluation.slices import shortcut, weak_slice
+from dre_jax.training.probes import linear_probe
+from dre_jax.training.slicing import Correction
+from tests.helpers import held_out
+
+BASE = {"train.epochs": 6, "augment.pad": 0, "method.members": 2, "method.density": 1.0}
+BASE |= {"data.val_size": 600, "data.shortcut": "colour", "data.channels": 3}
+
+
+class Small(nn.Module):
+    @nn.compact
+    def __call__(self, images, train):
+        return nn.Dense(2)(nn.relu(nn.Dense(32)(images.reshape(len(images), -1))))
+
+
+def faint(count):
+    """A class lights its own row, faintly. The best rule without the colour is right on 86%."""
+    random = np.random.default_rng(count)
+    labels = random.integers(2, size=count)
+    pixels = random.normal(150, 20, (count, 4, 4, 1)) + 15 * np.eye(4)[labels][..., None, None]
+    return np.uint8(pixels).repeat(3, axis=-1), labels
+
+
+DATA = dict(
+    zip(("x_train", "y_train", "x_test", "y_test"), (*faint(3000), *faint(1000)), strict=True)
+)
+
+
+def test_a_shortcut_is_seen_and_named_with_its_remedy(tmp_path, capsys):
+    results = dre_jax.fit(BASE, tmp_path, data=DATA, module=Small()).results
+    stored, worst = np.load(tmp_path / "predictions.npz"), results["test"]["cells"][0]
+    rows = (stored["slices"] == worst["name"]) & (stored["labels"] == worst["label"])
+    assert worst["missed"] == np.sum(stored["logits"].mean(0).argmax(1)[rows] != worst["label"])
+    assert worst["accuracy"] < 0.4
+    assert worst["coverage"]["of"] == worst["examples"] == rows.sum()
+    said = capsys.readouterr().out
+    assert "It may have learnt a shortcut" in said
+    assert "--config.method.robust_over=slices" in said
+    assert "A possible shortcut" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"method.robust_over": "clusters"},
+        pytest.param({"method.robust_over": "slices"}, marks=pytest.mark.slow),
+        pytest.param(
+            {"method.robust_over": "slices", "method.balance": "weights"}, marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_training_over_slices_lifts_the_worst_and_calibrates_it(fields):
+    results = dre_jax.fit(BASE | fields, data=DATA, module=Small()).results
+    worst = results["test"]["cells"][0]
+    assert worst["accuracy"] > 0.55
+    assert worst["confidence"] - worst["accuracy"] < 0.2
+    assert results["robustness"]["accuracy"] < results["robustness"]["with_slices"]
+    assert "shortcut" not in results
+
+
+def test_slices_that_cannot_be_trained_over_are_refused():
+    def refused(cause, fields, **arrays):
+        data = {key: DATA[key][:99] for key in ("x_train", "y_train")} | arrays
+        with pytest.raises(UserError, match=cause):
+            dre_jax.fit({"method.robust_over": "slices"} | fields, data=data, module=Small())
+
+    refused("robust_over=clusters", {})
+    refused("one class alone", {"data.slice_by": "site"}, site=DATA["y_train"][:99])
+    refused("blends examples", {"augment.mixup": 1})
+
+
+def confounded(count, agreeing, seed):
+    random = np.random.default_rng(seed)
+    labels = random.integers(2, size=count)
+    slices = np.where(random.random(count) < agreeing, labels, 1 - labels)
+    return np.c_[2 * labels, 10 * slices] + random.normal(size=(count, 2)), labels, slices
+
+
+def test_offsets_and_the_correction_each_leave_the_slice_unused():
+    features, labels, slices = confounded(6000, 0.95, 0)
+    slicing, plain = Slicing.of(slices, labels, 2), linear_probe(features, labels, 2, 1e4)
+    shifted = linear_probe(features, labels, 2, 1e4, offsets=slicing.offsets[slices])
+    corrected = Correction.fit(plain(features), features, slicing).of_head(plain)
+    # Across the slices the log-odds move by 2 log(19) = 5.9, and across the classes by 4.
+    moves = [np.diff(each.kernel).ravel() * (2, 10) for each in (plain, shifted, corrected)]
+    assert_allclose(moves, [[4, 5.9], [4, 0], [4, 0]], atol=0.7)
+
+
+def test_found_slices_raise_an_alarm_only_where_the_exceptions_are_wrong():
+    features, labels, slices = confounded(600, 0.93, 1)
+
+    def judged(score):
+        logits = np.c_[-score, score]
+        return held_out(
+            logits[None], labels, log_probs=np.log(softmax(logits, 1)), found_slices=PARTS * slices
+        )
+
+    misled, sound = judged(features[:, 1] - 5), judged(features[:, 0] - 1)
+    assert shortcut(misled)[0]["wrong"] == np.sum(slices != labels)
+    assert shortcut(sound) is None
+    assert weak_slice(sound) is None
+    assert np.all(slices[weak_slice(judged((features[:, 0] - 1) * (1 - 2 * slices)))[1]] == 1)
