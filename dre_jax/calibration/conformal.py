@@ -28,6 +28,7 @@ class ConformalSets:
     coverage: float
     # By kind: the largest score of a class in the set. For by_class, one for each class.
     limits: Mapping[str, float | list[float]]
+    ordered: bool = False  # A set of grades is a range without gaps, and never empty.
 
     @classmethod
     def fit(cls, held: HeldOut, settings: Settings) -> "ConformalSets":
@@ -52,7 +53,9 @@ class ConformalSets:
         if kind not in self.limits:
             raise UserError(f"Sets {kind} are newer than this model. Calibrate it again.")
         random = np.random.default_rng([seed, 1])
-        return _scores(self.calibrator.predict_proba(logits), kind, random) <= self.limits[kind]
+        probs = self.calibrator.predict_proba(logits)
+        sets = _scores(probs, kind, random, self.ordered) <= self.limits[kind]
+        return _hull(sets) if self.ordered else sets
 
     def save(self, path: PathLike) -> None:
         """Write a JSON file for `load_conformal`."""
@@ -64,7 +67,12 @@ class ConformalSets:
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "ConformalSets":
         limits = {kind: np.array(limit, float).tolist() for kind, limit in stored["limits"].items()}
-        return cls(Calibrator.from_dict(stored["calibrator"]), stored["coverage"], limits)
+        return cls(
+            Calibrator.from_dict(stored["calibrator"]),
+            stored["coverage"],
+            limits,
+            stored.get("ordered", False),
+        )
 
 
 def fit_conformal(
@@ -105,14 +113,17 @@ def _fitted(held: HeldOut, settings: Settings, seed: int) -> ConformalSets:
     true_scores, labels = dict.fromkeys(KINDS, np.empty(0)), second.labels
     if len(labels):
         probs = np.exp(calibrator.log_probs(second.logits))
-        true_scores = {k: _scores(probs, k, random)[np.arange(len(labels)), labels] for k in KINDS}
+        true_scores = {
+            k: _scores(probs, k, random, held.ordered)[np.arange(len(labels)), labels]
+            for k in KINDS
+        }
     units = _units(second)
     limits: dict[str, Any] = {k: conformal_limit(true_scores[k], coverage, units) for k in KINDS}
     limits["by_class"] = [
         conformal_limit(true_scores["by_class"][labels == label], coverage, units[labels == label])
         for label in range(calibrator.classes)
     ]
-    return ConformalSets(calibrator, coverage, limits)
+    return ConformalSets(calibrator, coverage, limits, held.ordered)
 
 
 def _units(held: HeldOut) -> np.ndarray:
@@ -144,7 +155,16 @@ def conformal_limit(scores: np.ndarray, coverage: float, groups: np.ndarray | No
     return float(scores[order[rank]]) if rank < len(scores) else math.inf
 
 
-def _scores(probs: np.ndarray, kind: str, random: np.random.Generator) -> np.ndarray:
+def _hull(values: np.ndarray) -> np.ndarray:
+    """With each dip between two higher values filled."""
+    rising, falling = (np.maximum.accumulate(each, axis=1) for each in (values, values[:, ::-1]))
+    return np.minimum(rising, falling[:, ::-1])
+
+
+def _scores(probs: np.ndarray, kind: str, random: np.random.Generator, ordered: bool) -> np.ndarray:
+    if ordered:
+        is_top = probs == probs.max(axis=1, keepdims=True)
+        return -_hull(np.where(is_top, 0, -_scores(probs, kind, random, ordered=False)))
     if kind != "adaptive":
         return 1 - probs
     order = np.argsort(-probs, axis=-1, kind="stable")

@@ -75,6 +75,8 @@ class Decision:
             clusters = [Clusters.fit(member[half], labels[half], classes) for member in features]
             decision = replace(self, clusters=clusters)
         held = HeldOut(**vars(decision.observe(logits, features)), labels=labels, groups=groups)
+        held = replace(held, ordered=bool(self.conformal and self.conformal.ordered))
+        settings = settings._replace(is_shared=bool(self.detector and not self.detector.weights[1]))
         decision = decision.fitted(held.take(unclustered), settings, DETECTION)
         return decision.fitted(held, settings, STAGES.keys() - DETECTION)
 

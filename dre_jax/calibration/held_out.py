@@ -49,6 +49,7 @@ class HeldOut(Answers):
     """Labelled examples, each with the logits of members that never saw it."""
 
     labels: np.ndarray
+    ordered: bool = False  # Whether the classes are grades.
     groups: np.ndarray | None = None  # Equal for the examples of one subject, and for copies.
     slices: np.ndarray | None = None  # Each one's part of the population, by name.
     found_slices: np.ndarray | None = None  # From the features: `data.slices.found_slices`.
@@ -85,6 +86,11 @@ class HeldOut(Answers):
     def member_logits(self) -> np.ndarray:
         """For every member. Out of fold, the one that left an example out stands in for all."""
         return np.broadcast_to(self.logits, (self.members, *self.logits.shape[1:]))
+
+    def of_target(self, columns: slice, labels: np.ndarray, ordered: bool) -> "HeldOut":
+        """Of one target's logits and labels, without the examples whose label is below 0."""
+        own = replace(self, logits=self.logits[..., columns], labels=labels, ordered=ordered)
+        return replace(own, log_probs=None).take(labels >= 0)
 
     def weighed(self) -> "HeldOut":
         """As many examples, each repeated in proportion to its weight."""

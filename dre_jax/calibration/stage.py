@@ -41,6 +41,7 @@ class Settings(NamedTuple):
     wrong_labels: str = "ignore"
     coverage: float = 0.9  # Of the prediction sets.
     false_alarms: float = 0.05  # Of the detector.
+    is_shared: bool = False  # Whether the detector serves several targets, and so reads no logits.
 
     @classmethod
     def of(cls, wrong_labels: str = "ignore", **fields: Any) -> "Settings":

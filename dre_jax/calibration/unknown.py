@@ -82,7 +82,9 @@ class Detector(NamedTuple):
         if (signals := held.signals) is None:
             return None
         centre = signals.mean(axis=0)
-        weights = _SIGNAL_WEIGHTS / np.maximum(signals.std(axis=0), 1e-3)
+        weights = (
+            _SIGNAL_WEIGHTS * (1, not settings.is_shared, 1) / np.maximum(signals.std(axis=0), 1e-3)
+        )
         # A new known example is as likely to take any place among these.
         scores, places = np.sort((signals - centre) @ weights[:, None], None), len(signals) + 1
         above = max(1, math.floor(round(places * settings.false_alarms, 9)))

@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "inputs", metavar="INPUT", nargs="+", help="images, folders, CSV or .npy files"
     )
     parser.add_argument("--out", type=Path, metavar="FILE.csv", help="default: print a table")
+    parser.add_argument("--target", metavar="NAME", help="only this one of several targets")
     parser.add_argument("--engine", default="auto", help="auto, xla or sparse")
     for name, text in _EXTRAS.items():
         parser.add_argument(f"--{name}", action="store_true", help=text)
@@ -44,8 +45,9 @@ def run(options: argparse.Namespace) -> None:
 
     cache_compilations()
     options.set |= options.set_kind is not None
+    ensemble = load(options.model, engine=options.engine)
     predict(
-        load(options.model, engine=options.engine),
+        ensemble.target(options.target) if options.target else ensemble,
         options.inputs,
         options.out,
         [name for name in _EXTRAS if getattr(options, name)],

@@ -12,7 +12,15 @@ from dre_jax.config.schema import Config
 _CHOICES = ("method.name", "method.lams", "method.lam_schedule", "method.stop_gradient")
 # Each of these says that the user has a network from scratch in mind.
 _FROM_SCRATCH = (
-    *("model.", "method.", "data.image_size", "data.channels", "data.mean", "data.std"),
+    *(
+        "model.",
+        "method.",
+        "data.image_size",
+        "data.image_width",
+        "data.channels",
+        "data.mean",
+        "data.std",
+    ),
     *("augment.resized_crop", "train.optimizer", "train.learning_rate"),
 )
 _OF_ANY_NETWORK = (

@@ -1,10 +1,8 @@
 """The config of a run whose choices are made. A None that is left means "none" or "all"."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from dre_jax.calibration.query import Query
 from dre_jax.calibration.stage import Recipe, Settings
 from dre_jax.config import schema
 from dre_jax.errors import UserError
@@ -48,8 +46,10 @@ class Eval(schema.EvalConfig):
         wrong_labels = "discount" if self.discount_wrong_labels else "keep"
         return Settings.of(wrong_labels, **{name: getattr(self, name) for name in names})
 
-    def rule(self, classes: Sequence[str]) -> Query:
-        return Query.of(classes, self.risk, None, self.guarantee, None, self.catch, self.costs)
+    @property
+    def rule(self) -> dict[str, Any]:
+        """As `Ensemble.with_rule` takes it."""
+        return {name: getattr(self, name) for name in ("risk", "guarantee", "catch", "costs")}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,6 +48,8 @@ class DataConfig:
     images: str | None = setting(None, stage=None)
     image_column: str | None = setting(None)
     label_column: str | None = setting(None)
+    ordered: str | None = setting(None)
+    tag_separator: str | None = setting(None)
     split_column: str | None = setting(None)
     train_size: int | float | None = setting(None, SIZE)
     val_size: int | float | None = setting(None, SIZE_OR_ZERO)
@@ -57,6 +59,7 @@ class DataConfig:
     mean: tuple[float, ...] | None = setting(None, FINITE)
     std: tuple[float, ...] | None = setting(None, POSITIVE)
     image_size: int | None = setting(None, Range(lambda value: 4 <= value <= 1024, "in [4, 1024]"))
+    image_width: int | None = setting(None, Range(lambda value: 4 <= value <= 1024, "in [4, 1024]"))
     channels: int | None = setting(None, Range(lambda value: value in (1, 3), "1 or 3"))
     resample: Literal["bilinear", "bicubic", "lanczos", "nearest", "box", "hamming"] | None = (
         setting(None)

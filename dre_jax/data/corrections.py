@@ -20,7 +20,7 @@ from dre_jax.errors import UserError, counted, unknown_name
 
 DROP, RELABEL = "drop", "relabel"
 _ACTIONS = ("keep", DROP, RELABEL)
-_DROPPED = -1
+_DROPPED = -2  # Beside the label that is unknown.
 # By an image's row and issue: its new label, if any, and the file that says so.
 _Decided = dict[tuple[int, str], tuple[int | None, str]]
 
@@ -64,13 +64,33 @@ def read_lines(paths: str | Sequence[str] | None) -> Iterator[tuple[str, int, Li
 
 def corrected(dataset: Dataset, paths: str | Sequence[str]) -> Dataset:
     """Decisions add up. Where two files differ on an image's issue, the later one counts."""
-    images, decided = _Images(dataset.examples["input"].tolist()), _Decided()
-    lost, applied = collections.Counter[str](), set()
-    for path, number, line in read_lines(paths):
+    images, lines = _Images(dataset.examples["input"].tolist()), list(read_lines(paths))
+    if len(dataset.targets) < 2:
+        labels = _corrected_labels(dataset.labels, dataset.class_names, images, lines)[:, None]
+    else:
+        table = np.hstack([split.label_columns for split in dataset.splits().values()])
+        columns = []
+        for spec, given in zip(dataset.targets, table, strict=True):
+            others = set(dataset.logit_names) - set(spec.qualified_names)
+            own = [e for e in lines if e[2].action == DROP or others.isdisjoint((e[2].label, e[2].other))]
+            columns.append(_corrected_labels(given, spec.qualified_names, images, own))
+        labels = np.stack(columns, axis=1)
+    parts = dataset.by_split(labels)
+    return dataset.changed(lambda name, split: _changed(name, split, parts[name]))
+
+
+def _corrected_labels(
+    labels: np.ndarray,
+    names: tuple[str, ...],
+    images: "_Images",
+    lines: Sequence[tuple[str, int, Line]],
+) -> np.ndarray:
+    decided, lost, applied = _Decided(), collections.Counter[str](), set()
+    for path, number, line in lines:
         if not (line.input or line.action):
             continue
         try:
-            label, rows = _new_label(line, dataset.class_names), images.rows(line)
+            label, rows = _new_label(line, names), images.rows(line)
             for row in rows if line.action or line.is_retyped else ():
                 _decide(decided, (row, line.issue), label, path)
         except UserError as error:
@@ -79,19 +99,18 @@ def corrected(dataset: Dataset, paths: str | Sequence[str]) -> Dataset:
             applied.add(path)
         elif label is not None:
             lost[path] += 1
-        if rows and label is None and not line.audited_label and line.label in dataset.class_names:
-            _note_other_label(f"{path}, line {number}", line, dataset, rows[0])
+        if rows and label is None and not line.audited_label and line.label in names:
+            _note_other_label(f"{path}, line {number}", line, names[labels[rows[0]]])
     for path, count in lost.items():
         if path not in applied:
             raise UserError(f"{path} is for other data: this has none of the images in it.")
         terminal.say(f"Note: the images of {counted(count, 'line')} of {path} are no longer there.")
 
-    labels = dataset.labels.copy()
+    labels = labels.copy()
     for (row, _), (label, _) in decided.items():
         if label is not None and labels[row] != _DROPPED:
             labels[row] = label
-    parts = dataset.by_split(labels)
-    return dataset.changed(lambda name, split: _changed(name, split, parts[name]))
+    return labels
 
 
 def _new_label(line: Line, class_names: tuple[str, ...]) -> int | None:
@@ -120,8 +139,8 @@ def _decide(
     decided[key] = label, path
 
 
-def _note_other_label(place: str, line: Line, dataset: Dataset, row: int) -> None:
-    if line.label != (label := dataset.class_names[dataset.labels[row]]):
+def _note_other_label(place: str, line: Line, label: str) -> None:
+    if line.label != label:
         terminal.say(
             f"Note: {place} has the label {line.label!r}, and the data's {label!r} stays. To "
             "change it, write relabel under action and the class under other."
@@ -164,12 +183,16 @@ def _parts(name: str) -> tuple[str, ...]:
 
 
 def _changed(name: str, split: Split, labels: np.ndarray) -> Split:
-    is_kept = labels != _DROPPED
+    """``labels`` has a column for each target."""
+    is_kept = (labels != _DROPPED).all(axis=1)
+    is_new = (labels != split.label_columns.T).any(axis=1)
     if not is_kept.any():
         raise UserError(f"data.corrections leaves no image in the {name} split.")
-    if (labels != split.labels).any():
+    if is_new.any():
         terminal.say(
             f"Corrections to the {name} split: {counted(np.sum(~is_kept), 'image')} left out, "
-            f"{np.sum(is_kept & (labels != split.labels)):,} relabelled"
+            f"{np.sum(is_kept & is_new):,} relabelled"
         )
-    return dataclasses.replace(split, labels=labels).take(is_kept)
+    if split.targets is None:
+        return dataclasses.replace(split, labels=labels[:, 0]).take(is_kept)
+    return dataclasses.replace(split, targets=labels).take(is_kept)

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from dre_jax.data.examples import new_table
+from dre_jax.data.targets import UNKNOWN, Spec, qualified_names
 from dre_jax.files import errors_naming
 
 _BLOCK_BYTES = 1 << 24
@@ -26,6 +27,8 @@ class Split:
     labels: np.ndarray
     examples: np.ndarray  # Its rows of the table of examples.
     weights: np.ndarray | None = None  # How much each example counts in the loss.
+    # With several targets: their labels, a column each. `labels` then only says how to stratify.
+    targets: np.ndarray | None = None
 
     @classmethod
     def of(cls, images: np.ndarray, labels: np.ndarray) -> "Split":
@@ -47,10 +50,13 @@ class Split:
         return np.asarray(self.store[self.rows[index]])
 
     def take(self, index: np.ndarray | slice) -> "Split":
-        weights = None if self.weights is None else self.weights[index]
-        return Split(
-            self.store, self.rows[index], self.labels[index], self.examples[index], weights
-        )
+        parts = (self.rows, self.labels, self.examples, self.weights, self.targets)
+        return Split(self.store, *(part if part is None else part[index] for part in parts))  # type: ignore[arg-type]
+
+    @property
+    def label_columns(self) -> np.ndarray:
+        """Shape (targets, examples)."""
+        return self.labels[None] if self.targets is None else self.targets.T
 
     @property
     def groups(self) -> np.ndarray | None:
@@ -100,10 +106,32 @@ class Dataset:
     val: Split | None = None
     test: Split | None = None
     pixel_range: tuple[float, ...] | None = None  # That images of over 8 bits were read with.
+    targets: tuple[Spec, ...] = ()  # Unless there is just one plain class.
 
     @classmethod
     def of(cls, class_names: tuple[str, ...], splits: Mapping[str, Split | None]) -> "Dataset":
         return cls(class_names, splits.get("train"), splits.get("val"), splits.get("test"))
+
+    @property
+    def specs(self) -> tuple[Spec, ...]:
+        return self.targets or (Spec("", self.class_names),)
+
+    @property
+    def logit_names(self) -> tuple[str, ...]:
+        return qualified_names(self.targets) if len(self.targets) > 1 else self.class_names
+
+    def of_target(self, at: int) -> Self:
+        """As data with that target alone, and without the examples for which it is unknown."""
+        if len(self.targets) < 2:
+            return self
+
+        def alone(_: str, split: Split) -> Split:
+            assert split.targets is not None
+            labels = split.targets[:, at]
+            return replace(split, labels=labels, targets=None).take(labels != UNKNOWN)
+
+        spec = self.targets[at]
+        return replace(self.changed(alone), class_names=spec.class_names, targets=(spec,))
 
     def splits(self) -> dict[str, Split]:
         named = {"train": self.train, "val": self.val, "test": self.test}
@@ -146,7 +174,10 @@ class Dataset:
             store, rows = first.store, np.concatenate([part.rows for part in parts])
         else:
             store, rows = np.concatenate([p.images() for p in parts]), np.arange(len(self.labels))
-        return Split(store, rows, self.labels, self.examples)
+        tables = [part.targets for part in parts if part.targets is not None]
+        return Split(
+            store, rows, self.labels, self.examples, None, np.vstack(tables) if tables else None
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,6 +190,12 @@ class TrainingData(Dataset):
     # Where it is no member's, all learn the example.
     folds: np.ndarray | None = None
     is_split_at_random: bool = False  # Whether the test examples are drawn like the others.
+
+    def of_target(self, at: int) -> Self:
+        alone, known = super().of_target(at), self.train.targets
+        if known is None or self.folds is None:
+            return alone
+        return replace(alone, folds=self.folds[known[:, at] != UNKNOWN])
 
     def rows_of(self, slot: int) -> np.ndarray:
         """The training examples that a member learns."""
@@ -175,6 +212,10 @@ class TrainingData(Dataset):
     def calibration_rows(self) -> np.ndarray:
         """In the table of examples."""
         return np.flatnonzero(self.split_names == "val" if self.folds is None else self.folds >= 0)
+
+    @property
+    def calibration_split(self) -> Split:
+        return self.val or self.train.take(self.calibration_rows)
 
     @property
     def tested_rows(self) -> np.ndarray:
@@ -196,6 +237,9 @@ class TrainingData(Dataset):
                 digest.update(split.labels.astype("<i4").tobytes())
                 for block in split.blocks():
                     digest.update(block.tobytes())
+        for table in (split.targets for split in self.splits().values()):
+            if table is not None:
+                digest.update(ascii(self.targets).encode() + table.astype("<i4").tobytes())
         groups = self.train.groups
         if self.folds is not None and groups is not None and len(set(groups)) < len(groups):
             digest.update(self.folds.astype("<i4").tobytes())

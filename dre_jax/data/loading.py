@@ -1,10 +1,13 @@
 """From a config to its data: locate, read, correct, group and split."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dre_jax.config.fields import updated
+import numpy as np
+
+from dre_jax.config.fields import FIELDS, updated, values_of
 from dre_jax.config.schema import Config
 from dre_jax.data.corrections import corrected
 from dre_jax.data.dataset import Dataset, TrainingData
@@ -16,7 +19,13 @@ from dre_jax.data.request import Request
 from dre_jax.data.splitting.groups import grouped
 from dre_jax.data.splitting.learnt import Past, with_copies
 from dre_jax.data.splitting.splits import make_splits
+from dre_jax.data.targets import check_targets, grades
 from dre_jax.errors import UserError
+
+_OF_ONE_TARGET = (
+    *("data.classes", "data.imbalance", "data.label_noise", "data.shortcut"),
+    *("train.class_weights", "method.robust_over", "eval.soften_unfamiliar"),
+)
 
 
 def load_training_data(
@@ -53,6 +62,7 @@ def load_dataset(config: Config, data: Any = None) -> tuple[Config, Dataset]:
     dataset = read_dataset(source, Request(config.data, config.seed))
     layout = {"layout": config.data.layout or "auto", "pixel_range": dataset.pixel_range or "full"}
     config = updated(config, {f"data.{name}": value for name, value in layout.items()})
+    dataset = _with_kinds(dataset, config)
     if config.data.corrections:
         dataset = corrected(dataset, config.data.corrections)
     if (config.data.slice_by or config.data.slice_pattern) and not all(dataset.examples["slice"]):
@@ -66,8 +76,26 @@ def load_dataset(config: Config, data: Any = None) -> tuple[Config, Dataset]:
                 "data.example_weights names a column of a CSV, or an array of an .npz file or "
                 f"dictionary, and {config.data.name} is none of these."
             )
-        check_classes(dataset.class_names, {n: s.labels for n, s in dataset.splits().items()})
+        if dataset.train.targets is None:
+            check_classes(dataset.class_names, {n: s.labels for n, s in dataset.splits().items()})
+        else:
+            check_targets(dataset.targets, dataset.train.targets)
     return config, dataset
+
+
+def _with_kinds(dataset: Dataset, config: Config) -> Dataset:
+    """With a single target's grades in their order, and no setting that needs a single one."""
+    if len(dataset.targets) > 1:
+        values = values_of(config)
+        if given := [name for name in _OF_ONE_TARGET if values[name] != FIELDS[name].default]:
+            raise UserError(f"{', '.join(given)} cannot be used with several targets.")
+        return dataset
+    if not config.data.ordered:
+        return dataset
+    spec = grades(config.data.ordered, dataset.class_names)
+    places = np.array([spec.class_names.index(name) for name in dataset.class_names], np.int32)
+    dataset = dataset.changed(lambda _, split: replace(split, labels=places[split.labels]))
+    return replace(dataset, class_names=spec.class_names, targets=(spec,))
 
 
 def _check_groups(config: Config, source: Any) -> None:

@@ -40,10 +40,11 @@ def read_dataset(source: Any, request: Request) -> Dataset:
     return _conformed(dataset, request, request.form(shape))
 
 
-def usual_side(source: Any, request: Request) -> int:
-    """The median shorter side of a source's images, from a few of their headers."""
+def usual_shape(source: Any, request: Request) -> tuple[int, float]:
+    """The median shorter side of a source's images, and their median width over height."""
     if isinstance(source, str) and source in SOURCES:
-        return min(own_shape(source)[:2])
+        height, width, _ = own_shape(source)
+        return min(height, width), width / height
     with terminal.silenced():  # The real reading says it all.
         if isinstance(source, str) and is_named(source):
             source = read_named(source, request)
@@ -52,7 +53,9 @@ def usual_side(source: Any, request: Request) -> int:
         headers = sample_headers(_first(listed).store)
     else:
         headers = sample_headers([path for files in listed.values() for path in files.paths])
-    return int(np.median([min(each.height, each.width) for each in headers] or [0]))
+    shapes = [(min(each.height, each.width), each.width / each.height) for each in headers]
+    side, ratio = np.median(shapes or [(0, 1)], axis=0)
+    return int(side), float(ratio)
 
 
 def _first(dataset: Dataset) -> Split:
@@ -119,7 +122,12 @@ def _conformed(dataset: Dataset, request: Request, form: Form) -> Dataset:
             return _decoded(split, form, request.config.skip_unreadable) or None
         return split.changed(lambda block: conform_batch(block, form), _BLOCK)
 
-    wanted = Dataset(dataset.class_names[:classes], **splits, pixel_range=form.pixel_range)
+    wanted = Dataset(
+        dataset.class_names[:classes],
+        **splits,
+        pixel_range=form.pixel_range,
+        targets=dataset.targets,
+    )
     if not (conformed := wanted.changed(conform)).splits():
         raise UserError(f"The data has no images of its first {classes} classes.")
     return conformed

@@ -55,7 +55,11 @@ class Request:
         shapes = sample() or [(LARGEST_DEFAULT_SIDE, LARGEST_DEFAULT_SIDE, 3)]
         channels = self.config.channels or (3 if any(c >= 3 for _, _, c in shapes) else 1)
         if self.config.image_size:
-            return self.config.image_size, self.config.image_size, channels
+            return (
+                self.config.image_size,
+                self.config.image_width or self.config.image_size,
+                channels,
+            )
         ((usual, count),) = Counter(shape[:2] for shape in shapes).most_common(1)
         if 2 * count > len(shapes) and max(usual) <= LARGEST_DEFAULT_SIDE:
             return *usual, channels

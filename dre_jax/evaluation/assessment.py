@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,8 +15,9 @@ from dre_jax.calibration.decision import DETECTION, STAGES, Decision
 from dre_jax.calibration.held_out import HeldOut
 from dre_jax.calibration.maps import MAPS
 from dre_jax.calibration.stage import Recipe, Settings
+from dre_jax.data.targets import Spec
 from dre_jax.errors import collected_warnings
-from dre_jax.evaluation.classes import catch_metrics, class_metrics
+from dre_jax.evaluation.classes import catch_metrics, class_metrics, grade_metrics
 from dre_jax.evaluation.predictions import Predictions
 from dre_jax.evaluation.promises import broken_promises, rule_metrics, threshold_metrics
 from dre_jax.evaluation.slices import slice_metrics
@@ -28,7 +29,7 @@ from dre_jax.metrics.sampling import (
 )
 from dre_jax.pooling import POOLINGS, log_softmax, pool_transformed, softmax
 
-RESULTS_VERSION = 1
+RESULTS_VERSION, SEVERAL_TARGETS_VERSION = 1, 2
 Metrics = dict[str, Any]
 
 _UNFITTED = tuple(Recipe(pooling, "pool") for pooling in POOLINGS)
@@ -104,6 +105,20 @@ def assess(predictions: Predictions, decision: Decision, bins: int) -> Metrics:
     }
 
 
+def joined_results(specs: Sequence[Spec], results: Sequence[Metrics]) -> Metrics:
+    """Of several targets, from each one's own."""
+    targets: list[Metrics] = [
+        own | {"name": s.name, "kind": s.kind} for s, own in zip(specs, results, strict=True)
+    ]
+    labels = [each["test"]["classes"][1] for each in targets if each["kind"] == "label"]
+    tested = [each for each in labels if each["average_precision"] is not None]
+    means = {
+        f"mean_{key}": np.mean([each[key] for each in tested]) if tested else None
+        for key in ("average_precision", "f1")
+    }
+    return {"format_version": SEVERAL_TARGETS_VERSION, **means, "targets": targets}
+
+
 def split_metrics(held: HeldOut, ensemble: Metrics, decision: Decision, bins: int) -> Metrics:
     """One labelled split's entry in results.json."""
     logits, labels, classes = held.logits, held.labels, class_metrics(held)
@@ -126,6 +141,7 @@ def split_metrics(held: HeldOut, ensemble: Metrics, decision: Decision, bins: in
         "deviation_decomposition": metrics.deviation_decomposition(member_probs, labels)._asdict(),
         "conformal": decision.conformal and _conformal_metrics(decision.conformal, held),
         "classes": classes,
+        **({"grades": grade_metrics(held)} if held.ordered else {}),
         "catches": catch_metrics(decision.catching, held, classes) if decision.catching else [],
         "rule": rule_metrics(decision, held),
         "broken_promises": broken_promises(decision, held),

@@ -25,10 +25,23 @@ def class_metrics(held: HeldOut) -> list[dict[str, Any]]:
             "recall": held.share(is_said, is_own),
             "precision": held.share(is_own, is_said),
             "auroc": _auroc(held.log_probs[:, label], is_own),
+            "average_precision": _average_precision(held.log_probs[:, label], is_own),
+            "f1": 2 * np.sum(is_own & is_said) / max(1, is_own.sum() + is_said.sum()),
             "taken_for": [others.argmax(), others.max()] if others.any() else None,
         }
 
     return [measure(label) for label in range(classes)]
+
+
+def grade_metrics(held: HeldOut) -> dict[str, float]:
+    """In steps between neighbouring grades. Kappa is Cohen's, with quadratic weights."""
+    said, labels = held.log_probs.argmax(axis=1), held.labels
+    by_chance = said.var() + labels.var() + (said.mean() - labels.mean()) ** 2
+    return {
+        "mean_absolute_error": np.mean(abs(said - labels)),
+        "within_one": np.mean(abs(said - labels) <= 1),
+        "kappa": 1 - np.mean((said - labels) ** 2) / (by_chance or 1),
+    }
 
 
 def catch_outcome(catching: Catching, catch: Catch, held: HeldOut) -> dict[str, Any] | None:
@@ -60,3 +73,10 @@ def _auroc(scores: np.ndarray, is_own: np.ndarray) -> float | None:
         return None
     below = np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")
     return below.mean() / (2 * len(others))
+
+
+def _average_precision(scores: np.ndarray, is_own: np.ndarray) -> float | None:
+    if not len(own := np.sort(scores[is_own])):
+        return None
+    hits, flagged = (len(each) - np.searchsorted(each, own) for each in (own, np.sort(scores)))
+    return float(np.mean(hits / flagged))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dre_jax.calibration.held_out import HeldOut
+from dre_jax.data.targets import NO_YES
 from dre_jax.errors import UserError
 from dre_jax.evaluation.score_table import read_score_table
 from dre_jax.files import check_version, open_npz, texts, write_npz
@@ -38,7 +39,11 @@ def write_predictions(predictions: Predictions, path: Path) -> None:
         if held:
             arrays |= {prefix + name: getattr(held, name) for name in ("labels", *_OPTIONAL)}
             arrays[prefix + "logits"] = held.member_logits
-    arrays |= {"format_version": FORMAT_VERSION, "out_of_fold": (val and val.out_of_fold) or None}
+    arrays |= {
+        "format_version": FORMAT_VERSION,
+        "out_of_fold": (val and val.out_of_fold) or None,
+        "ordered": test.ordered or None,
+    }
     write_npz(path, {name: array for name, array in arrays.items() if array is not None})
 
 
@@ -52,6 +57,48 @@ def read_predictions(path: Path) -> Predictions:
             return _predictions(arrays)
         except UserError as error:
             raise UserError(f"{path}: {error}") from None
+
+
+def read_labels(path: Path) -> dict[str, Predictions]:
+    """Each label's, if the file has a score and a yes or no for each of several. Else nothing."""
+    if path.suffix.lower() != ".npz":
+        return {}
+    with open_npz(path) as stored:
+        marks = stored.get("labels", np.zeros(0))
+        if (
+            marks.ndim != 2
+            or marks.shape[1] < 2
+            or marks.dtype.kind not in "biuf"
+            or np.all(marks.sum(axis=1) == 1)
+        ):
+            return {}
+        arrays = dict(stored)
+    names = texts(arrays.pop("target_names", arrays.pop("class_names", np.arange(marks.shape[1]))))
+
+    def of_label(at: int) -> Predictions:
+        own = {"class_names": np.array(NO_YES)}
+        for prefix in ("", "val_")[: 1 + ("val_labels" in arrays)]:
+            name, labels = _score_name(arrays, prefix), arrays[prefix + "labels"]
+            if arrays[name].shape[-2:] != labels.shape or labels.shape[1:] != (len(names),):
+                raise UserError(
+                    f"{name} and {prefix}labels need a column for each of {len(names)} labels."
+                )
+            is_known = labels[:, at] >= 0
+            own[name], own[prefix + "labels"] = (
+                arrays[name][..., is_known, at : at + 1],
+                labels[is_known, at],
+            )
+            own |= {
+                key: arrays[key][is_known]
+                for key in (prefix + "groups", prefix + "slices")
+                if key in arrays
+            }
+        return _predictions(own)
+
+    try:
+        return {name: of_label(at) for at, name in enumerate(names)}
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
 
 
 def _predictions(arrays: Mapping[str, np.ndarray]) -> Predictions:
@@ -99,7 +146,7 @@ def _held_out(arrays: Mapping[str, np.ndarray], prefix: str) -> HeldOut:
     if "format_version" not in arrays:  # A run's logits are what its module gave.
         refuse_probs(scores, name)
     labels = checked_labels(labels, scores, prefix + "labels", name)
-    columns = {name: arrays.get(prefix + name) for name in _OPTIONAL}
+    columns: dict[str, Any] = {name: arrays.get(prefix + name) for name in _OPTIONAL}
     for name, column in columns.items():
         if column is not None and column.shape != labels.shape:
             raise UserError(
@@ -109,4 +156,9 @@ def _held_out(arrays: Mapping[str, np.ndarray], prefix: str) -> HeldOut:
         raise UserError(f"{prefix}unknown_score must hold numbers.")
     if "unknown_threshold" in arrays and score is not None:
         columns["unknown"] = score > arrays["unknown_threshold"]
-    return HeldOut(scores if ndim == 3 else scores[None], labels=labels, **columns)  # type: ignore[arg-type]
+    return HeldOut(
+        scores if ndim == 3 else scores[None],
+        labels=labels,
+        ordered=bool(np.all(arrays.get("ordered", False))),
+        **columns,
+    )

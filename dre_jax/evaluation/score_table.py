@@ -9,7 +9,7 @@ import numpy as np
 from dre_jax import terminal
 from dre_jax.data.labels import SPLIT_NAMES
 from dre_jax.data.listing.csv_columns import LABEL_HEADERS, SPLIT_HEADERS
-from dre_jax.data.listing.csv_files import label_names
+from dre_jax.data.listing.csv_labels import label_names
 from dre_jax.data.listing.csv_table import (
     PATH_HEADERS,
     Row,

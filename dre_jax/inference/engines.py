@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from dre_jax.models.network import Network, Outputs, Variables
 ENGINES = ("auto", "xla", "sparse")
 # The sparse engine wins below this share of kept multiply-adds. See docs/performance.md.
 _BREAK_EVEN = 0.4
+_REMEMBERED_BYTES = 5e8
 
 
 class Engine(NamedTuple):
@@ -61,3 +63,21 @@ def _sparse_would_win(network: Network, members: Sequence[Variables]) -> bool:
         return False
     kept = sum(kept_multiply_adds(network, member) for member in members)
     return kept < _BREAK_EVEN * len(members) * sum(network.multiply_adds.values()) and has_numba()
+
+
+def remembering(engine: Engine) -> Engine:
+    """It computes an image's outputs once, for work that is done for each target in turn."""
+    known: dict[bytes, tuple[np.ndarray, ...]] = {}
+
+    def outputs(batch: np.ndarray) -> Outputs:
+        keys = [hashlib.sha256(image.tobytes()).digest() for image in batch]
+        if all(key in known for key in keys):
+            return Outputs(
+                *(np.stack(p, axis=1) for p in zip(*map(known.__getitem__, keys), strict=True))
+            )
+        made = engine.outputs(batch)
+        if len(known) * made.features[:, 0].nbytes < _REMEMBERED_BYTES:
+            known.update((key, (made[0][:, at], made[1][:, at])) for at, key in enumerate(keys))
+        return made
+
+    return Engine(engine.name, outputs)

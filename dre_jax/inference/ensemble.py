@@ -1,6 +1,7 @@
 """A trained ensemble."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,12 +20,14 @@ from dre_jax.data.dataset import Split
 from dre_jax.data.decoding.images import conform_batch
 from dre_jax.data.decoding.inputs import NamedBatch, named_batches
 from dre_jax.data.labels import numbered
+from dre_jax.data.targets import Spec
 from dre_jax.errors import UserError, abbreviated, unknown_name
 from dre_jax.files import PathLike, check_output, texts
-from dre_jax.inference.engines import Engine, make_engine
+from dre_jax.inference.engines import Engine, make_engine, remembering
 from dre_jax.inference.importing import imported_model
 from dre_jax.inference.model_file import FORMAT, RUN_MODEL_NAME, Model, save_model
 from dre_jax.inference.prediction import Prediction, watched
+from dre_jax.inference.targets import Target, queries, rule_names
 from dre_jax.metrics.inputs import checked_labels
 from dre_jax.metrics.sampling import numbered_groups
 from dre_jax.models.adapters import OwnModule
@@ -78,7 +81,17 @@ class Ensemble(Model):
 
     @property
     def detector(self) -> Detector | None:
-        return self.decision.detector
+        return self.targets[0].decision.detector
+
+    @property
+    def specs(self) -> list[Spec]:
+        return [target.spec for target in self.targets]
+
+    def target(self, name: str) -> "Ensemble":
+        """With only that one of several targets, and so like any model of one class."""
+        if name not in (names := [target.name for target in self.targets]):
+            raise unknown_name("target", name, names)
+        return self.with_targets([self.targets[names.index(name)]])
 
     def calibrate(
         self,
@@ -127,8 +140,11 @@ class Ensemble(Model):
 
         Every prediction, saved file and export then follows them.
         """
-        rule = Query.of(self.class_names, risk, None, guarantee, None, catch, costs)
-        return self.with_decision(replace(self.decision, rule=rule))
+        rules = queries(self.specs, risk=risk, guarantee=guarantee, catch=catch, costs=costs)
+        pairs = zip(self.targets, rules, strict=True)
+        return self.with_targets(
+            [t._replace(decision=replace(t.decision, rule=r)) for t, r in pairs]
+        )
 
     def with_class_shares(self, shares: Numbers | Sequence[float]) -> "Ensemble":
         """For images whose classes come in other shares than in training.
@@ -151,7 +167,7 @@ class Ensemble(Model):
     ) -> dict[str, float]:
         """The share of each class among unlabelled images, for `with_class_shares`."""
         self.calibrator.with_class_shares(np.ones(len(self.class_names)))  # For its errors.
-        blocks = [answers.logits for _, answers in self._answers(images, skip_unreadable)]
+        blocks = [answers.logits for _, (answers,) in self._answers(images, skip_unreadable)]
         if not blocks:
             raise UserError("There are no images to estimate from.")
         shares = self.calibrator.estimate_class_shares(np.concatenate(blocks, axis=1))
@@ -173,11 +189,24 @@ class Ensemble(Model):
         return self.with_decision(replace(self.decision, **changes))
 
     def with_decision(self, decision: Decision) -> "Ensemble":
-        decision.checked(Query(), self.class_names)  # Its rule must still hold.
-        changed = replace(self, targets=[self.targets[0]._replace(decision=decision)], results=None)
+        return self.with_targets([self.targets[0]._replace(decision=decision)])
+
+    def with_targets(self, targets: Sequence[Target]) -> "Ensemble":
+        changed = replace(self, targets=targets, results=None)
+        changed.checked_queries()  # Its rules must still hold.
         if "_engine" in vars(self):  # It takes seconds to build, and knows only the members.
             vars(changed)["_engine"] = self._engine
         return changed
+
+    def remembering(self) -> "Ensemble":
+        changed = replace(self)
+        vars(changed)["_engine"] = remembering(self._engine)
+        return changed
+
+    def checked_queries(self, **asked: Any) -> list[Query]:
+        """Each target's, from the arguments of `predict` and the stored rules."""
+        parts = zip(self.targets, queries(self.specs, **asked), rule_names(self.specs), strict=True)
+        return [target.decision.checked(query, names) for target, query, names in parts]
 
     def save(self, path: PathLike) -> None:
         """Write a model file for `load`. It replaces only a model file that is not a run's own."""
@@ -192,14 +221,19 @@ class Ensemble(Model):
         return np.hstack([*self._outputs(images).features])
 
     def predict_proba(self, images: Any) -> np.ndarray:
-        """Pooled, calibrated probabilities, shape (N, classes)."""
-        blocks = [answers.probs.astype(np.float32) for _, answers in self._answers(images)]
+        """Pooled, calibrated probabilities, with a column for each of ``class_names``."""
+        shown = [spec.shown if len(self.targets) > 1 else slice(None) for spec in self.specs]
+        blocks = [
+            np.hstack([a.probs[:, at] for a, at in zip(each, shown, strict=True)], dtype=np.float32)
+            for _, each in self._answers(images)
+        ]
         return np.concatenate([np.empty((0, len(self.class_names)), np.float32), *blocks])
 
     def member_logits(self, images: Any) -> np.ndarray:
         """Each member's logits as the calibrator reads them, shape (members, N, classes)."""
-        none = np.empty((len(self.members), 0, len(self.class_names)), np.float32)
-        return np.concatenate([none, *(a.logits for _, a in self._answers(images))], axis=1)
+        blocks = (np.dstack([a.logits for a in each]) for _, each in self._answers(images))
+        width = sum(len(target.class_names) for target in self.targets)
+        return np.concatenate([np.empty((len(self.members), 0, width), np.float32), *blocks], 1)
 
     def predict(
         self,
@@ -212,8 +246,10 @@ class Ensemble(Model):
         catch: Numbers | None = None,
         costs: Numbers | None = None,
         skip_unreadable: bool = False,
-    ) -> Prediction:
+    ) -> Any:
         """Labels, confidences and everything else that is known about each input.
+
+        It gives a `Prediction`, or with several targets a dictionary of one for each.
 
         A rule that the model stores fills in what is not given. A `DreWarning` says when far more
         inputs are unknown than expected.
@@ -238,7 +274,9 @@ class Ensemble(Model):
         stream = self.predict_batches(images, skip_unreadable=skip_unreadable, **options)
         if not (batches := list(stream)):
             raise UserError("There are no images to predict on.")
-        return Prediction.joined(batches)
+        if len(self.targets) == 1:
+            return Prediction.joined(batches)
+        return {name: Prediction.joined([each[name] for each in batches]) for name in batches[0]}
 
     def predict_batches(
         self,
@@ -251,12 +289,26 @@ class Ensemble(Model):
         catch: Numbers | None = None,
         costs: Numbers | None = None,
         skip_unreadable: bool = False,
-    ) -> Iterator[Prediction]:
+    ) -> Iterator[Any]:
         """`predict` a batch at a time, for more inputs than fit in memory."""
-        query = Query.of(self.class_names, risk, coverage, guarantee, set_kind, catch, costs)
-        query = self.decision.checked(query, self.class_names)
-        named = self._answers(images, skip_unreadable, query)
-        batches = (Prediction.of(names, answers, self.class_names) for names, answers in named)
+        asked: dict[str, Any] = {"risk": risk, "coverage": coverage, "guarantee": guarantee}
+        batches = self.predictions(
+            images, skip_unreadable, set_kind=set_kind, catch=catch, costs=costs, **asked
+        )
+        names = [target.name for target in self.targets]
+        return (b[0] if len(b) == 1 else dict(zip(names, b, strict=True)) for b in batches)
+
+    def predictions(
+        self, images: Any, skip_unreadable: bool = False, **asked: Any
+    ) -> Iterator[list[Prediction]]:
+        """For each batch, one for each target."""
+        batches = (
+            [
+                Prediction.of(names, a, t.class_names)
+                for a, t in zip(each, self.targets, strict=True)
+            ]
+            for names, each in self._answers(images, skip_unreadable, self.checked_queries(**asked))
+        )
         return watched(batches, self.detector) if self.detector else batches
 
     @property
@@ -270,30 +322,41 @@ class Ensemble(Model):
             # A split may hold a trunk's outputs already.
             is_pixels = block.dtype == np.uint8
             batch = conform_batch(block, form) if is_pixels else block
-            yield self._engine.outputs(batch)
+            yield self._own(self._engine.outputs(batch))
 
     def __repr__(self) -> str:
+        recipe = self.targets[0].decision.calibrator.recipe
         name = self.backbone.name if self.backbone else type(self.network.module).__name__
         return (
             f"Ensemble({len(self.members)} x {name}, {len(self.class_names)} classes, images "
-            f"{self.network.preprocess.image_shape}, {self.calibrator.recipe.name})"
+            f"{self.network.preprocess.image_shape}, {recipe.name})"
         )
 
     def _outputs(self, images: Any) -> Outputs:
         if not (blocks := [self._engine.outputs(batch) for _, batch in self._batches(images)]):
             raise UserError("There are no images.")
-        return Outputs(*(np.concatenate(part, axis=1) for part in zip(*blocks, strict=True)))
+        return self._own(Outputs(*(np.concatenate(p, axis=1) for p in zip(*blocks, strict=True))))
+
+    def _own(self, outputs: Outputs) -> Outputs:
+        """Without the logits of targets that `target` left out."""
+        own = slice(self.targets[0].start, self.targets[-1].columns.stop)
+        return outputs._replace(logits=outputs.logits[..., own])
 
     def _answers(
-        self,
-        images: Any,
-        skip_unreadable: bool = False,
-        query: Query = Query(),  # noqa: B008
-    ) -> Iterator[tuple[list[str], Answers]]:
-        def answered(batch: np.ndarray) -> Answers:
-            logits, features = self._engine.outputs(batch)
-            observed = self.decision.observe(self.calibrator.checked(logits), features)
-            return self.decision.apply(observed, query)
+        self, images: Any, skip_unreadable: bool = False, asked: Sequence[Query] = ()
+    ) -> Iterator[tuple[list[str], list[Answers]]]:
+        def answered(batch: np.ndarray) -> list[Answers]:
+            (logits, features), each = self._engine.outputs(batch), list[Answers]()
+            for target, query in itertools.zip_longest(self.targets, asked):
+                own = target.decision.calibrator.checked(logits[..., target.columns])
+                # The first target's signals serve all, since a shared detector reads no logits.
+                seen = (
+                    Answers(own, each[0].signals)
+                    if each
+                    else target.decision.observe(own, features)
+                )
+                each.append(target.decision.apply(seen, query or Query()))
+            return each
 
         return ((names, answered(batch)) for names, batch in self._batches(images, skip_unreadable))
 

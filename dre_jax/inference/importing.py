@@ -10,7 +10,8 @@ from dre_jax.calibration.decision import Decision
 from dre_jax.core.leaves import take
 from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.errors import UserError
-from dre_jax.inference.model_file import Model, Target, check_shapes
+from dre_jax.inference.model_file import Model, check_shapes
+from dre_jax.inference.targets import Target
 from dre_jax.models.adapters import Function, OwnModule
 from dre_jax.models.network import Network, Variables
 

@@ -5,7 +5,7 @@ import dataclasses
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.errors import UserError, abbreviated
 from dre_jax.files import atomic_write
 from dre_jax.inference.packing import common_array, kept_places, pack, unpack
+from dre_jax.inference.targets import Target
 from dre_jax.inference.tensor_file import DamagedFile, TensorFormat
 from dre_jax.models.adapters import OwnModule
 from dre_jax.models.backbones import BACKBONES, Backbone
@@ -22,17 +23,11 @@ from dre_jax.models.network import LOGIT_SCALE, Network, Variables
 from dre_jax.models.pretrained.backbone import FAMILIES, Pretrained
 
 # Version 2 adds trunks, pretrained networks, other ways to read images, the detector and more.
-# Version 3 adds mirrored views, the rules of decoding, a calibrator's depth, and a stored rule.
+# Version 3 adds mirrored views, the rules of decoding, a calibrator's depth, rules and targets.
 FORMAT = TensorFormat("model file", "dre_jax", version=3)
 RUN_MODEL_NAME = "model.safetensors"
+_OF_A_TARGET = ("name", "kind", "start")
 _TRUNK, _COMMON, _DETECTOR = "trunk", "common", "detector"
-
-
-class Target(NamedTuple):
-    """One thing that a model says of an image."""
-
-    class_names: tuple[str, ...]
-    decision: Decision
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -42,14 +37,23 @@ class Model:
     network: Network
     backbone: Backbone | Pretrained | None  # None for a user's own module.
     members: Sequence[Variables]
-    targets: Sequence[Target]  # So far there is always one.
+    targets: Sequence[Target]  # They share one detector.
 
     @property
     def class_names(self) -> tuple[str, ...]:
-        return self.targets[0].class_names
+        """Of the probabilities' columns. Beside other targets, a yes or no has only the one."""
+        if len(self.targets) == 1:
+            return self.targets[0].class_names
+        return tuple(name for t in self.targets for name in t.spec.qualified_names[t.spec.shown])
 
     @property
     def decision(self) -> Decision:
+        if len(self.targets) > 1:
+            names = abbreviated(repr(target.name) for target in self.targets)
+            raise UserError(
+                f"That is for one target, and this model has {names}. Choose one with "
+                "ensemble.target(name), or the flag --target."
+            )
         return self.targets[0].decision
 
 
@@ -75,7 +79,7 @@ def serialise(model: Model) -> bytes:
         # Of an array that is common to all, a member stores only where it has it.
         if part == "positions" or not (isinstance(owner, int) and name in common)
     }
-    stages, clusters = model.decision.to_stored()
+    clusters = model.targets[0].decision.to_stored()[1]
     tensors |= {f"{_DETECTOR}/{name}": array for name, array in clusters.items()}
     header = {
         "backbone": None if is_pretrained else backbone,
@@ -86,16 +90,19 @@ def serialise(model: Model) -> bytes:
         "shapes": _shapes(model.members[0]),
         "trunk_shapes": trunk and _shapes(trunk.variables),
         "preprocessing": dataclasses.asdict(model.network.preprocess),
-        "class_names": model.class_names,
+        "logits": model.network.classes,
+        "other_targets": [*map(_header_of, model.targets[1:])],
     }
-    return FORMAT.serialise(header | _header_of(stages), tensors)
+    return FORMAT.serialise(header | _header_of(model.targets[0]), tensors)
 
 
-def _header_of(stages: Mapping[str, Any]) -> dict[str, Any]:
+def _header_of(target: Target) -> dict[str, Any]:
     """The file keeps the softening inside the detector, and the thresholds' curves apart."""
+    stages = target.decision.to_stored()[0]
     curves, detector = stages.get("thresholds", {}), stages.get("detector")
     softening = list(stages["softening"].values()) if "softening" in stages else None
     return {
+        **{name: getattr(target, name) for name in ("class_names", *_OF_A_TARGET)},
         "calibrator": stages["calibrator"],
         **{name: stages.get(name) for name in ("conformal", "catching", "rule")},
         "abstention": curves.get("of_all"),
@@ -135,16 +142,16 @@ def _model(
     preprocess = Preprocessing(
         shape, mean, std, stored["crop_size"], *reading, stored.get("decoding", 1), mirror
     )
-    class_names, parts = tuple(header["class_names"]), _parts(tensors)
+    classes, parts = header.get("logits", len(header["class_names"])), _parts(tensors)
     members = [_variables(i, header["shapes"], parts) for i in range(header["members"])]
     trunk = _variables(_TRUNK, header.get("trunk_shapes") or {}, parts)
     if isinstance(backbone, Pretrained):
-        network = backbone.network(preprocess, len(class_names), trunk)
+        network = backbone.network(preprocess, classes, trunk)
     elif module is None:
         assert backbone is not None
-        network = Network(backbone.build(), preprocess, len(class_names))
+        network = Network(backbone.build(), preprocess, classes)
     else:
-        network = Network.of_own(module, preprocess, len(class_names))
+        network = Network.of_own(module, preprocess, classes)
         mistake = f"The module is not the one that {path} was trained on."
         check_shapes(network.shapes, members[0], mistake)
         check_shapes(
@@ -154,8 +161,16 @@ def _model(
             raise UserError(f"{mistake} {OTHER_OUTPUTS}")
     if network.trunk:
         network = dataclasses.replace(network, trunk=network.trunk._replace(variables=trunk))
-    target = Target(class_names, Decision.from_stored(_stages_of(header), parts[_DETECTOR]))
-    return Model(dataclasses.replace(network, example=members[0]), backbone, members, [target])
+    targets = [
+        _target(each, parts[_DETECTOR]) for each in (header, *header.get("other_targets", ()))
+    ]
+    return Model(dataclasses.replace(network, example=members[0]), backbone, members, targets)
+
+
+def _target(header: dict[str, Any], clusters: Mapping[str, np.ndarray]) -> Target:
+    decision = Decision.from_stored(_stages_of(header), clusters)
+    named = {name: header[name] for name in _OF_A_TARGET if name in header}
+    return Target(tuple(header["class_names"]), decision, **named)
 
 
 def read_image_shape(path: Path) -> tuple[int, ...]:

@@ -88,11 +88,11 @@ class Prediction(Columns):
         return self._extras[name]
 
 
-def watched(batches: Iterable[Prediction], detector: Detector) -> Iterator[Prediction]:
+def watched(batches: Iterable[list[Prediction]], detector: Detector) -> Iterator[list[Prediction]]:
     """The batches, and after them a warning if far more inputs were unknown than expected."""
     inputs = unknown = 0
     for batch in batches:
-        inputs, unknown = inputs + len(batch.input), unknown + int(batch.unknown.sum())
+        inputs, unknown = inputs + len(batch[0].input), unknown + int(batch[0].unknown.sum())
         yield batch
     if message := unknown_warning(unknown, inputs, detector):
         warnings.warn(message, DreWarning, stacklevel=2)

@@ -1,6 +1,7 @@
 """`audit`: what is amiss in a data set, image by image. It changes none of the user's files."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,22 +18,25 @@ from dre_jax.data.findings import Finding, find, summary
 from dre_jax.data.loading import load_dataset
 from dre_jax.data.splitting.groups import grouped
 from dre_jax.data.splitting.splits import deal_folds
+from dre_jax.data.targets import UNKNOWN
 from dre_jax.errors import UserError
 from dre_jax.files import PathLike, make_writable, write_text
 from dre_jax.report.galleries import audit_sentences, finding_arrays, finding_sections
-from dre_jax.report.page import render
+from dre_jax.report.page import Section, render
 from dre_jax.report.prediction_rows import write_csv
 from dre_jax.runs.planning.plan import plan_for
 from dre_jax.runs.planning.resolve import requested_config
-from dre_jax.runs.scoring import calibration_data, out_of_fold
-from dre_jax.training.heads import fold_probes, pretrained_features
+from dre_jax.runs.scoring import by_target, calibration_data, out_of_fold
+from dre_jax.training.heads import fold_probes
 from dre_jax.training.loop import Hooks, train
 
 _SHOWN = 2000  # Of each issue, since the page holds every picture itself.
+_OF_LABELS = ("conflicting_labels", "suspect_label")
 _JUDGES: dict[str, Any] = {
     "method.name": "sne",
     "method.members": 5,
     "method.robust_over": "examples",
+    **dict.fromkeys(("eval.risk", "eval.catch", "eval.costs", "eval.guarantee")),
     "data.keep_copies_together": True,
 }
 _HOW_TO_ACT = (
@@ -81,39 +85,69 @@ def audit(data: Any, out: PathLike | None = None, *, config: ConfigLike = None) 
     if folder:
         make_writable(folder)
     dataset = grouped(dataset)[0]
-    held, judged = _judged(updated(settings, _JUDGES), dataset)
     earlier = [e for *_, e in read_lines(settings.data.corrections) if e.action or e.is_retyped]
-    findings = _undecided(find(dataset, held, judged), dataset, earlier)
-    counts, rows = summary(findings, dataset, len(judged)), list(_rows(findings, dataset))
-    paragraphs = [audit_sentences(counts), *([_HOW_TO_ACT] if rows else [])]
-    terminal.say(" ".join(paragraphs if folder else paragraphs[:1]))
+    paragraphs, sections, rows, lines, rare = (
+        [],
+        list[Section](),
+        list[Row](),
+        list[Any](),
+        list[Any](),
+    )
+    for at, (held, judged) in enumerate(_judged(updated(settings, _JUDGES), dataset)):
+        alone, prefix = dataset.of_target(at), ""
+        if len(dataset.targets) > 1:
+            spec = dataset.targets[at]
+            alone, prefix = replace(alone, class_names=spec.qualified_names), f"{spec.name}: "
+        # What is amiss with a picture is said once, under the first target.
+        found = [f for f in find(alone, held, judged) if not at or f.issue in _OF_LABELS]
+        findings = _undecided(found, alone, earlier)
+        counts, own = summary(findings, alone, len(judged)), list(_rows(findings, alone))
+        paragraphs.append(prefix + audit_sentences(counts))
+        rows, lines, rare = (
+            rows + own,
+            [*lines, *map(_line, own, findings)],
+            rare + counts["rare_classes"],
+        )
+        shown = finding_sections(counts, finding_arrays(findings, alone, _SHOWN)) if folder else ()
+        sections += [section._replace(title=prefix + section.title) for section in shown]
+    terminal.say("\n".join(paragraphs) + f" {_HOW_TO_ACT}" * bool(folder and rows))
     if folder:
-        sections = list(finding_sections(counts, finding_arrays(findings, dataset, _SHOWN)))
         title = f"Audit of {Path(settings.data.name).name}"
-        write_text(folder / "audit.html", render(title, paragraphs, sections))
-        lines = map(_line, rows, findings)
+        page = render(title, [*paragraphs, *[_HOW_TO_ACT] * bool(rows)], sections)
+        write_text(folder / "audit.html", page)
         write_csv(folder / "audit.csv", [Line._fields, *lines, *earlier])
-    return Audit(rows, counts["rare_classes"])
+    return Audit(rows, rare)
 
 
-def _judged(config: Config, dataset: Dataset) -> tuple[HeldOut | None, np.ndarray]:
-    """Every image by a model that never saw it or its group, and which ones could be judged so."""
+def _judged(config: Config, dataset: Dataset) -> list[tuple[HeldOut | None, np.ndarray]]:
+    """For each target: the images by a model that never saw their group, and which those are."""
     whole = dataset.whole
     if (folds := deal_folds(whole, _JUDGES["method.members"], config.seed, config.data)) is None:
-        return None, np.arange(0)
-    data = TrainingData(dataset.class_names, train=whole, test=whole.take(slice(0)), folds=folds)
+        return [(None, np.arange(0))] * len(dataset.specs)
+    none = whole.take(slice(0))
+    data = TrainingData(
+        dataset.class_names, train=whole, test=none, folds=folds, targets=dataset.targets
+    )
     trainer = (plan := plan_for(config, data)).trainer
+    views = [data.of_target(at) for at in range(len(data.specs))]
     if trainer.network.pretrained is not None:
-        features = pretrained_features(trainer.network, trainer.inputs.train)
-        clusters, logits = fold_probes(features, whole, folds, len(data.class_names))
-        return out_of_fold(clusters, logits, features, whole, folds), data.calibration_rows
-    with terminal.progress("Training", trainer.timetable.steps) as advance:
-        members = trainer.final_variables(train(trainer, trainer.initial_state(), Hooks(advance)))
-    return calibration_data(plan.ensemble(members), trainer)[1], data.calibration_rows
+        held = []
+        for view, labels in zip(views, whole.label_columns, strict=True):
+            features, own = trainer.features("train")[labels != UNKNOWN], folds[labels != UNKNOWN]
+            clusters, logits = fold_probes(features, view.train, own, len(view.class_names))
+            held.append(out_of_fold(clusters, logits, features, view.train, own))
+    else:
+        with terminal.progress("Training", trainer.timetable.steps) as advance:
+            state = train(trainer, trainer.initial_state(), Hooks(advance))
+        together = calibration_data(plan.ensemble(trainer.final_variables(state)), trainer)[1]
+        held = by_target(together, data.calibration_split, data.specs)
+    return [(each, view.calibration_rows) for each, view in zip(held, views, strict=True)]
 
 
 def _undecided(findings: list[Finding], data: Dataset, earlier: list[Line]) -> list[Finding]:
-    decided, inputs = {(e.content or e.input, e.issue) for e in earlier}, data.examples["input"]
+    # With several targets, a decision on one's label is none on another's.
+    own = [e for e in earlier if e.issue not in _OF_LABELS or e.label in data.class_names]
+    decided, inputs = {(e.content or e.input, e.issue) for e in own}, data.examples["input"]
     return [
         each
         for each in findings

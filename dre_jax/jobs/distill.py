@@ -58,6 +58,8 @@ def distill(
         raise UserError("The student needs a folder of its own, not its teacher's.")
     teacher, results = folder.read_model(module), folder.read_results()
     teachers = folder.read_config()
+    if len(teacher.targets) > 1:
+        raise UserError("distill takes a run with one target.")
     held_out = _OWN_SPLIT if results.get("out_of_fold") else {}
     held_out = held_out | ({"data.test_size": 0} if results.get("is_tested_on_val") else {})
     given = values_of(teachers) | _STUDENT | held_out | flatten(config or {})

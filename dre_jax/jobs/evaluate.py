@@ -15,7 +15,7 @@ from dre_jax.arrays import to_numpy
 from dre_jax.calibration.held_out import HeldOut
 from dre_jax.config.fields import checked, updated
 from dre_jax.config.schema import Config
-from dre_jax.data.dataset import Dataset, Split
+from dre_jax.data.dataset import Dataset, Split, TrainingData
 from dre_jax.data.decoding.files import decode_files
 from dre_jax.data.listing.files import Files
 from dre_jax.data.listing.folders import image_files
@@ -29,7 +29,7 @@ from dre_jax.evaluation.assessment import Metrics, all_metrics, split_metrics
 from dre_jax.evaluation.open_set import open_set_metrics
 from dre_jax.evaluation.predictions import read_predictions
 from dre_jax.evaluation.shift import shift_metrics
-from dre_jax.files import PathLike, to_plain, write_json
+from dre_jax.files import PathLike, to_plain
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.jobs.other_data import labelled_split, request_for, unseen
 from dre_jax.models.adapters import OwnModule
@@ -91,7 +91,27 @@ def evaluate(
     if checked("data.test_size", test_size) == 0:
         raise UserError("test_size must be 1 or more.")
     options = Options(data, shift, open_set, open_set_classes, checked("data.test_size", test_size))
-    return record(Evaluation(folder, folder.read_model(module), config, options))
+    return record_all(folder, folder.read_model(module), config, options)
+
+
+def record_all(
+    folder: RunFolder,
+    ensemble: Ensemble,
+    config: Config,
+    options: Options,
+    data: TrainingData | None = None,
+) -> dict[str, Any]:
+    """For each target. ``data`` is the run's, if it is still at hand."""
+    if len(ensemble.targets) == 1:
+        return record(Evaluation(folder, ensemble, config, options, data.test if data else None))
+    ensemble, added = ensemble.remembering(), {}
+    for at, (part, target) in enumerate(zip(folder.parts(), ensemble.targets, strict=True)):
+        terminal.say(f"\nTarget: {target.name}")
+        test = data.of_target(at).test if data else None
+        added[target.name] = record(
+            Evaluation(part, ensemble.target(target.name), config, options, test)
+        )
+    return added
 
 
 def record(evaluation: "Evaluation") -> dict[str, Any]:
@@ -103,7 +123,7 @@ def record(evaluation: "Evaluation") -> dict[str, Any]:
             added[group] = {name: to_plain(entry)}
             results = folder.read_results()
             results[group] = _with_entry(results.get(group, {}), name, added[group][name])
-            write_json(folder.results, results)
+            folder.write_results(results)
             show_evaluations({group: added[group]})
         write_report(folder, results, evaluation.ensemble.calibrator)
     return added
@@ -201,7 +221,7 @@ class Evaluation:
                 self.config,
                 locate(self.options.data),
                 self._shape,
-                self.ensemble.class_names,
+                self.ensemble.specs[0],
             )
             return self._at_most(split), left_out
         try:

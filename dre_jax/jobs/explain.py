@@ -11,6 +11,7 @@ import numpy as np
 from dre_jax import terminal
 from dre_jax.data.dataset import Dataset
 from dre_jax.data.decoding.inputs import named_batches
+from dre_jax.data.targets import described
 from dre_jax.errors import UserError, collected_warnings
 from dre_jax.files import PathLike, make_writable, write_text
 from dre_jax.inference.ensemble import Ensemble
@@ -76,8 +77,12 @@ def explain(
             terminal.say(f"Note: no similar images are shown. {error} Give its data with --data.")
     explanations = []
     for (name, image), similar in zip(named, neighbours or itertools.repeat([]), strict=False):
-        explanations.append(each := _explained(ensemble, name, image, similar))
-        terminal.say(f"{name}: {f'{UNKNOWN} ' * each.is_unknown}{answer_sentences(each)}")
+        alone = ensemble.remembering()
+        for at, target in enumerate(ensemble.targets):
+            title = name if len(ensemble.targets) == 1 else f"{name}, {target.name}"
+            each = _explained(alone.with_targets([target]), title, image, [] if at else similar)
+            explanations.append(each)
+            terminal.say(f"{title}: {f'{UNKNOWN} ' * each.is_unknown}{answer_sentences(each)}")
     if out is not None:
         page = render(
             "Why it said so", [_INTRODUCTION], list(map(explanation_section, explanations))
@@ -120,6 +125,6 @@ def _neighbours(
     for features in first.features(images) - centre:
         likeness = known @ features / (np.linalg.norm(features) + 1e-12)
         rows = np.argsort(-likeness)[:_NEIGHBOURS]
-        labels = (splits.class_names[label] for label in splits.train.labels[rows])
+        labels = (described(splits.specs, each) for each in splits.train.label_columns.T[rows])
         columns = (short_names(learnt)[rows], labels, likeness[rows].tolist())
         yield list(map(Neighbour, *columns, thumbnails(learnt, rows)))

@@ -91,12 +91,10 @@ def run_plan(
     assert ensemble.results is not None
     show_results(ensemble.results, folder.path if folder else None, config.eval.verbose)
     if folder and config.eval.after_training:
-        options = evaluate.requested_by(config, ensemble.results)
+        options = evaluate.requested_by(config, folder.parts()[-1].read_results())
         if options.shift or options.open_set:
-            evaluation = evaluate.Evaluation(
-                folder, ensemble, config, options, plan.trainer.data.test
-            )
-            hosts.on_first(lambda: to_plain(evaluate.record(evaluation)))
+            arguments = folder, ensemble, config, options, plan.trainer.data
+            hosts.on_first(lambda: to_plain(evaluate.record_all(*arguments)))
         return dataclasses.replace(ensemble, results=folder.read_results())
     return ensemble
 

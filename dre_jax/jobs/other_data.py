@@ -1,7 +1,6 @@
 """Which images a finished run may be judged on. They are known by content, not by their path."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from dre_jax.data.reading import read_dataset
 from dre_jax.data.request import Request
 from dre_jax.data.splitting.groups import grouped
 from dre_jax.data.splitting.learnt import with_copies
+from dre_jax.data.targets import Spec
 from dre_jax.errors import UserError, abbreviated, counted
 from dre_jax.runs.folder import RunFolder
 from dre_jax.runs.own_data import own_sketches, own_splits
@@ -26,6 +26,8 @@ _LAYOUT_FIELDS = (
     "images",
     "image_column",
     "label_column",
+    "ordered",
+    "tag_separator",
     "split_column",
 )
 _NAMING_FIELDS = ("group_by", "group_pattern", "slice_by", "slice_pattern")
@@ -38,10 +40,10 @@ def request_for(config: Config, shape: tuple[int, ...], **layout: Any) -> Reques
 
 
 def labelled_split(
-    folder: RunFolder, config: Config, source: Any, shape: tuple[int, ...], classes: Sequence[str]
+    folder: RunFolder, config: Config, source: Any, shape: tuple[int, ...], spec: Spec
 ) -> tuple[Split, int]:
     """The images of ``source`` that the run never saw, and how many others were left out."""
-    dataset, split = read_labelled(config, source, shape, classes)
+    dataset, split = read_labelled(config, source, shape, spec)
     seen = seen_digests(folder, config)
     may_be_own = dataset.test is None and (seen is None or np.isin(split.digests(), seen).any())
     if may_be_own and (splits := _if_own(folder, config, source)) and splits.test:
@@ -51,14 +53,14 @@ def labelled_split(
     seen = None if seen is None else with_copies(seen, own_sketches(folder), split)
     split, left_out = unseen(split, seen, name_of(source))
     is_public = isinstance(source, str) and is_named(source)
-    return split if is_public else grouped(Dataset(tuple(classes), split))[0].whole, left_out
+    return split if is_public else grouped(Dataset(spec.class_names, split))[0].whole, left_out
 
 
 def seen_digests(folder: RunFolder, config: Config) -> np.ndarray | None:
     """Of the images that trained or calibrated the run, if they can still be known."""
     if (recorded := folder.learnt.read_seen()) is not None:
         return recorded
-    if (splits := _if_own(folder, config, None)) is None:
+    if (splits := _if_own(RunFolder(folder.path), config, None)) is None:
         return None
     return np.concatenate([split.digests() for split in (splits.train, splits.val) if split])
 
@@ -84,7 +86,7 @@ def read_labelled(
     config: Config,
     source: Any,
     shape: tuple[int, ...],
-    classes: Sequence[str],
+    spec: Spec,
     spares_test: bool = False,
 ) -> tuple[Dataset, Split]:
     """In the first layout that gives the model's classes: the run's own, or else a plain one."""
@@ -103,15 +105,22 @@ def read_labelled(
                 dataset = read_dataset(
                     source, dataclasses.replace(request, spares_test=spares_test)
                 )
-            return dataset, _matched_by_name(dataset, classes, name_of(source))
+            return dataset, _matched_by_name(dataset, spec, name_of(source))
         except UserError as error:
             errors.append(error)
     raise errors[named != runs_layout]  # The other data need not name groups or slices.
 
 
-def _matched_by_name(dataset: Dataset, class_names: Sequence[str], source: str) -> Split:
+def _matched_by_name(dataset: Dataset, spec: Spec, source: str) -> Split:
     """The data set's one split, with its labels renumbered to the model's classes."""
+    if len(names := [each.name for each in dataset.targets]) > 1:
+        if spec.name not in names:
+            raise UserError(f"{source} has several targets, and none is the model's {spec.name!r}.")
+        dataset = dataset.of_target(names.index(spec.name))
+    class_names = spec.class_names
     split, number = dataset.whole, {name: i for i, name in enumerate(class_names)}
+    if not split:
+        raise UserError(f"{spec.name} is unknown for every image of {source}.")
     used = [dataset.class_names[label] for label in np.unique(split.labels)]
     if unknown := [repr(name) for name in used if name not in number]:
         raise UserError(

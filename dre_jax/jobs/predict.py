@@ -2,20 +2,21 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from dre_jax import terminal
 from dre_jax.calibration.decision import FIXED_SHARES
-from dre_jax.calibration.query import Numbers, Query
+from dre_jax.calibration.query import Numbers
 from dre_jax.calibration.unknown import Detector
 from dre_jax.data.decoding.formats import has_image_suffix
 from dre_jax.errors import UserError, abbreviated, collected_warnings
 from dre_jax.files import check_output
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.prediction import NO_DETECTOR, Prediction, unknown_warning
-from dre_jax.report.prediction_rows import FIRST_COLUMNS, add_column, rows, show_rows, write_csv
+from dre_jax.report.prediction_rows import add_column, rows, show_rows, write_csv
 
 _MOST_LISTED = 20
 _FEW_IMAGES = 32  # XLA is done with so many before the sparse engine is ready.
@@ -30,15 +31,17 @@ def predict(
     **options: Any,
 ) -> None:
     """``options`` are those of `Ensemble.predict`."""
-    if "set" in extras and ensemble.conformal is None:
+    if "set" in extras and ensemble.targets[0].decision.conformal is None:
         raise UserError("Prediction sets are fixed on validation data, and this run had none.")
     if "unknown" in extras and ensemble.detector is None:
         raise UserError(NO_DETECTOR)
     asked = {name: value for name, value in options.items() if name != "skip_unreadable"}
-    query = ensemble.decision.checked(Query.of(ensemble.class_names, **asked), ensemble.class_names)
-    if query.asks_unsure and class_shares:
+    queries = ensemble.checked_queries(**asked)
+    if class_shares and queries[0].asks_unsure:
         raise UserError(FIXED_SHARES)
-    extras = [*extras, *["unsure"] * query.asks_unsure, *["flagged"] * bool(query.catch)]
+    columns = [
+        [*extras, *["unsure"] * q.asks_unsure, *["flagged"] * bool(q.catch)] for q in queries
+    ]
     if ensemble.engine == "auto" and _are_few(inputs):
         ensemble = dataclasses.replace(ensemble, engine="xla")
     if out is not None:
@@ -52,14 +55,16 @@ def predict(
         ensemble = ensemble.with_class_shares(class_shares)
     unknown: list[bool] = []  # Unless a column says it.
 
-    def noted(batches: Iterable[Prediction]) -> Iterator[Prediction]:
+    def noted(batches: Iterable[list[Prediction]]) -> Iterator[list[Prediction]]:
         for batch in batches:
-            unknown.extend(batch.unknown if ensemble.detector and "unknown" not in extras else ())
+            unknown.extend(
+                batch[0].unknown if ensemble.detector and "unknown" not in extras else ()
+            )
             yield batch
 
     with collected_warnings() as warned:
-        batches = noted(ensemble.predict_batches(inputs, **options))
-        table = rows(batches, ensemble.class_names, extras)
+        batches = noted(ensemble.predictions(inputs, **options))
+        table = rows(batches, ensemble.specs, columns)
         if out is None:
             marks = ("unknown" * any(unknown[at - 1 : at]) for at in itertools.count())
             show_rows([*row, mark] for row, mark in zip(table, marks, strict=False))
@@ -88,6 +93,6 @@ def _are_few(inputs: Sequence[str]) -> bool:
 def _holds_predictions(path: Path) -> bool:
     if not path.is_file():
         return False
-    header = ",".join(FIRST_COLUMNS).encode()
     with path.open("rb") as file:
-        return file.read(len(header)) in (header, b"")
+        header = file.readline(1000)
+    return not header or bool(re.match(rb"input,(label,confidence|(.+),\2_confidence)", header))

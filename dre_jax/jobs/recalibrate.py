@@ -10,7 +10,6 @@ import numpy as np
 from dre_jax import terminal, xla
 from dre_jax.calibration.decision import Decision
 from dre_jax.calibration.held_out import Answers
-from dre_jax.calibration.query import Query
 from dre_jax.calibration.stage import Settings
 from dre_jax.config.fields import updated
 from dre_jax.config.schema import Config
@@ -22,6 +21,7 @@ from dre_jax.errors import UserError, abbreviated, collected_warnings
 from dre_jax.files import check_output
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.model_file import RUN_MODEL_NAME
+from dre_jax.inference.targets import Target, queries
 from dre_jax.jobs.load import load
 from dre_jax.jobs.other_data import read_labelled, unseen
 from dre_jax.models.network import Outputs
@@ -44,18 +44,31 @@ def recalibrate(
     """``settings`` and ``rule`` replace the model's own. ``fields`` say how to read the data."""
     ensemble, source = load(model), locate(data)
     path = _new_file(out or Path(f"{model.resolve().stem}_{Path(source).stem}.safetensors"))
-    query = Query.of(ensemble.class_names, **rule) if rule else ensemble.decision.rule
-    chosen = Settings.of(**_settings_of(ensemble.decision) | dict(settings))
-    split = _labelled(ensemble, RunFolder(model), source, fields)
+    rules = queries(ensemble.specs, **rule) if rule else [t.decision.rule for t in ensemble.targets]
+    ensemble, targets = ensemble.remembering(), list[Target]()
+    for target, own_rule in zip(ensemble.targets, rules, strict=True):
+        if len(rules) > 1:
+            terminal.say(f"\nTarget: {target.name}")
+        alone = ensemble.with_targets([target])
+        split = _labelled(alone, RunFolder(model), source, fields)
+        decision = _fitted(
+            alone, split, Settings.of(**_settings_of(target.decision) | dict(settings))
+        )
+        shared = (targets[0].decision if targets else decision).detector
+        targets.append(target._replace(decision=replace(decision, rule=own_rule, detector=shared)))
+    ensemble.with_targets(targets).save(path)
+    terminal.say("This mends its confidence and flags. To make it more accurate, train on them.")
+    return path
+
+
+def _fitted(ensemble: Ensemble, split: Split, chosen: Settings) -> Decision:
+    """It says what changes."""
     outputs = split_outputs(ensemble, split, "Calibrating")
 
     def refitted(rows: np.ndarray) -> Decision:
         groups = None if split.groups is None else split.groups[rows]
         logits, features = (part[:, rows] for part in outputs)
         return ensemble.decision.refitted(logits, features, split.labels[rows], groups, chosen)
-
-    decision = replace(refitted(np.arange(len(split))), rule=query)
-    ensemble.with_decision(decision).save(path)
 
     folds = np.unique(split.examples["group"], return_inverse=True)[1] % _FOLDS
     with collected_warnings():  # They would be about parts of the images.
@@ -64,13 +77,10 @@ def recalibrate(
             for fold in np.unique(folds)
         ]
     right = outputs.logits.mean(axis=0).argmax(axis=1) == split.labels
-    terminal.say(
-        f"On {len(split):,} images of {name_of(source)}, it is right on {right.mean():.0%}."
-    )
+    terminal.say(f"On these {len(split):,} images, it is right on {right.mean():.0%}.")
     terminal.say(f"Before: {_state(_answers(ensemble.decision, outputs, folds >= 0))}.")
     terminal.say(f"After, judging each image by the others: {_state(Answers.joined(after))}.")
-    terminal.say("This mends its confidence and flags. To make it more accurate, train on them.")
-    return path
+    return refitted(np.arange(len(split)))
 
 
 def _new_file(out: Path) -> Path:
@@ -92,7 +102,7 @@ def _labelled(ensemble: Ensemble, run: RunFolder, source: Any, fields: Mapping[s
     form, is_run = ensemble.network.preprocess.form, run.config.is_file()
     reading = {f"data.{name}": value for name, value in form._asdict().items() if name != "shape"}
     config = updated(run.read_config() if is_run else Config(), reading | dict(fields))
-    split = read_labelled(config, source, form.shape, ensemble.class_names, spares_test=True)[1]
+    split = read_labelled(config, source, form.shape, ensemble.specs[0], spares_test=True)[1]
     if is_run and (seen := run.learnt.read_seen()) is not None:
         split, _ = unseen(split, with_copies(seen, own_sketches(run), split), name_of(source))
     split = grouped(Dataset(ensemble.class_names, split))[0].whole

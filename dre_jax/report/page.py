@@ -46,6 +46,7 @@ class Section(NamedTuple):
     folded: tuple[str, Table] | None = None  # A long table behind a summary line.
     kinds: Mapping[int, str] = {}  # The reader can choose to see pictures of one of these.
     points: Sequence[str] = ()  # A list, below the text.
+    links: Mapping[str, str] = {}  # Other pages, by their address.
     alert: str = ""  # A warning, above everything else.
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from rich.cells import cell_len
 
 from dre_jax import terminal
+from dre_jax.data.targets import Spec
 from dre_jax.files import atomic_write
 from dre_jax.inference.prediction import Prediction
 
@@ -21,26 +22,47 @@ _ROWS_MEASURED = 64
 
 
 def rows(
-    batches: Iterable[Prediction], class_names: Sequence[str], extras: Collection[str]
+    batches: Iterable[Sequence[Prediction]],
+    specs: Sequence[Spec],
+    extras: Sequence[Collection[str]],
 ) -> Iterator[list[str]]:
-    """The header, then a row an input. ``extras`` names further columns, or is probs."""
-    names = np.array(class_names)
-    chosen = [column for column in ("flagged", "unsure", "set", "disagreement") if column in extras]
-    chosen += ["unknown", "unknown_score"] if "unknown" in extras else []
-    yield [*FIRST_COLUMNS, *chosen, *(f"p_{name}" for name in class_names if "probs" in extras)]
+    """The header, then a row an input. Each target's ``extras`` name further columns, or probs."""
+    is_alone, header = len(specs) == 1, ["input"]
+    for spec, own in zip(specs, extras, strict=True):
+        chosen = [name for name in ("flagged", "unsure", "set", "disagreement") if name in own]
+        if is_alone:
+            header += [*FIRST_COLUMNS[1:], *chosen]
+        else:
+            header += [spec.name, *(f"{spec.name}_{name}" for name in ("confidence", *chosen))]
+    header += ["unknown", "unknown_score"] if "unknown" in extras[0] else []
+    shown = [slice(None) if is_alone else spec.shown for spec in specs]
+    for spec, at in zip(specs, shown, strict=True) if "probs" in extras[0] else ():
+        header += [
+            f"p_{name}" for name in (spec.class_names if is_alone else spec.qualified_names[at])
+        ]
+    yield header
     for batch in batches:
-        for row, probs in enumerate(batch.probs):
-            cells = [str(batch.input[row]), str(batch.label[row]), f"{batch.confidence[row]:.6f}"]
-            cells += [str(f[row]).lower() for f in (batch.flagged, batch.unsure) if f is not None]
-            if batch.sets is not None and "set" in extras:
-                order = np.argsort(-probs, kind="stable")
-                cells.append(_joined(names[order[batch.sets[row, order]]]))
-            if "disagreement" in extras:
-                share = batch.disagreement[row]
-                cells.append("" if np.isnan(share) else f"{share:.3f}")
-            if "unknown" in extras:
-                cells += [str(batch.unknown[row]).lower(), f"{batch.unknown_score[row]:.3f}"]
-            yield cells + [f"{value:.6g}" for value in (probs if "probs" in extras else ())]
+        for row, name in enumerate(batch[0].input):
+            cells = [str(name)]
+            for part in zip(batch, specs, extras, strict=True):
+                cells += _cells(*part, row)
+            if "unknown" in extras[0]:
+                cells += [str(batch[0].unknown[row]).lower(), f"{batch[0].unknown_score[row]:.3f}"]
+            for each, at in zip(batch, shown, strict=True) if "probs" in extras[0] else ():
+                cells += [f"{value:.6g}" for value in each.probs[row, at]]
+            yield cells
+
+
+def _cells(batch: Prediction, spec: Spec, extras: Collection[str], row: int) -> Iterator[str]:
+    yield from (str(batch.label[row]), f"{batch.confidence[row]:.6f}")
+    yield from (
+        str(each[row]).lower() for each in (batch.flagged, batch.unsure) if each is not None
+    )
+    if batch.sets is not None and "set" in extras:
+        order = np.argsort(-batch.probs[row] * (spec.kind != "grade"), kind="stable")
+        yield _joined(spec.class_names[at] for at in order[batch.sets[row, order]])
+    if "disagreement" in extras:
+        yield "" if np.isnan(share := batch.disagreement[row]) else f"{share:.3f}"
 
 
 def _joined(names: Iterable[str]) -> str:

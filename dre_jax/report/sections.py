@@ -137,7 +137,7 @@ def run_sections(results: Results, history: Sequence[Mapping[str, Any]]) -> Iter
         "Cost",
         "Kept counts are summed over members, and dense files are float32. Latency is that of "
         f"predict_proba on the {cost['device']} that finished the run.",
-        [cost_table(cost, len(results["test"]["members"])), latency_table(cost)],
+        [cost_table(cost, len(results["sparsity"]["layers"][0]["kept"])), latency_table(cost)],
     )
     curves = {"cross_entropy": "training, on augmented inputs", "accuracy": "training"}
     if any("val_nll" in record["members"][0] for record in history):

@@ -29,7 +29,10 @@ def verdict(results: Results, run: Path | None = None) -> list[Line]:
     test = results["test"]
     lines = [
         *(Line("Caution", text) for text in _cautions(results)),
-        Line("Accuracy", accuracy_sentence(test, examples_name(results))),
+        Line(
+            "Accuracy",
+            f"{accuracy_sentence(test, examples_name(results))} {grade_sentence(test)}".strip(),
+        ),
         Line("Weakest slice", cell := weakest_cell(test, results["class_names"])),
         Line("Weakest class", "" if cell else _weakest_class(results)),
         Line("Robustness", cost_sentence(cost) if (cost := results.get("robustness")) else ""),
@@ -58,6 +61,12 @@ def accuracy_sentence(split: Results, examples: str) -> str:
     if high - largest < 0.02:
         return f"{text}, so it does no better than that."
     return f"{text}; too few {examples} to tell whether it does better."
+
+
+def grade_sentence(split: Results) -> str:
+    if not (grades := split.get("grades")):
+        return ""
+    return f"It is within one grade on {grades['within_one']:.0%} (kappa {grades['kappa']:.2f})."
 
 
 def _cautions(results: Results) -> Iterator[str]:

@@ -8,6 +8,7 @@ from dre_jax import terminal
 from dre_jax.calibration.temperature import fold_deviation, most_probable_temperature
 from dre_jax.data.dataset import TrainingData
 from dre_jax.data.slices import Slicing
+from dre_jax.data.targets import UNKNOWN, columns
 from dre_jax.errors import collected_warnings
 from dre_jax.models.network import Variables
 from dre_jax.models.pretrained.family import HEAD
@@ -58,11 +59,14 @@ def _is_better(
 
 
 def _losses(logits: np.ndarray, data: TrainingData) -> np.ndarray:
-    """Of each calibration example, at the best temperature."""
-    labels = data.labels[data.calibration_rows]
-    with collected_warnings():
-        temperature = most_probable_temperature(logits, labels, fold_deviation)
-    return -log_softmax(logits / temperature)[np.arange(len(labels)), labels]
+    """Of each calibration example, summed over its targets, each at its best temperature."""
+    held, losses = data.calibration_split, np.zeros(len(logits))
+    for place, labels in zip(columns(data.specs), held.label_columns, strict=True):
+        own, labels = logits[is_known := labels != UNKNOWN, place], labels[labels != UNKNOWN]
+        with collected_warnings():
+            temperature = most_probable_temperature(own, labels, fold_deviation)
+        losses[is_known] -= log_softmax(own / temperature)[np.arange(len(labels)), labels]
+    return losses
 
 
 def _probed_logits(trainer: Trainer) -> np.ndarray:

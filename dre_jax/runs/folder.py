@@ -24,7 +24,7 @@ from dre_jax.config.loading import CONFIG_FILE_VERSION, read_config
 from dre_jax.config.resolved import Resolved
 from dre_jax.config.schema import Config, EvalConfig
 from dre_jax.errors import UserError
-from dre_jax.evaluation.assessment import RESULTS_VERSION
+from dre_jax.evaluation.assessment import SEVERAL_TARGETS_VERSION
 from dre_jax.files import (
     PathLike,
     errors_naming,
@@ -39,6 +39,7 @@ from dre_jax.inference.model_file import RUN_MODEL_NAME, is_whole, read_image_sh
 from dre_jax.models.adapters import OwnModule
 from dre_jax.models.behaviour import OTHER_OUTPUTS, behaves_alike
 from dre_jax.models.network import Network
+from dre_jax.report.targets import PARTS
 from dre_jax.runs.learnt_file import LearntFile
 from dre_jax.training import hardware
 from dre_jax.version import __version__
@@ -83,25 +84,27 @@ class StoredConfig(NamedTuple):
 
 
 class _File:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, is_of_target: bool = False) -> None:
+        self.name, self.is_of_target = name, is_of_target
 
     def __get__(self, folder: "RunFolder", owner: type) -> Path:
-        return folder.path / self.name
+        is_apart = self.is_of_target and folder.part is not None
+        return folder.path.joinpath(*[PARTS, str(folder.part)] * is_apart, self.name)
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    part: int | None = None  # If set, it stands for that one of a run's several targets.
 
     config = _File("config.json")
     metrics = _File("metrics.jsonl")
     checkpoints = _File("checkpoints")
-    predictions = _File("predictions.npz")
-    mistakes = _File("mistakes.npz")
-    examples = _File("examples.csv")
+    predictions = _File("predictions.npz", is_of_target=True)
+    mistakes = _File("mistakes.npz", is_of_target=True)
+    examples = _File("examples.csv", is_of_target=True)
     model = _File(RUN_MODEL_NAME)
-    report = _File("report.html")
+    report = _File("report.html", is_of_target=True)
     tensorboard = _File("tensorboard")
     results = _File("results.json")  # Written last: it marks the run as finished.
 
@@ -121,7 +124,19 @@ class RunFolder:
         return self.results.exists()
 
     def read_results(self) -> dict[str, Any]:
-        return read_json(self.results, RESULTS_VERSION)
+        results = read_json(self.results, SEVERAL_TARGETS_VERSION)
+        return results if self.part is None else results["targets"][self.part]
+
+    def write_results(self, results: dict[str, Any]) -> None:
+        whole = RunFolder(self.path).read_results() if self.part is not None else results
+        if self.part is not None:
+            whole["targets"][self.part] = results
+        write_json(self.results, whole)
+
+    def parts(self, count: int | None = None) -> list["RunFolder"]:
+        """One for each target. A finished run knows their ``count``."""
+        count = count or len(self.read_results().get("targets", [None]))
+        return [self] if count == 1 else [RunFolder(self.path, at) for at in range(count)]
 
     def is_trained_in_full(self) -> bool:
         """A run that `finish` cut short has results too."""
@@ -145,11 +160,8 @@ class RunFolder:
     def lost_stage(self) -> str | None:
         """What must be done again, if a finished run's files were deleted or damaged."""
         if is_whole(self.model):
-            return (
-                None
-                if all(map(zipfile.is_zipfile, (self.predictions, self.mistakes)))
-                else "scoring"
-            )
+            files = (path for part in self.parts() for path in (part.predictions, part.mistakes))
+            return None if all(map(zipfile.is_zipfile, files)) else "scoring"
         if not self._has_checkpoint():
             raise UserError(
                 f"{self.model} is missing or damaged, and the checkpoint that could rebuild it is "
@@ -304,6 +316,7 @@ class RunFolder:
 
 def _settings(results: Mapping[str, Any]) -> dict[str, Any]:
     """The config's fields that results were made with, as far as they say."""
+    results = results.get("targets", [results])[0]
     test = results["test"]
     fields = {name: test["ensemble"][name] for name in Recipe._fields} | {"bins": results["bins"]}
     fields |= {"coverage": test["conformal"]["target"]} if test["conformal"] else {}

@@ -31,7 +31,9 @@ def announce(plan: Plan) -> None:
         f"{' x '.join(map(str, data.train.image_shape))}; mean {_listed(config.data.mean)}, "
         f"deviation {_listed(config.data.std)}"
     )
-    terminal.say(f"Classes ({len(data.class_names)}): {abbreviated(data.class_names)}")
+    if len(data.targets) < 2:
+        kind = "Grades" if data.targets else "Classes"
+        terminal.say(f"{kind} ({len(data.class_names)}): {abbreviated(data.class_names)}")
     details = list(_model_details(plan))
     if any(map(math.isfinite, lams := member_lams(config.method))):
         details.append(f"lam {_listed(lams)} ({config.method.lam_schedule})")

@@ -23,7 +23,7 @@ def own_splits(folder: RunFolder, config: Config, data: Any = None) -> TrainingD
     config, splits, _ = load_training_data(config, data, past, members)
     if splits.fingerprint != folder.read_fingerprints()["data"]:
         raise OtherData(f"{config.data.name} has changed since training.")
-    return splits
+    return splits if folder.part is None else splits.of_target(folder.part)
 
 
 def own_sketches(folder: RunFolder) -> np.ndarray:
@@ -32,5 +32,5 @@ def own_sketches(folder: RunFolder) -> np.ndarray:
         return stored
     if not is_named((config := folder.read_config()).data.name):
         with contextlib.suppress(UserError), terminal.silenced():
-            return sketches_of(own_splits(folder, config))
+            return sketches_of(own_splits(RunFolder(folder.path), config))
     return Past().sketches

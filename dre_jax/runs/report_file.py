@@ -27,6 +27,7 @@ from dre_jax.report.galleries import (
 from dre_jax.report.page import Section, render
 from dre_jax.report.sections import prediction_sections, run_sections
 from dre_jax.report.slices import found_sections
+from dre_jax.report.targets import joint_verdict, target_section
 from dre_jax.report.verdict import verdict
 from dre_jax.runs.folder import RunFolder
 
@@ -93,11 +94,17 @@ def write_report(folder: RunFolder, results: Metrics, calibrator: Calibrator) ->
                 Section("The data", _audit_text(results)),
                 *finding_sections(audit, mistakes),
             ]
-    of_run = [*evaluation_sections(results), *run_sections(results, folder.read_epochs())]
+    of_run = list(evaluation_sections(results))
+    of_run += run_sections(results, folder.read_epochs()) if folder.part is None else ()
     sections = list(prediction_sections(results, test, calibrator, photos, of_run))
-    write_text(
-        folder.report, render(folder.path.resolve().name, verdict(results, folder.path), sections)
-    )
+    title = folder.path.resolve().name + ("" if folder.part is None else f": {results['name']}")
+    write_text(folder.report, render(title, verdict(results, folder.path), sections))
+
+
+def write_joint_report(folder: RunFolder, results: Metrics) -> None:
+    sections = [target_section(results), *run_sections(results, folder.read_epochs())]
+    page = render(folder.path.resolve().name, joint_verdict(results, folder.path), sections)
+    write_text(folder.report, page)
 
 
 def _audit_text(results: Metrics) -> str:

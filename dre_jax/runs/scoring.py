@@ -14,6 +14,7 @@ from dre_jax.config.default_recipe import SMALLEST_PHOTO
 from dre_jax.data.dataset import Split, TrainingData
 from dre_jax.data.slices import found_slices
 from dre_jax.data.splitting.splits import stratified_order
+from dre_jax.data.targets import Spec, columns
 from dre_jax.data.transforms.shifts import FITTED_KINDS, mixed_corruptions
 from dre_jax.errors import TrainingError
 from dre_jax.evaluation.predictions import Predictions
@@ -35,22 +36,31 @@ def scoring_engine(trainer: Trainer) -> str:
     return "auto" if passes * sum(network.multiply_adds.values()) > _LONG_PASS else "xla"
 
 
-def scored(ensemble: Ensemble, trainer: Trainer) -> tuple[Decision, Predictions]:
-    """A decision with a new detector, and its answers for the test and calibration examples."""
-    ensemble, held = calibration_data(ensemble, trainer)
+def scored(ensemble: Ensemble, trainer: Trainer) -> tuple[Decision, list[Predictions]]:
+    """A decision with a new detector, and each target's logits for the held-out examples."""
+    (ensemble, held), data = calibration_data(ensemble, trainer), trainer.inputs
     if trainer.config.eval.soften_unfamiliar:
         held = replace(held, damaged=_damaged(ensemble, trainer))
-    decision, data = (
-        ensemble.decision.fitted(held, trainer.config.eval.settings, DETECTION),
-        trainer.inputs,
-    )
+    settings = trainer.config.eval.settings._replace(is_shared=len(data.specs) > 1)
+    decision = ensemble.decision.fitted(held, settings, DETECTION)
     assert decision.detector is not None
-    val = decision.apply(held) if data.calibration_examples else None
+    val = replace(decision.apply(held), damaged=None) if data.calibration_examples else None
     if data.test or val is None:
         test = answered(ensemble.with_decision(decision), data.test, "Testing")
     else:
-        test = replace(val, logits=val.member_logits, ensemble_size=None, damaged=None)
-    return decision, Predictions(test, val, data.class_names, decision.detector.threshold)
+        test = replace(val, logits=val.member_logits, ensemble_size=None)
+    tests = by_target(test, data.test or data.calibration_split, data.specs)
+    vals = by_target(val, data.calibration_split, data.specs) if val else [None] * len(tests)
+    threshold, names = decision.detector.threshold, [spec.class_names for spec in data.specs]
+    return decision, [
+        Predictions(*each, threshold) for each in zip(tests, vals, names, strict=True)
+    ]
+
+
+def by_target(held: HeldOut, split: Split, specs: Sequence[Spec]) -> list[HeldOut]:
+    """From all the logits of a split's examples."""
+    parts = zip(columns(specs), split.label_columns, specs, strict=True)
+    return [held.of_target(place, labels, spec.kind == "grade") for place, labels, spec in parts]
 
 
 def calibration_data(ensemble: Ensemble, trainer: Trainer) -> tuple[Ensemble, HeldOut]:
@@ -86,7 +96,7 @@ def answered(ensemble: Ensemble, split: Split, label: str) -> HeldOut:
     """What the ensemble makes of a split. ``label`` names the progress bar."""
     batches = [ensemble.decision.observe(*outputs) for outputs in _outputs(ensemble, split, label)]
     held = HeldOut(**vars(Answers.joined(batches)), **_identity(split))
-    return ensemble.decision.apply(held)
+    return ensemble.decision.apply(replace(held, ordered=ensemble.targets[0].kind == "grade"))
 
 
 def out_of_fold(
@@ -108,8 +118,7 @@ def _sliced(held: HeldOut, features: np.ndarray | None, trainer: Trainer) -> Hel
     """With the slices that photos' features show, and any that the members were trained over."""
     data = trainer.data
     if features is not None and min(data.train.image_shape[:2]) >= SMALLEST_PHOTO:
-        images = data.val or data.train.take(data.calibration_rows)
-        held = replace(held, found_slices=found_slices(features, images))
+        held = replace(held, found_slices=found_slices(features, data.calibration_split))
     if trainer.slices is None:
         return held
     own = trainer.slices.held_out(data.folds)

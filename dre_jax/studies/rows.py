@@ -33,6 +33,8 @@ class Draw(NamedTuple):
 
 def check_row(row: Row, plans: Sequence[Plan]) -> None:
     """Refuse, before anything is trained, a row that its runs cannot give."""
+    if len(plans[0].trainer.data.targets) > 1:
+        raise UserError(f"Row {row.name!r} has several targets, and a study compares one.")
     members = sum(plan.config.method.members for plan in plans)
     held = plans[0].trainer.data.calibration_examples
     recipe = _settings(row, plans[0].config).recipe

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from dre_jax.calibration.unknown import Clusters
 from dre_jax.core.algorithm import State
 from dre_jax.data.dataset import Split
 from dre_jax.data.slices import Slicing
+from dre_jax.data.targets import UNKNOWN, Spec
 from dre_jax.models.network import Network
 from dre_jax.models.pretrained.family import HEAD
 from dre_jax.training.probes import INVERSE_PENALTY, Probe, linear_probe
@@ -29,17 +31,37 @@ def member_probes(
     split: Split,
     folds: np.ndarray | None,
     members: int,
-    classes: int,
+    specs: Sequence[Spec],
+    slicing: Slicing | None,
+) -> list[Probe]:
+    """One for each member, with the targets' columns side by side."""
+    by_target = []
+    for spec, labels in zip(specs, split.label_columns, strict=True):
+        rows = slice(None) if split.targets is None else labels != UNKNOWN
+        own = replace(split, labels=labels).take(rows), None if folds is None else folds[rows]
+        by_target.append(_target_probes(features[rows], *own, members, spec, slicing))
+    return [
+        Probe(*map(np.hstack, zip(*each, strict=True))) for each in zip(*by_target, strict=True)
+    ]
+
+
+def _target_probes(
+    features: np.ndarray,
+    split: Split,
+    folds: np.ndarray | None,
+    members: int,
+    spec: Spec,
     slicing: Slicing | None,
 ) -> list[Probe]:
     """Over slices, the penalty is the one that serves the worst slice best out of fold."""
+    classes = len(spec.class_names)
     weights = np.ones(len(split)) if split.weights is None else split.weights
     offsets = slicing.offsets[slicing.slices] if slicing and slicing.shifts_logits else None
     if slicing and offsets is None:
         weights = weights * slicing.weights
 
     def fitted(rows: np.ndarray, inverse_penalty: float) -> Probe:
-        own = weights[rows], None if offsets is None else offsets[rows]
+        own = weights[rows], None if offsets is None else offsets[rows], spec.kind == "grade"
         return linear_probe(features[rows], split.labels[rows], classes, inverse_penalty, *own)
 
     def worst_error(inverse_penalty: float) -> float:

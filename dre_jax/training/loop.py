@@ -107,7 +107,7 @@ class _Loop:
             val := trainer.inputs.val
         ):
             measured = validation_metrics(
-                self._logits(state, val), val.labels, trainer.config.eval.bins
+                self._logits(state, val), val, trainer.data.specs, trainer.config.eval.bins
             )
             members = [
                 member | validated for member, validated in zip(members, measured, strict=True)

@@ -1,11 +1,15 @@
 """The metrics of an epoch, as a line of metrics.jsonl holds them."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from dre_jax import metrics, pooling
 from dre_jax.core.algorithm import Member
+from dre_jax.data.dataset import Split
+from dre_jax.data.targets import UNKNOWN, Spec, columns
 from dre_jax.methods.extras import group
 from dre_jax.training.step import TOTALS
 
@@ -24,12 +28,16 @@ def training_metrics(members: Member, logged: dict[int, dict[str, float]]) -> li
     return records
 
 
-def validation_metrics(logits: np.ndarray, labels: np.ndarray, bins: int) -> list[dict[str, Any]]:
-    return [
-        {
-            "val_accuracy": metrics.accuracy(probs, labels),
-            "val_nll": metrics.nll(probs, labels),
-            "val_ece": metrics.ece(probs, labels, bins=bins),
-        }
-        for probs in pooling.softmax(logits)
-    ]
+def validation_metrics(
+    logits: np.ndarray, split: Split, specs: Sequence[Spec], bins: int
+) -> list[dict[str, Any]]:
+    """Each member's, as means over the targets."""
+
+    def measure(logits: np.ndarray, labels: np.ndarray) -> list[float]:
+        probs, labels = pooling.softmax(logits[labels != UNKNOWN]), labels[labels != UNKNOWN]
+        scores = (metrics.accuracy, metrics.nll, functools.partial(metrics.ece, bins=bins))
+        return [score(probs, labels) for score in scores]
+
+    pairs = list(zip(columns(specs), split.label_columns, strict=True))
+    means = (np.mean([measure(z[:, at], labels) for at, labels in pairs], axis=0) for z in logits)
+    return [dict(zip(("val_accuracy", "val_nll", "val_ece"), m, strict=True)) for m in means]

@@ -1,23 +1,24 @@
 """An image classifier's losses for the core's step, and that step compiled for the devices."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from dre_jax import xla
 from dre_jax.config.schema import AugmentConfig
 from dre_jax.core.algorithm import Algorithm, Losses, Member, State
 from dre_jax.core.leaves import Arrays, Structure
+from dre_jax.data.targets import Spec
 from dre_jax.data.transforms.augment import augment, mixup, some_patches
 from dre_jax.methods.extras import group, with_group
 from dre_jax.methods.interface import Clock
 from dre_jax.models.network import Network, Variables
+from dre_jax.training.losses import batch_sums, smoothed, targets_loss
 from dre_jax.training.mesh import DeviceMesh
 
 TOTALS = "totals"  # The group of a member's extras that holds these sums over the epoch:
@@ -26,7 +27,7 @@ TOTAL_NAMES = ("examples", "loss", "cross_entropy", "correct")
 
 class Batch(NamedTuple):
     images: Array  # uint8, or a shared trunk's outputs.
-    labels: Array  # Classes, or probabilities in distillation.
+    labels: Array  # Classes; or probabilities, in distillation and for several targets.
     rows: Array  # Indices into the training split.
     weights: Array | None = None
 
@@ -37,7 +38,8 @@ ExampleLoss = Callable[[Array, Array], Array]
 
 def classifier_losses(
     network: Network,
-    loss: ExampleLoss,
+    specs: Sequence[Spec],
+    loss: ExampleLoss | None,
     changes: AugmentConfig,
     label_smoothing: float,
     dtype: Any,
@@ -59,7 +61,7 @@ def classifier_losses(
             inputs = some_patches(augment_key, inputs, changes.patch_share)
         if targets.ndim == 1:
             targets = jax.nn.one_hot(targets, network.classes, dtype=jnp.float32)
-        targets = optax.smooth_labels(targets, label_smoothing)
+        targets = smoothed(specs, targets, label_smoothing)
         if changes.mixup:
             inputs, (targets, weights) = mixup(mixup_key, inputs, (targets, weights), changes.mixup)
         inputs = mesh.over_data(inputs.astype(dtype))
@@ -67,12 +69,10 @@ def classifier_losses(
         variables = Variables({path: array.astype(dtype) for path, array in params.items()}, state)
         with nn.intercept_methods(interceptor) if interceptor else contextlib.nullcontext():
             logits, state = network.train_pass(variables, inputs, dropout_key)
-        sums = {
-            "cross_entropy": optax.softmax_cross_entropy(logits, targets).sum(),
-            "correct": jnp.sum(logits.argmax(axis=-1) == targets.argmax(axis=-1)),
-        }
+        sums = batch_sums(specs, logits, targets)
         logits = logits + offsets(batch) if offsets else logits
-        return Losses(loss(logits, targets), state, weights, sums)
+        values = loss(logits, targets) if loss else targets_loss(specs, logits, targets)
+        return Losses(values, state, weights, sums)
 
     return losses
 

@@ -19,6 +19,7 @@ from dre_jax.core.draws import Stream, fold_in
 from dre_jax.core.leaves import Arrays, Structure, take
 from dre_jax.data.dataset import Split, TrainingData
 from dre_jax.data.slices import coarse_looks
+from dre_jax.data.targets import one_hot
 from dre_jax.methods.extras import with_group
 from dre_jax.methods.interface import Method, Phase, Setup
 from dre_jax.methods.schedules import learning_rate_schedule
@@ -108,7 +109,8 @@ class Trainer:
         has_kernels = self._wants_cpu_kernels and self.mesh.data_devices == 1
         losses = classifier_losses(
             self.network,
-            self.own_loss or optax.softmax_cross_entropy,
+            self.data.specs,
+            self.own_loss,
             self.config.augment,
             self.config.train.label_smoothing,
             self.dtype,
@@ -170,7 +172,7 @@ class Trainer:
             self.train_split.take(rows),
             None if folds is None else folds[rows],
             self.config.method.members,
-            self.network.classes,
+            self.data.specs,
             self.slices and self.slices.train.take(rows),
         )
 
@@ -209,6 +211,8 @@ class Trainer:
         split = self.train_split
         if self.soft_targets:
             split = replace(split, labels=self.soft_targets())
+        elif split.targets is not None:
+            split = replace(split, labels=one_hot(self.data.specs, split.targets))
         return make_feeder(split, self.mesh)
 
     @property

@@ -11,6 +11,7 @@ from sklearn.metrics import confusion_matrix
 
 from dre_jax import DreWarning, plots
 from dre_jax.calibration.stage import Recipe, Settings
+from dre_jax.data.targets import Spec
 from dre_jax.evaluation.assessment import all_metrics, assess, decide
 from dre_jax.evaluation.predictions import Predictions
 from dre_jax.files import to_plain
@@ -118,7 +119,7 @@ def test_a_name_is_drawn_in_a_font_that_has_it_or_as_a_number():
 def test_a_set_with_a_bar_in_a_name_can_be_taken_apart():
     ones = np.ones((1, 2))
     batch = Prediction(["x"], ["c"], [1], ones, [0], ones > 0, None)
-    _, row = rows([batch], ["a|b", "c"], ["set"])
+    _, row = rows([[batch]], [Spec("", ("a|b", "c"))], [["set"]])
     assert next(csv.reader(row[-1:], delimiter="|")) == ["a|b", "c"]
 
 

@@ -13,6 +13,7 @@ from dre_jax.data.dataset import Dataset, Split
 from dre_jax.data.decoding import given
 from dre_jax.data.examples import array_table
 from dre_jax.data.labels import SPLIT_NAMES, class_order, numbered, tidy
+from dre_jax.data.targets import UNKNOWN, Spec, names_in, read_targets, strata
 from dre_jax.errors import UserError, abbreviated, unknown_name
 from dre_jax.files import texts
 
@@ -24,6 +25,15 @@ def read_arrays(arrays: Mapping[str, Any], config: DataConfig) -> Dataset:
     weights, pairs = config.example_weights, _pairs(arrays)
     named = {("subject", "group_by"): config.group_by, ("slice", "slice_by"): config.slice_by}
     images, labels, tables = {}, {}, {}
+    specs, targets = _several_targets(arrays, [y for _, y in pairs.values()], config)
+    if specs:  # The classes are then those to stratify by.
+        names, rarest = strata(specs, np.vstack([*targets.values()]))
+        ends = np.cumsum([*map(len, targets.values())])[:-1]
+        arrays = {
+            **arrays,
+            "class_names": names,
+            **dict(zip(targets, np.split(rarest, ends), strict=True)),
+        }
     for split, (x, y) in pairs.items():
         images[split] = _images(arrays[x], x, isinstance(config.pixel_range, tuple))
         labels[split] = _label_column(_array(arrays[y], y), y, len(images[split]), x)
@@ -36,6 +46,7 @@ def read_arrays(arrays: Mapping[str, Any], config: DataConfig) -> Dataset:
             tables[split]["input"][is_path] = images[split][is_path]
     used = {
         "class_names",
+        "target_names",
         weights,
         *named.values(),
         *(key for pair in pairs.values() for key in pair),
@@ -49,17 +60,66 @@ def read_arrays(arrays: Mapping[str, Any], config: DataConfig) -> Dataset:
         class_names = tuple(map(tidy, texts(np.ravel(arrays["class_names"]))))
         numbers = _numbered_by_names(labels, class_names)
     else:
-        names = {split: tuple(map(tidy, texts(column))) for split, column in labels.items()}
-        class_names = class_order(name for column in names.values() for name in column)
-        numbers = {split: numbered(column, class_names) for split, column in names.items()}
+        spelt = {split: tuple(map(tidy, texts(column))) for split, column in labels.items()}
+        class_names = class_order(name for column in spelt.values() for name in column)
+        numbers = {split: numbered(column, class_names) for split, column in spelt.items()}
     splits = {
-        split: dataclasses.replace(Split.of(images[split], numbers[split]), examples=tables[split])
+        split: dataclasses.replace(
+            Split.of(images[split], numbers[split]),
+            examples=tables[split],
+            targets=targets.get(pairs[split][1]),
+        )
         for split in images
     }
     if weights is not None and "train" in splits:
         column = _weight_column(arrays, weights, len(splits["train"]))
         splits["train"] = dataclasses.replace(splits["train"], weights=column)
-    return Dataset.of(class_names, splits)
+    return dataclasses.replace(Dataset.of(class_names, splits), targets=specs)
+
+
+def _several_targets(
+    arrays: Mapping[str, Any], keys: list[str], config: DataConfig
+) -> tuple[tuple[Spec, ...], dict[str, np.ndarray]]:
+    """From a column or a dictionary's entry for each. Unnamed one-hot rows are one class."""
+    if hasattr(arrays[keys[0]], "items") and np.ndim(arrays[keys[0]]) != 1:
+        names = [*map(str, arrays[keys[0]])]
+        parts = [np.array([[*to_numpy(c)] for _, c in arrays[k].items()], object).T for k in keys]
+    else:
+        parts = [_array(arrays[key], key) for key in keys]
+        named = arrays.get(
+            "target_names",
+            arrays.get("class_names", range(np.shape(parts[0])[-1] if parts[0].ndim else 0)),
+        )
+        names = list(texts(np.ravel(named))) if parts[0].ndim == 2 else []
+    if parts[0].ndim != 2 or parts[0].shape[1] < 2:
+        return (), {}
+    if all(map(_is_one_hot, parts)) and "target_names" not in arrays and not config.ordered:
+        return (), {}
+    if len(set(names)) != len(names) or any(part.shape[1:] != (len(names),) for part in parts):
+        raise UserError(f"{abbreviated(keys)} need a column for each of {abbreviated(names)}.")
+    columns = np.vstack(parts).T.tolist()
+    cells = {
+        name: [_cell(v, keys[0]) for v in column]
+        for name, column in zip(names, columns, strict=True)
+    }
+    specs, table = read_targets(cells, names_in(config.ordered))
+    if (table == UNKNOWN).all(axis=1).any():
+        raise UserError(
+            f"{abbreviated(keys)} has rows in which every target is unknown. Leave them out."
+        )
+    return specs, dict(zip(keys, np.split(table, np.cumsum([*map(len, parts)])[:-1]), strict=True))
+
+
+def _cell(value: Any, name: str) -> str | None:
+    if isinstance(value, str):
+        return tidy(value) or None
+    if value is None or np.isnan(value) or value == UNKNOWN:
+        return None
+    if not float(value).is_integer():
+        raise UserError(
+            f"{name} has fractions; labels are whole numbers or text, and NaN if unknown."
+        )
+    return str(int(value))
 
 
 def _images(value: Any, name: str, has_range: bool) -> np.ndarray:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from dre_jax import terminal
+from dre_jax.config.schema import DataConfig
 from dre_jax.data.dataset import Dataset, Split
 from dre_jax.data.decoding import formats, images
 from dre_jax.data.decoding.cached import Job, decoded
@@ -14,6 +15,7 @@ from dre_jax.data.examples import new_table
 from dre_jax.data.labels import class_order, numbered
 from dre_jax.data.listing.files import Files
 from dre_jax.data.request import Request
+from dre_jax.data.targets import Spec, names_in, read_targets, strata
 from dre_jax.errors import UserError, counted
 
 _MOST_LISTED = 50
@@ -22,8 +24,8 @@ _MOST_LISTED = 50
 def decode_files(source: object, splits: Mapping[str, Files], request: Request) -> Dataset:
     """Decode the splits that the request wants, through the cache."""
     splits = {name: files for name, files in splits.items() if files.paths}
-    class_names = class_order(label for files in splits.values() for label in files.labels)
-    if request.config.classes:  # Left out before formats, to save the time.
+    class_names, specs, tables = _labels(splits, request.config)
+    if request.config.classes and not specs:  # Left out before formats, to save the time.
         kept = set(class_names[: request.config.classes])
         splits = {name: _only(files, kept) for name, files in splits.items()}
     wanted = request.wanted([name for name, files in splits.items() if files.paths])
@@ -48,10 +50,33 @@ def decode_files(source: object, splits: Mapping[str, Files], request: Request) 
         subjects, slices = (list(map(by.get, files.paths)) for by in (files.subjects, files.slices))
         table = new_table(files.paths, subject=subjects, slice=slices)
         labels = numbered(files.labels, class_names)
-        result[name] = Split(pixels, taken, labels, table, weights).take(taken >= 0)
+        result[name] = Split(pixels, taken, labels, table, weights, tables.get(name)).take(
+            taken >= 0
+        )
         if len(result[name]) == 0:
             raise UserError(f"No image of the {name} split of {source} can be read.")
-    return Dataset(class_names, **result, pixel_range=form.pixel_range)
+    return Dataset(class_names, **result, pixel_range=form.pixel_range, targets=specs)
+
+
+def _labels(
+    splits: Mapping[str, Files], config: DataConfig
+) -> tuple[tuple[str, ...], tuple[Spec, ...], dict[str, np.ndarray]]:
+    """The classes, and any targets with each split's labels. The files then get their strata."""
+    if not any(files.targets for files in splits.values()):
+        return class_order(label for files in splits.values() for label in files.labels), (), {}
+    if not all(files.targets for files in splits.values()):
+        raise UserError("One split's table has several targets, and another's has one class.")
+    rows = [files.targets[path] for files in splits.values() for path in files.paths]
+    # A tag that one split's table lacks is on none of its images.
+    names = dict.fromkeys(name for row in rows for name in row)
+    specs, table = read_targets(
+        {n: [r.get(n, "0") for r in rows] for n in names}, names_in(config.ordered)
+    )
+    class_names, numbers = strata(specs, table)
+    ends = np.cumsum([len(files.paths) for files in splits.values()])[:-1]
+    for files, part in zip(splits.values(), np.split(numbers, ends), strict=True):
+        files.labels = [class_names[number] for number in part]
+    return class_names, specs, dict(zip(splits, np.split(table, ends), strict=True))
 
 
 def report_unreadable(causes: Mapping[str, str], skip: bool, are_all: bool = False) -> None:

@@ -8,7 +8,9 @@ from dre_jax import terminal
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.decoding.formats import has_image_suffix
 from dre_jax.data.labels import SPLIT_NAMES
+from dre_jax.data.listing.csv_labels import missing
 from dre_jax.data.listing.csv_table import PATH_HEADERS, Row, Table, header_key
+from dre_jax.data.targets import MARKS, names_in
 from dre_jax.errors import UserError, abbreviated
 
 # From the surest name down.
@@ -18,23 +20,27 @@ LABEL_HEADERS = (
     {"choice"},
 )
 SPLIT_HEADERS = {"split", "set", "subset", "partition", "usage"}
-MARKS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
-_FIELDS = ("image_column", "label_column", "split_column", "example_weights", "group_by")
+_FIELDS = ("image_column", "split_column", "example_weights", "group_by")
 _SAMPLE = 200
 
 
 class Columns(NamedTuple):
     image: int
-    labels: Sequence[int]  # One, or one for each class.
+    labels: Sequence[int]  # One; or one for each class, or for each target.
     split: int | None
     weight: int | None
     subject: int | None
     slices: Sequence[int | None]
+    are_marks: bool = False  # Whether the labels' columns were taken for holding only 0 and 1.
 
 
 def find_columns(path: Path, table: Table, config: DataConfig) -> Columns:
     named = [_named_column(path, table, getattr(config, field), field) for field in _FIELDS]
-    image, label, split, weight, subject = named
+    image, split, weight, subject = named
+    labels = _named_columns(path, table, config.label_column, "label_column")
+    # With one class a row, data.ordered need not name its column.
+    graded = [] if labels else _named_columns(path, table, config.ordered, "ordered")
+    named += [*labels, *graded]
     titles = config.slice_by.split(",") if config.slice_by else []
     named += (slices := [_named_column(path, table, title, "slice_by") for title in titles])
     sample, header = table.rows[:_SAMPLE], table.header or Row(0, [])
@@ -63,24 +69,30 @@ def find_columns(path: Path, table: Table, config: DataConfig) -> Columns:
     others = [column for column in columns if column != image]
     if split is None:
         splits = [column for column in others if keys[column] in SPLIT_HEADERS]
-        if not splits and len(others) > (label is None):
+        if not splits and len(others) > (not labels and not graded):
             splits = [
                 c for c in others if all(r.cell(c).lower() in SPLIT_NAMES for r in table.rows)
             ]
         split = only("split", splits) if splits else None
         others = [column for column in others if column not in splits]
-    if label is not None:
-        return Columns(image, [label], split, weight, subject, slices)
-    if not others:
+    if labels:
+        return Columns(image, labels, split, weight, subject, slices)
+    if not (others or graded):
         raise UserError(f"{path} has image paths but no labels. Add a column 'label'.")
     by_name = [[column for column in others if keys[column] in names] for names in LABEL_HEADERS]
     # pandas and R write the row number under an empty header.
     titled = [c for c in others if not table.header or keys[c] not in ("", "unnamed0", "id")]
-    marked = [c for c in titled if all(row.cell(c).lower() in MARKS for row in sample)]
-    ones = [sum(MARKS[row.cell(column).lower()] for column in marked) for row in sample]
-    is_one_hot = table.header and len(marked) > 1 and 2 * ones.count(1) > len(ones)
-    if is_one_hot and not any(by_name):
-        return Columns(image, marked, split, weight, subject, slices)
+    marked = [c for c in titled if table.header and _holds_marks(sample, c)]
+    if graded:
+        labels = sorted(graded + (marked if len(marked) > 1 else []))
+        return Columns(image, labels, split, weight, subject, slices)
+    if len(marked) > 1 and not any(by_name):
+        if unused := [header.cell(column) for column in titled if column not in marked]:
+            terminal.say(
+                f"Note: not used: {abbreviated(unused)}. To learn more columns, list all in "
+                "data.label_column, or name one of grades in data.ordered."
+            )
+        return Columns(image, marked, split, weight, subject, slices, are_marks=True)
     if not table.header and len(titled) > 1 and len({len(row.cells) for row in table.rows}) == 1:
         titled = [next((column for column in titled if column > image), titled[0])]
         terminal.say(
@@ -88,6 +100,21 @@ def find_columns(path: Path, table: Table, config: DataConfig) -> Columns:
             f"{titled[0] + 1}. For another, set --config.data.label_column to its number."
         )
     return Columns(image, [only("label", *by_name, titled)], split, weight, subject, slices)
+
+
+def _holds_marks(rows: Sequence[Row], column: int) -> bool:
+    cells = {row.cell(column) for row in rows}
+    return {cell.lower() for cell in cells - missing(cells)} <= MARKS.keys()
+
+
+def _named_columns(path: Path, table: Table, names: str | None, field: str) -> list[int]:
+    """A header may hold commas itself."""
+    headers = [header_key(cell) for cell in (table.header.cells if table.header else ())]
+    titles = [names] if names and header_key(names) in headers else names_in(names)
+    found = [_named_column(path, table, title, field) for title in titles]
+    if len(found) > 1 and table.header is None:
+        raise UserError(f"Several targets need a header in {path}, which names them.")
+    return list(dict.fromkeys(column for column in found if column is not None))
 
 
 def _named_column(path: Path, table: Table, name: str | None, field: str) -> int | None:

@@ -148,7 +148,7 @@ def _joined(root: Path, tables: Sequence[_Table]) -> dict[str, Files]:
 
 def _is_unlabelled(splits: Mapping[str, Files]) -> bool:
     """Loaders that insist on class folders make people put such images into test/unknown."""
-    if not {"train", "test"} <= splits.keys():
+    if not {"train", "test"} <= splits.keys() or splits["test"].targets:
         return False
     tested = {label.casefold() for label in set(splits["test"].labels)}
     return len(tested) == 1 and tested.isdisjoint(map(str.casefold, set(splits["train"].labels)))

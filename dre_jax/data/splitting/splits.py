@@ -99,6 +99,7 @@ def make_splits(
     is_random = dataset.test is None and dataset.val is None
     return TrainingData(
         dataset.class_names,
+        targets=dataset.targets,
         train=train,
         val=val,
         test=test,

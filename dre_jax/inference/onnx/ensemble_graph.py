@@ -17,8 +17,9 @@ from dre_jax.errors import UserError
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.fusion import fuse
 from dre_jax.inference.graph import Unsupported, trace
-from dre_jax.inference.onnx.export import output_names
+from dre_jax.inference.onnx.export import outputs_of
 from dre_jax.inference.onnx.primitives import INPUT, Writer, translate
+from dre_jax.inference.targets import Target
 
 _OPSET, _IR_VERSION = 18, 8
 _KINDS = {"f": TensorProto.FLOAT, "b": TensorProto.BOOL, "i": TensorProto.INT64}
@@ -42,7 +43,7 @@ def to_onnx(ensemble: Ensemble) -> bytes:
     except Unsupported as error:
         raise UserError(f"The model uses {error}, which the ONNX export does not cover.") from None
     stacked = write("Concat", *joined, axis=1)
-    outputs = [_output(write, ensemble, stacked, name) for name in output_names(ensemble)]
+    outputs = [_output(write, ensemble, stacked, name) for name in outputs_of(ensemble)]
     images = helper.make_tensor_value_info(INPUT, TensorProto.UINT8, ["batch", *shape])
     graph = helper.make_graph(
         write.nodes, "dre_jax", [images], outputs, [*write.constants.values()]
@@ -60,23 +61,37 @@ def to_onnx(ensemble: Ensemble) -> bytes:
 def _top(ensemble: Ensemble, slot: int, inputs: jax.Array) -> jax.Array:
     """A member's logits, and beside them the signals for any detector."""
     logits, features = ensemble.network.outputs(jax.device_get(ensemble.members[slot]), inputs)
-    signals = [each.signals(logits, features) for each in ensemble.decision.clusters[slot:][:1]]
+    first = ensemble.targets[0]
+    clusters = first.decision.clusters[slot:][:1]
+    signals = [each.signals(logits[:, first.columns], features) for each in clusters]
     return jnp.hstack([logits, *signals])
 
 
 def _output(write: Writer, ensemble: Ensemble, stacked: str, name: str) -> Any:
     """One of the decision's answers, from every member's `_top` side by side."""
-    decision, classes = ensemble.decision, ensemble.network.classes
+    (at, field), targets, classes = (
+        outputs_of(ensemble)[name],
+        ensemble.targets,
+        ensemble.network.classes,
+    )
+    has_signals = bool(targets[0].decision.clusters)
     # An isotonic map can be steep between close knots, which needs float64.
-    dtype = np.float64 if "irova" in decision.calibrator.recipe.calibrator else np.float32
+    dtype = (
+        np.float64 if "irova" in targets[0].decision.calibrator.recipe.calibrator else np.float32
+    )
+
+    def of_target(target: Target, tops: jax.Array) -> jax.Array:
+        signals = tops[..., classes:].mean(axis=1) if has_signals else None
+        answers = Answers(tops[..., target.columns].transpose(1, 0, 2), signals)
+        return getattr(target.decision.apply(answers, target.decision.rule), field)
 
     def answer(tops: jax.Array) -> jax.Array:
         tops = tops.astype(dtype).reshape(len(tops), len(ensemble.members), -1)
-        signals = tops[..., classes:].mean(axis=1) if decision.clusters else None
-        answers = Answers(tops[..., :classes].transpose(1, 0, 2), signals)
-        return getattr(decision.apply(answers, decision.rule), name)
+        if at is None and len(targets) > 1:
+            return jnp.hstack([of_target(each, tops)[:, each.spec.shown] for each in targets])
+        return of_target(targets[at or 0], tops)
 
-    width = len(ensemble.members) * (classes + SIGNALS * bool(decision.clusters))
+    width = len(ensemble.members) * (classes + SIGNALS * has_signals)
     with jax.enable_x64(dtype == np.float64):
         nodes = trace(answer, (width,), np.float32)
     kind = _KINDS[np.dtype(nodes[-1].dtype).kind]
@@ -90,11 +105,14 @@ def _metadata(ensemble: Ensemble) -> dict[str, str]:
     notes: dict[str, Any] = {"class_names": ensemble.class_names}
     if detector := ensemble.detector:
         notes |= {"unknown_threshold": detector.threshold, "false_alarms": detector.false_alarms}
-    if thresholds := ensemble.decision.thresholds:
+    first, *others = ensemble.targets
+    if others or first.kind != "class":
+        notes["targets"] = [spec._asdict() for spec in ensemble.specs]
+    if (thresholds := first.decision.thresholds) and not others:
         # No confidence reaches 2, and JSON has no infinity.
         notes["risk_thresholds"] = {r: min(thresholds.least_confidence(Query(r)), 2) for r in RISKS}
-    if not (rule := ensemble.decision.rule).is_empty:
-        notes["rule"] = rule._asdict()
+    if not all(target.decision.rule.is_empty for target in ensemble.targets):
+        notes["rules"] = [target.decision.rule._asdict() for target in ensemble.targets]
     form = ensemble.network.preprocess.form
     notes |= {"pixel_range": form.pixel_range, "stretch": form.stretch, "srgb": form.decoding > 1}
     texts = {name: json.dumps(value) for name, value in notes.items()}

@@ -22,9 +22,12 @@ def export_onnx(ensemble: Ensemble, path: PathLike) -> None:
         file.write(to_onnx(ensemble))
 
 
-def output_names(ensemble: Ensemble) -> list[str]:
-    """The graph's, in order. Each is one of the decision's answers."""
-    has_detector, rule = ensemble.detector is not None, ensemble.decision.rule
-    given = {"probs": True, "unknown": has_detector, "unknown_score": has_detector}
-    given |= {"unsure": rule.asks_unsure, "flagged": bool(rule.catch), "cheapest": bool(rule.costs)}
-    return [name for name, is_given in given.items() if is_given]
+def outputs_of(ensemble: Ensemble) -> dict[str, tuple[int | None, str]]:
+    """The graph's by name, in order: a target, or None for all, and one of its answers."""
+    outputs: dict[str, tuple[int | None, str]] = {"probs": (None, "probs")}
+    outputs |= {name: (0, name) for name in ("unknown", "unknown_score") if ensemble.detector}
+    for at, target in enumerate(ensemble.targets):
+        rule, prefix = target.decision.rule, f"{target.name}_" * (len(ensemble.targets) > 1)
+        asked = {"unsure": rule.asks_unsure, "flagged": rule.catch, "cheapest": rule.costs}
+        outputs |= {prefix + name: (at, name) for name, is_asked in asked.items() if is_asked}
+    return outputs

@@ -34,8 +34,10 @@ class Pretrained(NamedTuple):
     depth: int  # How many of the last blocks belong to the members.
     trunk_precision: str = "float32"
 
-    def module(self, side: int = 0, parts: range = range(0), classes: int | None = None) -> Any:
-        return FAMILIES[self.family].module(side, parts, classes, **self.layout)
+    def module(
+        self, size: tuple[int, ...] = (), parts: range = range(0), classes: int | None = None
+    ) -> Any:
+        return FAMILIES[self.family].module(size, parts, classes, **self.layout)
 
     @property
     def blocks(self) -> int:
@@ -44,7 +46,7 @@ class Pretrained(NamedTuple):
     def network(
         self, preprocess: Preprocessing, classes: int, trunk: Variables, is_exact: bool = False
     ) -> Network:
-        side, end = preprocess.image_shape[0], self.blocks + 2
+        size, end = preprocess.image_shape[:2], self.blocks + 2
         # With heads alone, the pooling is shared too.
         cut = end - 1 - self.depth if self.depth else end
         reading = (preprocess.image_shape, preprocess.mean, preprocess.std)
@@ -52,8 +54,8 @@ class Pretrained(NamedTuple):
         in_integers = is_wanted and integers.is_available()
         rounding = "int8" if in_integers else is_exact
         identity = ascii((self.revision, self.layout, self.depth, reading, rounding))
-        shared = Trunk(self.module(side, range(cut)), trunk, identity, in_integers)
-        return Network(self.module(side, range(cut, end), classes), preprocess, classes, shared)
+        shared = Trunk(self.module(size, range(cut)), trunk, identity, in_integers)
+        return Network(self.module(size, range(cut, end), classes), preprocess, classes, shared)
 
 
 def describe(files: Files, depth: int) -> Pretrained:
@@ -80,8 +82,9 @@ def published_preprocessing(backbone: Pretrained) -> Pixels:
 def check_side(backbone: Pretrained, side: int) -> None:
     if side % (step := backbone.module().side_step):
         raise UserError(
-            f"{backbone.name} reads patches of {step} pixels, so data.image_size must be a "
-            f"multiple of that, such as {step * (side // step + 1)}; got {side}."
+            f"{backbone.name} reads patches of {step} pixels, so data.image_size and any "
+            f"data.image_width must be a multiple of that, "
+            f"such as {step * (side // step + 1)}; got {side}."
         )
 
 
@@ -90,8 +93,8 @@ def load_network(
 ) -> Network:
     """Unless ``is_exact``, matrices are rounded to float16, which halves the model file."""
     with _understood(files := Files(backbone.name, backbone.revision)):
-        convert, side = FAMILIES[backbone.family].parameters, preprocess.image_shape[0]
-        arrays = convert(files.tensors(), backbone.module(side))
+        convert, size = FAMILIES[backbone.family].parameters, preprocess.image_shape[:2]
+        arrays = convert(files.tensors(), backbone.module(size))
     for path, array in arrays.items():
         kept = array if is_exact or array.ndim < 2 else array.astype(np.float16)
         arrays[path] = np.ascontiguousarray(kept, np.float32)

@@ -22,7 +22,7 @@ class Pixels(NamedTuple):
 class Span(nn.Module):
     """A stretch of a network's parts. Part 0 is the stem, and the last one pools into features."""
 
-    side: int  # Of the images.
+    size: tuple[int, ...]  # The images' height and width.
     parts: range
     classes: int | None  # If given, a linear head follows.
 

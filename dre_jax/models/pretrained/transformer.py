@@ -74,6 +74,10 @@ class Transformer(Span):
     def side_step(self) -> int:
         return self.patch
 
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return tuple(side // self.patch for side in self.size)
+
     @nn.compact
     def __call__(self, x: Array, train: bool) -> Array:
         for part in self.parts:
@@ -81,7 +85,7 @@ class Transformer(Span):
                 x = self._tokens(x)
             elif part <= self.blocks:
                 # Training sees a sample of the patches, beside which the class token would loom.
-                patch_weight = (self.side // self.patch) ** 2 / (x.shape[1] - 1)
+                patch_weight = math.prod(self.grid) / (x.shape[1] - 1)
                 x = Block(self.heads, self.hidden, self.epsilon, name=f"block{part}")(
                     x, patch_weight
                 )
@@ -91,10 +95,10 @@ class Transformer(Span):
         return self.headed(x)
 
     def _tokens(self, images: Array) -> Array:
-        batch, grid = len(images), images.shape[1] // self.patch
-        patches = images.reshape(batch, grid, self.patch, grid, -1).transpose(0, 1, 3, 2, 4)
-        x = nn.Dense(self.width, name="patches")(patches.reshape(batch * grid**2, -1))
-        x = jnp.pad(x.reshape(batch, grid**2, -1), ((0, 0), (1, 0), (0, 0)))
+        batch, (rows, columns) = len(images), self.grid
+        patches = images.reshape(batch, rows, self.patch, columns, -1).transpose(0, 1, 3, 2, 4)
+        x = nn.Dense(self.width, name="patches")(patches.reshape(batch * rows * columns, -1))
+        x = jnp.pad(x.reshape(batch, rows * columns, -1), ((0, 0), (1, 0), (0, 0)))
         # The first position holds the class token too.
         return x + self.param("positions", nn.initializers.zeros, x.shape[1:])[None]
 
@@ -134,7 +138,7 @@ def _parameters(tensors: Tensors, module: Transformer) -> dict[str, np.ndarray]:
     # A network saved with a classifier has its family's name before each of these.
     tensors = {k.removeprefix("vit.").removeprefix("dinov2."): v for k, v in tensors.items()}
     layers = {"patches": "embeddings.patch_embeddings.projection", "norm": "layernorm"}
-    arrays = {"positions": _positions(tensors, module.side // module.patch)}
+    arrays = {"positions": _positions(tensors, module.grid)}
     for block in range(module.blocks):
         ours, theirs = f"block{block + 1}/", f"encoder.layer.{block}."
         for name, names in _LAYERS.items():
@@ -152,11 +156,13 @@ def _parameters(tensors: Tensors, module: Transformer) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _positions(tensors: Tensors, grid: int) -> np.ndarray:
+def _positions(tensors: Tensors, grid: tuple[int, ...]) -> np.ndarray:
     (positions,) = tensors["embeddings.position_embeddings"]
     old = math.isqrt(len(positions) - 1)
-    mix, square = _bicubic(old, grid), positions[1:].reshape(old, old, -1)
-    patches = np.einsum("ia,jb,abw->ijw", mix, mix, square, optimize=True).reshape(grid**2, -1)
+    mixes, square = [_bicubic(old, new) for new in grid], positions[1:].reshape(old, old, -1)
+    patches = np.einsum("ia,jb,abw->ijw", *mixes, square, optimize=True).reshape(
+        math.prod(grid), -1
+    )
     return np.vstack([positions[:1] + tensors["embeddings.cls_token"][0], patches])
 
 

@@ -43,6 +43,10 @@ def check_own_code(code: OwnCode, trainer: Trainer) -> None:
                 "optimizer must be an Optax optimiser, such as optax.adam(1e-3), or a function "
                 f"from the number of steps to one. This one failed: {error}"
             ) from error
+    if code.loss is not None and trainer.data.targets:
+        raise UserError(
+            "Your own loss is for one plain class, and not for several targets or grades."
+        )
     if code.loss is not None:
         advice = (
             "loss(logits, targets) gets two arrays of shape (examples, classes), the second of "

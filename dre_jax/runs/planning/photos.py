@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from dre_jax import terminal
 from dre_jax.config.default_recipe import SMALLEST_PHOTO, from_scratch_fields
 from dre_jax.config.fields import values_of
@@ -11,7 +13,7 @@ from dre_jax.config.loading import given_fields, read_config
 from dre_jax.config.schema import Config
 from dre_jax.data.locating import ARRAYS, locate
 from dre_jax.data.named.catalogue import is_named
-from dre_jax.data.reading import usual_side
+from dre_jax.data.reading import usual_shape
 from dre_jax.data.request import Request
 from dre_jax.errors import UserError, abbreviated
 from dre_jax.methods.table import METHODS
@@ -21,6 +23,7 @@ from dre_jax.models.pretrained.backbone import check_side, describe, published_p
 # A member sees about this many images, within a range of epochs.
 _SHOWN = 5000
 _EPOCHS = (1, 10)
+_LONGEST = 6  # Times as long as wide.
 
 
 def gets_photo_recipe(given: Mapping[str, Any], data: Any) -> bool:
@@ -35,7 +38,7 @@ def gets_photo_recipe(given: Mapping[str, Any], data: Any) -> bool:
     # A mere warning must not use up an iterator of images, or prepare a public set.
     if blocking and (is_named(source) if isinstance(source, str) else _has_iterator(source)):
         return False
-    if usual_side(source, Request(config.data, config.seed)) < SMALLEST_PHOTO:
+    if usual_shape(source, Request(config.data, config.seed))[0] < SMALLEST_PHOTO:
         return False
     name = str(read_config("photos").model.pretrained)
     if blocking:
@@ -76,7 +79,8 @@ def network_fields(config: Config) -> dict[str, Any]:
     _check_combinations(config)
     backbone = describe(hub.locate(model.pretrained, model.revision), model.depth)
     pixels, values = published_preprocessing(backbone), values_of(config)
-    check_side(backbone, config.data.image_size or pixels.side)
+    for side in (config.data.image_size, config.data.image_width):
+        check_side(backbone, side or pixels.side)
     fields = {
         "data.image_size": pixels.side,
         "data.channels": 3,
@@ -86,6 +90,25 @@ def network_fields(config: Config) -> dict[str, Any]:
     }
     fields = {name: value for name, value in fields.items() if values[name] is None}
     return fields | {"model.revision": backbone.revision}
+
+
+def whole_picture_fields(config: Config, data: Any) -> dict[str, Any]:
+    """For a new run: the set's usual proportions at the network's usual area, and no cropping."""
+    model, is_given = config.model, config.data.image_size or config.data.image_width
+    if model.pretrained is None or is_given or (data is None and config.data.name == ARRAYS):
+        return {}
+    _check_combinations(config)
+    backbone = describe(hub.locate(model.pretrained, model.revision), model.depth)
+    source = locate(config.data.name if data is None else data)
+    if is_named(source) if isinstance(source, str) else _has_iterator(source):
+        return {}
+    ratio = np.clip(
+        usual_shape(source, Request(config.data, config.seed))[1], 1 / _LONGEST, _LONGEST
+    )
+    side, step = published_preprocessing(backbone).side, backbone.module().side_step
+    height, width = (step * max(1, round(side * ratio**power / step)) for power in (-0.5, 0.5))
+    sides = {"data.image_size": height, "data.image_width": width} if height != width else {}
+    return sides | {"data.stretch": True}
 
 
 def schedule_fields(config: Config, examples: int) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from dre_jax.data.splitting.learnt import Past
 from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.errors import UserError, counted
 from dre_jax.inference.ensemble import Ensemble
-from dre_jax.inference.model_file import Target
+from dre_jax.inference.targets import Target
 from dre_jax.methods.table import METHODS, folded_members
 from dre_jax.models.backbones import Backbone, learns_affine
 from dre_jax.models.network import Network, Variables
@@ -55,8 +55,8 @@ class Plan:
         return self.trainer.config
 
     def ensemble(self, members: Sequence[Variables]) -> Ensemble:
-        """Of trained members, with nothing fitted yet."""
-        network, names = self.trainer.network, self.trainer.data.class_names
+        """Of trained members, with nothing fitted yet, and all the logits as one target."""
+        network, names = self.trainer.network, self.trainer.data.logit_names
         target = Target(names, Decision.unfitted(len(members), len(names)))
         return Ensemble(network, self.backbone, members, [target])
 
@@ -128,7 +128,7 @@ def _check_memory(network: Network, members: int) -> None:
 def _networks(
     config: Resolved, data: TrainingData, code: OwnCode, on_cpu: bool
 ) -> tuple[Backbone | Pretrained | None, Network]:
-    model, classes = config.model, len(data.class_names)
+    model, classes = config.model, len(data.logit_names)
     form, crop = Request(config.data).form(data.train.image_shape), config.augment.resized_crop
     preprocess = Preprocessing(
         form.shape, config.data.mean, config.data.std, crop, *form[1:], model.mirror

@@ -26,6 +26,7 @@ from dre_jax.data.slices import MOST_CELLS
 from dre_jax.data.splitting.splits import SPLITTING
 from dre_jax.data.transforms.preprocess import channel_statistics
 from dre_jax.errors import UserError, counted, unknown_name
+from dre_jax.inference.targets import queries, rule_names
 from dre_jax.methods.table import METHODS, is_robust, member_count
 from dre_jax.metrics.sampling import independent_count
 from dre_jax.models.backbones import BACKBONES, has_stem
@@ -50,6 +51,8 @@ _RULES_OF_THEN = (
     "data.decoding",
     "data.splitting",
     "data.mean",
+    "data.stretch",
+    "data.image_width",
     "train.keep",
 )
 
@@ -93,6 +96,10 @@ def requested_config(
             base["model.name"] = stored.config.model.name
     config = read_config(base | {name: given[name] for name in set_fields})
     _check_names(config)
+    if not (stored or start):
+        whole = photos.whole_picture_fields(config, data)
+        base |= (whole := {name: value for name, value in whole.items() if name not in set_fields})
+        config = updated(config, whole)
     left_open = {name for name, value in values_of(config).items() if value is None}
     chosen = frozenset((base.keys() | left_open) - set_fields)
     if stored:
@@ -124,7 +131,9 @@ def resolved_config(config: Config, data: TrainingData) -> Resolved:
         choices["model.stem"] = None
     resolved = Resolved.of(updated(config, choices | _normalisation(config, data)))
     _check_combinations(resolved, data)
-    _check_rule(resolved.eval.rule(data.class_names), data)
+    names = rule_names(data.specs)
+    for at, rule in enumerate(queries(data.specs, **resolved.eval.rule)):
+        _check_rule(rule, data.of_target(at), names[at])
     return resolved
 
 
@@ -199,6 +208,10 @@ def _check_combinations(config: Resolved, data: TrainingData) -> None:
         raise UserError(
             f"{method.name} weighs single examples, and augment.mixup blends them. Drop one."
         )
+    if len(data.targets) > 1 and not METHODS[method.name].allows_mixup:
+        raise UserError(
+            f"{method.name} weighs examples by one class, and the data has several targets."
+        )
     if method.robust_over != "examples":
         _check_slices(config, data)
     if config.eval.soften_unfamiliar and not data.calibration_examples:
@@ -236,7 +249,15 @@ def _check_slices(config: Resolved, data: TrainingData) -> None:
         )
 
 
-def _check_rule(rule: Query, data: TrainingData) -> None:
+def _check_rule(rule: Query, data: TrainingData, names: tuple[str, ...]) -> None:
+    if data.targets and not (
+        len(data.tested_rows)
+        and (data.val is None or data.val)
+        and (data.folds is None or data.calibration_examples)
+    ):
+        raise UserError(
+            f"{data.specs[0].name} is unknown for all held-out images. Label more of it."
+        )
     if rule.asks_unsure and rule.costs:
         raise UserError(COSTS_AND_RISK)
     if (rule.asks_unsure or rule.catch) and not data.calibration_examples:
@@ -245,7 +266,7 @@ def _check_rule(rule: Query, data: TrainingData) -> None:
         rows = data.calibration_rows[data.labels[data.calibration_rows] == catch.label]
         groups = data.examples["group"][rows]
         count = independent_count(groups) if groups.any() else len(rows)
-        check_examples(catch, count, data.class_names)
+        check_examples(catch, count, names)
 
 
 def _normalisation(config: Config, data: TrainingData) -> dict[str, tuple[float, ...]]:

@@ -20,7 +20,16 @@ from dre_jax.training import checkpoints
 from dre_jax.training.trainer import Trainer
 
 _INHERITED = (
-    *("model.", "method.", "augment.", "data.mean", "data.std", "data.image_size", "data.channels"),
+    *(
+        "model.",
+        "method.",
+        "augment.",
+        "data.mean",
+        "data.std",
+        "data.image_size",
+        "data.image_width",
+        "data.channels",
+    ),
     *("data.resample", "data.pixel_range", "data.stretch", "data.decoding"),
     *("train.optimizer", "train.learning_rate", "train.schedule", "train.momentum"),
     *("train.nesterov", "train.weight_decay", "eval.pooling", "eval.calibrator"),
@@ -70,7 +79,7 @@ def warmed_state(trainer: Trainer, old: RunFolder, is_backbone: bool) -> State:
         )
     if (arrays := checkpoints.read(old.checkpoints)) is None:
         raise UserError(f"train.start_from needs the checkpoint of {old.path}, which is gone.")
-    if tuple(names) != trainer.data.class_names and not is_backbone:
+    if tuple(names) != trainer.data.logit_names and not is_backbone:
         raise UserError(f"With your own module, the classes must be those of {old.path}.")
 
     state = trainer.initial_state()
@@ -78,7 +87,7 @@ def warmed_state(trainer: Trainer, old: RunFolder, is_backbone: bool) -> State:
     carried = [path for path in leaves if path.startswith(_CARRIED)]
     for path in carried:
         if is_backbone and "/classifier/" in path and path in arrays:
-            arrays[path] = _by_class(arrays[path], names, leaves[path], trainer.data.class_names)
+            arrays[path] = _by_class(arrays[path], names, leaves[path], trainer.data.logit_names)
     if unlike := [path for path in carried if np.shape(arrays.get(path, ())) != leaves[path].shape]:
         raise UserError(
             f"{old.path} has another network or number of members. These arrays are missing or "
