@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from dre_jax.jobs.finish import finish
     from dre_jax.jobs.fit import fit
     from dre_jax.jobs.load import load
+    from dre_jax.labelling.choice import label_next
     from dre_jax.models.adapters import SharedTrunk, as_module
     from dre_jax.report import plots
 
@@ -51,6 +52,7 @@ __all__ = [
     "finish",
     "fit",
     "get_config",
+    "label_next",
     "load",
     "load_members",
     "masked_ensemble",
@@ -86,6 +88,7 @@ _LAZY_NAMES = {
     "fit": "jobs.fit",
     "get_config": "config.loading",
     "load": "jobs.load",
+    "label_next": "labelling.choice",
 }
 
 

@@ -13,6 +13,7 @@ from dre_jax.cli import (
     explain,
     export,
     finish,
+    label,
     predict,
     train,
 )
@@ -20,6 +21,7 @@ from dre_jax.cli.tuning import exit_quickly
 from dre_jax.errors import UserError, unknown_name
 
 _COMMANDS = {
+    "label": label,
     "audit": audit,
     "train": train,
     "finish": finish,

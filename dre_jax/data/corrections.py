@@ -72,7 +72,11 @@ def corrected(dataset: Dataset, paths: str | Sequence[str]) -> Dataset:
         columns = []
         for spec, given in zip(dataset.targets, table, strict=True):
             others = set(dataset.logit_names) - set(spec.qualified_names)
-            own = [e for e in lines if e[2].action == DROP or others.isdisjoint((e[2].label, e[2].other))]
+            own = [
+                e
+                for e in lines
+                if e[2].action == DROP or others.isdisjoint((e[2].label, e[2].other))
+            ]
             columns.append(_corrected_labels(given, spec.qualified_names, images, own))
         labels = np.stack(columns, axis=1)
     parts = dataset.by_split(labels)

@@ -10,6 +10,7 @@ COLUMNS = np.dtype(
         ("input", object),  # Its path, or its place in an array.
         ("subject", object),  # The group that the user named, such as a patient, or None.
         ("slice", object),  # The part of the population, such as a camera or a site, or None.
+        ("is_picked", bool),  # Chosen for being hard, or labelled by a guess. It only trains.
         ("digest", "<u8"),  # Its identity, from its pixels. Caches and records of runs go by it.
         ("picture", np.int64),  # Equal for copies and near-copies.
         ("group", np.int64),  # Equal for all that a chain of look-alikes and subjects joins.

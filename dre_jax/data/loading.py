@@ -43,8 +43,12 @@ def load_training_data(
         if learnt is not None and past.look_alikes is None:
             for split in dataset.splits().values():
                 learnt = with_copies(learnt, past.sketches, split)
-        past = Past(learnt, past.sketches, look_alikes)
-    return config, make_splits(dataset, config.data, config.seed, past.learnt, members), past
+        past = past._replace(learnt=learnt, look_alikes=look_alikes)
+    return (
+        config,
+        make_splits(dataset, config.data, config.seed, past.learnt, members, past.folds),
+        past,
+    )
 
 
 def load_dataset(config: Config, data: Any = None) -> tuple[Config, Dataset]:

@@ -13,7 +13,7 @@ from dre_jax.data.dataset import Dataset, Split
 from dre_jax.data.decoding.arrays import read_arrays
 from dre_jax.data.decoding.files import decode_files, report_unreadable
 from dre_jax.data.decoding.images import Form, conform_batch, read_image, try_each
-from dre_jax.data.decoding.survey import form_for, sample_headers
+from dre_jax.data.decoding.survey import form_for, usual_shape
 from dre_jax.data.examples import array_table
 from dre_jax.data.listing.files import Files
 from dre_jax.data.listing.layout import is_listable, list_images
@@ -40,7 +40,7 @@ def read_dataset(source: Any, request: Request) -> Dataset:
     return _conformed(dataset, request, request.form(shape))
 
 
-def usual_shape(source: Any, request: Request) -> tuple[int, float]:
+def source_shape(source: Any, request: Request) -> tuple[int, float]:
     """The median shorter side of a source's images, and their median width over height."""
     if isinstance(source, str) and source in SOURCES:
         height, width, _ = own_shape(source)
@@ -50,12 +50,8 @@ def usual_shape(source: Any, request: Request) -> tuple[int, float]:
             source = read_named(source, request)
         listed = source if isinstance(source, Dataset) else _list_own(source, request)
     if isinstance(listed, Dataset):
-        headers = sample_headers(_first(listed).store)
-    else:
-        headers = sample_headers([path for files in listed.values() for path in files.paths])
-    shapes = [(min(each.height, each.width), each.width / each.height) for each in headers]
-    side, ratio = np.median(shapes or [(0, 1)], axis=0)
-    return int(side), float(ratio)
+        return usual_shape(_first(listed).store)
+    return usual_shape([path for files in listed.values() for path in files.paths])
 
 
 def _first(dataset: Dataset) -> Split:

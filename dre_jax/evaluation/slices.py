@@ -13,6 +13,9 @@ Entry = dict[str, Any]
 _MOST_CELLS = 500
 _PURE = 0.85  # The share of one class at which a slice all but predicts it.
 _FEWEST_EXCEPTIONS = 8
+_COVERED = 0.8  # The share of the examples that are in such slices.
+# Of a cluster's exceptions, some only lie on the wrong side of its edge, and are answered well.
+_MISLED = {"slices": 1 / 2, "clusters": 1 / 3}
 _BY_CHANCE = 0.01
 
 
@@ -65,7 +68,8 @@ def shortcut(val: HeldOut) -> tuple[Entry, np.ndarray] | None:
         is_pure &= len(set(usual[is_pure])) > 1
         is_exception = is_pure[slices] & (val.labels != usual[slices])
         is_misled = is_exception & (val.log_probs.argmax(axis=1) == usual[slices])
-        if is_exception.sum() >= _FEWEST_EXCEPTIONS and is_misled.sum() > is_exception.sum() / 2:
+        is_common = is_pure[slices].mean() >= _COVERED and is_exception.sum() >= _FEWEST_EXCEPTIONS
+        if is_common and is_misled.sum() > _MISLED[kind] * is_exception.sum():
             entry = {"kind": kind, "exceptions": is_exception.sum(), "wrong": is_misled.sum()}
             entry["purity"] = 1 - is_exception.sum() / is_pure[slices].sum()
             return entry, np.flatnonzero(is_misled)

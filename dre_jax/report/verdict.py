@@ -22,6 +22,7 @@ from dre_jax.report.tables import Results, calibration_kind, examples_name
 _ROUGH = 0.2  # The width of an accuracy's interval that calls for more images.
 _MOSTLY_ANSWERED = 2 / 3
 _MANY_DOUBTED = 0.02
+_NOTABLE = 0.01  # The share of test images with a copy in training that can move a figure.
 
 
 def verdict(results: Results, run: Path | None = None) -> list[Line]:
@@ -84,7 +85,7 @@ def _cautions(results: Results) -> Iterator[str]:
         )
     if training.get("photos_from_scratch"):
         yield "This is a small network that was trained from scratch."
-    if (overlap := results.get("overlap") or {}).get("examples"):
+    if (overlap := results.get("overlap") or {}).get("examples", 0) >= _NOTABLE * test["examples"]:
         shared = (
             "a copy" if overlap["copies"] == overlap["examples"] else "a copy or the same group"
         )
@@ -119,7 +120,7 @@ def _trust(results: Results) -> str:
     text = plain_confidence(results["test"]["ensemble"], examples_name(results))
     if not results["val_examples"]:
         return f"{text} No images were held out to calibrate it."
-    if (results["test"].get("rule") or {}).get("risk"):
+    if (results["test"].get("rule") or {}).get("risk") or results["test"].get("broken_promises"):
         return text
     # Chosen by the calibration examples, of which enough must be answered to show such a risk.
     rows = [

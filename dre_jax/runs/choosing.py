@@ -25,7 +25,7 @@ _KERNEL, _BIAS = f"{HEAD}/kernel", f"{HEAD}/bias"
 def kept_members(plan: Plan, members: Sequence[Variables]) -> tuple[Sequence[Variables], str]:
     """With what they are: trained, corrected or the first heads."""
     trainer, data, kept = plan.trainer, plan.trainer.inputs, "trained"
-    may_choose = plan.config.train.keep == "best" and not plan.config.train.start_from
+    may_choose = plan.config.train.keep == "best"
     is_open = (
         trainer.network.pretrained and trainer.config.model.depth and data.calibration_examples
     )

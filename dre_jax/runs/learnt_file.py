@@ -36,13 +36,26 @@ class LearntFile(NamedTuple):
     def read_past(self) -> Past:
         inherited = self.read("inherited")
         is_warm = inherited is not None and len(inherited)
-        return Past(inherited if is_warm else None, look_alikes=self.read("near_copies"))
+        return Past(
+            inherited if is_warm else None,
+            look_alikes=self.read("near_copies"),
+            folds=self.read_folds(),
+        )
+
+    def read_folds(self) -> dict[int, int]:
+        own, folds = self.read("own"), self.read("own_folds")
+        return (
+            {}
+            if own is None or folds is None
+            else dict(zip(own.tolist(), folds.tolist(), strict=True))
+        )
 
     def write(self, data: TrainingData, past: Past) -> None:
         none = (trained := data.train.digests())[:0]
         sketches = np.concatenate([past.sketches, sketches_of(data)])
         arrays = {
             "own": trained,
+            "own_folds": np.full(len(trained), -1) if data.folds is None else data.folds,
             "inherited": none if past.learnt is None else np.unique(past.learnt),
             "calibrated": none if data.val is None else data.val.digests(),
             "sketches": sketches[np.unique(sketches["digest"], return_index=True)[1]],

@@ -177,7 +177,6 @@ def test_missing_images_say_where_they_were_sought_and_a_field_gives_the_folder(
     [
         (f"{{1,2,3,4}}.{{bmp,png}} a.csv:id,label;{ROWS}", r"'1' may be \S+1\.\w+, \S+1\.\w+"),
         (f"1.jpg a.csv:{ONE_HOT};5.jpg,1,1,0", "line 6: .* marks cat, dog"),
-        ("1.jpg a.csv:id,label;1,cat;2,NA", "line 3: '2' has no label"),
     ],
 )
 def test_unclear_tables_are_refused(tmp_path, files, cause):

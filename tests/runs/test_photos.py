@@ -311,3 +311,22 @@ def test_a_few_photos_are_all_learnt_and_judged_out_of_fold(weights, tmp_path, c
     with pytest.raises(UserError, match="no test split"):
         dre_jax.evaluate(run, shift="synthetic")
     assert dre_jax.distill(run).results["test"]["examples"] == 4
+
+
+def test_a_new_run_reads_whole_pictures_upright_in_their_usual_proportions(weights, tmp_path):
+    turned = Image.Exif()
+    turned[274] = 6
+    for row in range(12):
+        write_image(
+            tmp_path / "ab"[row % 2] / f"{row}.jpg", picture(row, (64, 256, 3)), exif=turned
+        )
+    square = requested_config({"data.name": write_photos(tmp_path / ".square", 3)}).config.data
+    data = requested_config({"data.name": tmp_path}).config.data
+    assert (data.image_size, data.image_width) == (2 * square.image_size, square.image_size // 2)
+    assert data.stretch
+    given = {
+        "data.name": tmp_path,
+        "model.pretrained": weights,
+        "data.image_size": square.image_size,
+    }
+    assert not requested_config(given).config.data.stretch

@@ -37,7 +37,7 @@ def decode_files(source: object, splits: Mapping[str, Files], request: Request) 
     def read(path: str) -> tuple[np.ndarray, int]:
         return images.read_image(path, form), 0
 
-    job = Job(f"{source} ({', '.join(wanted)})", map(_stamp, paths), paths, read)
+    job = Job(f"{source} ({', '.join(wanted)})", map(stamp, paths), paths, read)
     store, rows, failures = decoded(job, form, request.root)
     causes = {paths[place]: cause for place, cause in failures.items()}
     report_unreadable(causes, request.config.skip_unreadable, len(failures) == len(paths))
@@ -48,7 +48,12 @@ def decode_files(source: object, splits: Mapping[str, Files], request: Request) 
         taken, rows = np.split(rows, [len(files.paths)])
         weights = np.array([files.weights[path] for path in files.paths]) if files.weights else None
         subjects, slices = (list(map(by.get, files.paths)) for by in (files.subjects, files.slices))
-        table = new_table(files.paths, subject=subjects, slice=slices)
+        table = new_table(
+            files.paths,
+            subject=subjects,
+            slice=slices,
+            is_picked=[path in files.picked for path in files.paths],
+        )
         labels = numbered(files.labels, class_names)
         result[name] = Split(pixels, taken, labels, table, weights, tables.get(name)).take(
             taken >= 0
@@ -96,14 +101,16 @@ def report_unreadable(causes: Mapping[str, str], skip: bool, are_all: bool = Fal
 
 
 def _only(files: Files, labels: set[str]) -> Files:
-    kept = Files(weights=files.weights, subjects=files.subjects, slices=files.slices)
+    kept = Files(
+        weights=files.weights, subjects=files.subjects, slices=files.slices, picked=files.picked
+    )
     for path, label in zip(files.paths, files.labels, strict=True):
         if label in labels:
             kept.add(path, label)
     return kept
 
 
-def _stamp(path: str) -> tuple[object, ...]:
+def stamp(path: str) -> tuple[object, ...]:
     try:
         status = os.stat(path)
     except (OSError, ValueError):

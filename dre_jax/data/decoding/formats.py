@@ -82,6 +82,9 @@ def read_header(path: str) -> Header:
             return Header.of(_read_unusual(path).content)
         with image:
             header = Header.of(image)
+            # Pillow gives a TIFF's size upright. A PNG would be decoded whole to find the tag.
+            if image.format in ("JPEG", "MPO", "WEBP") and 5 <= _orientation(image) <= 8:
+                header = header._replace(height=header.width, width=header.height)
             return header._replace(is_deep=header.is_deep or _has_deep_colour(image))
 
 

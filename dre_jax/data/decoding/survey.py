@@ -27,6 +27,13 @@ def sample_headers(sources: Images) -> list[Header]:
     ]
 
 
+def usual_shape(sources: Images) -> tuple[int, float]:
+    """The median shorter side, and the median width over height."""
+    shapes = [(min(h.height, h.width), h.width / h.height) for h in sample_headers(sources)]
+    side, ratio = np.median(shapes or [(0, 1)], axis=0)
+    return int(side), float(ratio)
+
+
 def form_for(sources: Images, labels: Sequence[Any] | np.ndarray, request: Request) -> Form:
     if request.model_shape:
         return request.form(request.model_shape)

@@ -24,6 +24,10 @@ _FIELDS = ("image_column", "split_column", "example_weights", "group_by")
 _SAMPLE = 200
 
 
+class NoLabels(UserError):
+    """A table names images, and no label of any."""
+
+
 class Columns(NamedTuple):
     image: int
     labels: Sequence[int]  # One; or one for each class, or for each target.
@@ -78,7 +82,7 @@ def find_columns(path: Path, table: Table, config: DataConfig) -> Columns:
     if labels:
         return Columns(image, labels, split, weight, subject, slices)
     if not (others or graded):
-        raise UserError(f"{path} has image paths but no labels. Add a column 'label'.")
+        raise NoLabels(f"{path} has image paths but no labels. Add a column 'label'.")
     by_name = [[column for column in others if keys[column] in names] for names in LABEL_HEADERS]
     # pandas and R write the row number under an empty header.
     titled = [c for c in others if not table.header or keys[c] not in ("", "unnamed0", "id")]

@@ -2,13 +2,15 @@
 
 import collections
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from dre_jax import terminal
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.decoding.formats import has_image_suffix
 from dre_jax.data.labels import SPLIT_NAMES
-from dre_jax.data.listing.csv_columns import find_columns
+from dre_jax.data.listing import labelled
+from dre_jax.data.listing.csv_columns import NoLabels, find_columns
 from dre_jax.data.listing.csv_labels import label_names, missing, row_labels
 from dre_jax.data.listing.csv_table import (
     PATH_HEADERS,
@@ -30,8 +32,14 @@ def list_csv(path: Path, config: DataConfig) -> dict[str, Files]:
     """The labelled images by split. Without a split column they are all "train"."""
     own_header = config.image_column and {header_key(config.image_column)}
     table = read_table(path, own_header or PATH_HEADERS)
+    picked, is_decisions = set[int](), labelled.is_labelled_table(table)
+    if is_decisions:
+        table, separator, picked = labelled.labelled_rows(table)
+        config = replace(
+            config, image_column="image", label_column="label", tag_separator=separator
+        )
     if not table.rows:
-        raise UserError(f"{path} has a header but no rows.")
+        raise UserError(f"{path} has a header but no {'labels' if is_decisions else 'rows'}.")
     image, labels, split, weight, subject, slices, are_marks = find_columns(path, table, config)
     narrowest = min(len(row.cells) for row in table.rows)
     width = (
@@ -53,7 +61,11 @@ def list_csv(path: Path, config: DataConfig) -> dict[str, Files]:
     first_rows: dict[str, tuple[int, str, str]] = {}
     for row, label in zip(table.rows, said, strict=True):
         name = str(label)
-        role = "train" if split is None else SPLIT_NAMES.get(row.cell(split).lower())
+        role = (
+            "train"
+            if split is None
+            else SPLIT_NAMES.get(row.cell(split).lower() or "train" * is_decisions)
+        )
         if len(row.cells) > width:
             raise fault(row, f"it has {len(row.cells)} cells, not {width}. Quote text with commas")
         if "\n" in row.cell(image) or "\r" in row.cell(image):
@@ -72,6 +84,8 @@ def list_csv(path: Path, config: DataConfig) -> dict[str, Files]:
             raise fault(row, f"{row.cell(image)!r} has another label or split on line {line}")
         if line == row.line:
             splits[role].add(file, name)
+        if row.line in picked:
+            splits[role].picked.add(file)
         if isinstance(label, dict):
             splits[role].targets[file] = label
         if subject is not None:
@@ -90,7 +104,7 @@ def list_csv(path: Path, config: DataConfig) -> dict[str, Files]:
                 raise fault(row, f"{row.cell(image)!r} has another weight on line {line}")
     finder.check_found()
     if not first_rows:
-        raise UserError(f"No row of {path} has a label. dre-jax label helps to give some.")
+        raise NoLabels(f"No row of {path} has a label. dre-jax label helps to give some.")
     if blank := [row.line for row, label in zip(table.rows, said, strict=True) if label is None]:
         terminal.say(
             f"Note: left out, for want of a label: {counted(len(blank), 'row')} of {path.name}, "

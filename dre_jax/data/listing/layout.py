@@ -4,6 +4,7 @@ It says what it concluded. Where two readings are plausible it stops, and names 
 """
 
 import collections
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,9 @@ from typing import NamedTuple
 
 from dre_jax import terminal
 from dre_jax.config.schema import DataConfig
-from dre_jax.data.listing.csv_files import list_csv
+from dre_jax.data.listing import labelled
+from dre_jax.data.listing.csv_files import list_csv, listed_images
+from dre_jax.data.listing.csv_table import read_table
 from dre_jax.data.listing.files import Files
 from dre_jax.data.listing.folder_tree import Listing, list_tree
 from dre_jax.data.listing.folders import image_files
@@ -28,9 +31,14 @@ def is_listable(path: Path) -> bool:
     return path.is_dir() or path.suffix.lower() in (*_TABLE_SUFFIXES, ".txt")
 
 
-def list_images(path: Path, config: DataConfig) -> dict[str, Files]:
+def list_images(path: Path, config: DataConfig, with_decisions: bool = True) -> dict[str, Files]:
     """The labelled images of a folder or a table, by split. Without splits they are all "train"."""
-    if path.is_dir():
+    decisions = path / labelled.NAME if path.is_dir() else labelled.table_for(path)
+    if with_decisions and decisions != path and _holds_decisions(decisions):
+        listing = Listing(
+            _with_decisions(path, decisions, config), f"the labels are in {decisions.name}"
+        )
+    elif path.is_dir():
         listing = _list_folder(path, config)
     else:
         listing = Listing(list_csv(path, config), f"the labels are in {path.name}")
@@ -45,6 +53,26 @@ def list_images(path: Path, config: DataConfig) -> dict[str, Files]:
     return listing.splits
 
 
+def _holds_decisions(path: Path) -> bool:
+    is_named_so = path.name.endswith(labelled.NAME) and path.is_file()
+    return is_named_so and labelled.is_labelled_table(read_table(path))
+
+
+def _with_decisions(source: Path, decisions: Path, config: DataConfig) -> dict[str, Files]:
+    """And any images that have been filed under its classes since."""
+    splits, decided = (
+        list_csv(decisions, config),
+        set(map(os.path.normpath, listed_images(decisions))),
+    )
+    classes = {label for files in splits.values() for label in files.labels}
+    with contextlib.suppress(UserError), terminal.silenced():
+        for name, files in list_images(source, config, with_decisions=False).items():
+            for path, label in zip(files.paths, files.labels, strict=True):
+                if os.path.normpath(path) not in decided and label in classes and not files.targets:
+                    splits.setdefault(name, Files()).add(path, label)
+    return splits
+
+
 class _Table(NamedTuple):
     path: str
     split: str | None  # That its name or its folder's gives.
@@ -56,6 +84,7 @@ def _list_folder(root: Path, config: DataConfig) -> Listing:
     paths = list(image_files(root, others))
     is_open = config.layout in (None, "auto") and not config.label_pattern
     candidates = [path for path in others if is_open and path.lower().endswith(_TABLE_SUFFIXES)]
+    candidates = [path for path in candidates if not _holds_decisions(Path(path))]
     faults: list[UserError] = []
     tables = list(_tables(root, candidates[:_MOST_TABLES], paths, config, faults))
     names = abbreviated(os.path.relpath(table.path, root) for table in tables)

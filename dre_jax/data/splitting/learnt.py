@@ -18,6 +18,7 @@ class Past(NamedTuple):
     sketches: np.ndarray = np.empty(0, SKETCH)  # Of those images.
     # From a run that has begun, so that its splits never change. See `groups.grouped`.
     look_alikes: np.ndarray | None = None
+    folds: dict[int, int] | None = None  # By digest: the member that has never learnt the image.
 
 
 def sketched(split: Split) -> np.ndarray:

@@ -2,12 +2,14 @@
 
 import functools
 import heapq
+from collections.abc import Mapping
 
 import numpy as np
 
 from dre_jax import terminal
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.dataset import Dataset, Split, TrainingData
+from dre_jax.data.splitting import stable
 from dre_jax.data.splitting.flaws import imbalanced, mislabelled, with_shortcut
 from dre_jax.errors import UserError, counted
 
@@ -44,11 +46,13 @@ def make_splits(
     seed: int,
     learnt: np.ndarray | None = None,
     members: int = 1,
+    old_folds: Mapping[int, int] | None = None,
 ) -> TrainingData:
     """The run's splits. Missing ones come out of the training split, never the test split.
 
     ``learnt`` has the digests of images that the members know already, and so cannot test them.
-    Several ``members`` can each leave out a fold, in place of a validation split.
+    Several ``members`` can each leave out a fold, in place of a validation split. ``old_folds``
+    says which member has left out each of the learnt images so far.
     """
     classes, random = len(dataset.class_names), np.random.RandomState([seed, _STREAMS["flaws"]])
     train, val, test = (
@@ -58,11 +62,19 @@ def make_splits(
     if train is None:
         raise UserError(f"{config.name} has no training split.")
     val, test = val and _unlearnt(val, "val", learnt), test and _unlearnt(test, "test", learnt)
-    hold_out = functools.partial(_hold_out, seed=seed, learnt=learnt, config=config)
+    is_stable = config.splitting == SPLITTING and train.groups is not None
+    hold_out = functools.partial(
+        _stably if is_stable else _hold_out, seed=seed, learnt=learnt, config=config
+    )
+    fair = int(np.sum(~train.examples["is_picked"]))
     leaves_val_open = val is None and config.val_size is None
-    is_folded = config.out_of_fold and members > 1 and leaves_val_open and learnt is None
-    size = config.test_size or _default_size(len(train), _TEST_SHARE, _MOST_TEST)
-    is_few = test is None and config.test_size is None and size < _FEWEST_TESTED
+    is_folded = config.out_of_fold and members > 1 and leaves_val_open
+    is_folded &= learnt is None or is_stable
+    default_size = _default_share if is_stable else _default_size
+    size = config.test_size or default_size(len(train), _TEST_SHARE, _MOST_TEST)
+    is_few = (
+        test is None and config.test_size is None and round(_TEST_SHARE * fair) < _FEWEST_TESTED
+    )
     if config.test_size == 0 or (is_few and is_folded and config.splitting == SPLITTING):
         test = train.take(slice(0))
     elif test is None:
@@ -78,7 +90,7 @@ def make_splits(
         train, val = hold_out(train, config.val_size, "val")
     elif len(train) > len(np.unique(train.labels)):
         size = min(
-            _default_size(len(train), _VAL_SHARE, _MOST_VAL),
+            default_size(len(train), _VAL_SHARE, _MOST_VAL),
             len(train) - len(np.unique(train.labels)),
         )
         train, val = hold_out(train, size, "val")
@@ -90,7 +102,11 @@ def make_splits(
         train = with_shortcut(train, classes, kind, False, random)
         val = val and with_shortcut(val, classes, kind, False, random)
         test = test and with_shortcut(test, classes, kind, True, random)
-    folds = deal_folds(train, members, seed, config) if is_folded else None
+    folds = None
+    if is_folded and is_stable:
+        folds = _stable_folds(train, members, seed, config, learnt, old_folds or {})
+    elif is_folded:
+        folds = deal_folds(train, members, seed, config)
     if not (test or val) and folds is None:
         raise UserError(
             "Without test images, a validation split or folds must judge the model, and there are "
@@ -105,6 +121,60 @@ def make_splits(
         test=test,
         folds=folds,
         is_split_at_random=is_random,
+    )
+
+
+def _stably(
+    train: Split, size: float, name: str, seed: int, learnt: np.ndarray | None, config: DataConfig
+) -> tuple[Split, Split]:
+    """A count cannot stay the same as images are added, and is dealt out as for a public set."""
+    groups, is_learnt = (
+        _groups(train, config),
+        np.isin(train.digests(), [] if learnt is None else learnt),
+    )
+    is_barred = is_learnt | train.examples["is_picked"]
+    if isinstance(size, float) and size < 1:
+        draws = stable.draws(train, groups, seed, _STREAMS[name])
+        # The old run was split in another way, and what it spared is all that can be held out.
+        share = (
+            max(size, 0.5)
+            if np.sum(draws[groups][is_learnt] < size) > size * is_learnt.sum() / 2
+            else size
+        )
+        is_held = stable.held_out(
+            train.labels, groups, draws, np.bincount(groups, is_barred) == 0, share
+        )
+        if is_held.any():
+            return train.take(~is_held), train.take(is_held)
+    barred = train.digests()[is_barred] if learnt is not None or 0 < is_barred.mean() < 1 else None
+    return _hold_out(train, size, name, seed, barred, config)
+
+
+def _stable_folds(
+    split: Split,
+    members: int,
+    seed: int,
+    config: DataConfig,
+    learnt: np.ndarray | None,
+    old_folds: Mapping[int, int],
+) -> np.ndarray | None:
+    groups, count = _groups(split, config), max(members, _FEWEST_FOLDS)
+    # Each example is free, or must stay in its old fold, or is in none.
+    bound, digests = np.full(len(split), count), split.digests()
+    if learnt is not None:
+        is_learnt = np.isin(digests, learnt)
+        bound[is_learnt] = [old_folds.get(digest, -1) for digest in digests[is_learnt].tolist()]
+    if not (is_picked := split.examples["is_picked"]).all():
+        bound[is_picked] = -1
+    elif learnt is None:
+        terminal.say("Note: every image was picked for being hard, so the figures will be too low.")
+    given = np.full(groups.max() + 1, count)
+    np.minimum.at(given, groups, bound)
+    given[groups[(bound < count) & (bound != given[groups])]] = -1
+    draws = stable.draws(split, groups, seed, _STREAMS["folds"])
+    folds = stable.dealt(split.labels, groups, draws, given, count)
+    return (
+        np.where(folds < members, folds, -1) if np.any((folds >= 0) & (folds < members)) else None
     )
 
 
@@ -215,3 +285,7 @@ def _count(size: float, available: int) -> int:
 
 def _default_size(available: int, share: float, most: int) -> int:
     return min(_count(share, available), most)
+
+
+def _default_share(available: int, share: float, most: int) -> float:
+    return min(share, most / available)

@@ -13,7 +13,7 @@ from dre_jax.config.loading import given_fields, read_config
 from dre_jax.config.schema import Config
 from dre_jax.data.locating import ARRAYS, locate
 from dre_jax.data.named.catalogue import is_named
-from dre_jax.data.reading import usual_shape
+from dre_jax.data.reading import source_shape
 from dre_jax.data.request import Request
 from dre_jax.errors import UserError, abbreviated
 from dre_jax.methods.table import METHODS
@@ -38,7 +38,7 @@ def gets_photo_recipe(given: Mapping[str, Any], data: Any) -> bool:
     # A mere warning must not use up an iterator of images, or prepare a public set.
     if blocking and (is_named(source) if isinstance(source, str) else _has_iterator(source)):
         return False
-    if usual_shape(source, Request(config.data, config.seed))[0] < SMALLEST_PHOTO:
+    if source_shape(source, Request(config.data, config.seed))[0] < SMALLEST_PHOTO:
         return False
     name = str(read_config("photos").model.pretrained)
     if blocking:
@@ -93,18 +93,24 @@ def network_fields(config: Config) -> dict[str, Any]:
 
 
 def whole_picture_fields(config: Config, data: Any) -> dict[str, Any]:
-    """For a new run: the set's usual proportions at the network's usual area, and no cropping."""
-    model, is_given = config.model, config.data.image_size or config.data.image_width
-    if model.pretrained is None or is_given or (data is None and config.data.name == ARRAYS):
+    """`picture_fields` of a new run's data."""
+    if config.model.pretrained is None or (data is None and config.data.name == ARRAYS):
         return {}
     _check_combinations(config)
-    backbone = describe(hub.locate(model.pretrained, model.revision), model.depth)
     source = locate(config.data.name if data is None else data)
-    if is_named(source) if isinstance(source, str) else _has_iterator(source):
+    if config.data.image_size or (
+        is_named(source) if isinstance(source, str) else _has_iterator(source)
+    ):
         return {}
-    ratio = np.clip(
-        usual_shape(source, Request(config.data, config.seed))[1], 1 / _LONGEST, _LONGEST
-    )
+    return picture_fields(config, source_shape(source, Request(config.data, config.seed))[1])
+
+
+def picture_fields(config: Config, ratio: float) -> dict[str, Any]:
+    """Unless a size is given: those proportions at the network's usual area, and no cropping."""
+    model, ratio = config.model, np.clip(ratio, 1 / _LONGEST, _LONGEST)
+    if config.data.image_size or config.data.image_width:
+        return {}
+    backbone = describe(hub.locate(str(model.pretrained), model.revision), model.depth)
     side, step = published_preprocessing(backbone).side, backbone.module().side_step
     height, width = (step * max(1, round(side * ratio**power / step)) for power in (-0.5, 0.5))
     sides = {"data.image_size": height, "data.image_width": width} if height != width else {}

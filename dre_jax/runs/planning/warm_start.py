@@ -30,7 +30,7 @@ _INHERITED = (
         "data.image_width",
         "data.channels",
     ),
-    *("data.resample", "data.pixel_range", "data.stretch", "data.decoding"),
+    *("data.resample", "data.pixel_range", "data.stretch", "data.decoding", "data.out_of_fold"),
     *("train.optimizer", "train.learning_rate", "train.schedule", "train.momentum"),
     *("train.nesterov", "train.weight_decay", "eval.pooling", "eval.calibrator"),
 )
@@ -59,7 +59,9 @@ def past_of_start(config: Config) -> Past:
         )
         return Past()
     sketches = own_sketches(old)
-    return Past(learnt, sketches[np.isin(sketches["digest"], learnt)])
+    return Past(
+        learnt, sketches[np.isin(sketches["digest"], learnt)], folds=old.learnt.read_folds()
+    )
 
 
 def warmed_state(trainer: Trainer, old: RunFolder, is_backbone: bool) -> State:

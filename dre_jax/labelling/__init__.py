@@ -1,0 +1,1 @@
+"""Labelling photos: which to ask for, the table of decisions, and the page."""
