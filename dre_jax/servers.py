@@ -21,7 +21,7 @@ HEADERS = {
     "referrer-policy": "same-origin",
     "x-content-type-options": "nosniff",
 }
-_LOCAL_NAMES = (LOCAL, "localhost", "::1")
+LOCAL_NAMES = (LOCAL, "localhost", "::1")
 
 
 def failure(status: int, cause: str, **headers: str) -> JSONResponse:
@@ -31,7 +31,7 @@ def failure(status: int, cause: str, **headers: str) -> JSONResponse:
 def refusal(request: Request, token: str | None, is_local: bool) -> JSONResponse | None:
     """Another site's page must not reach a local server, by its own address or through a name."""
     origin, host = request.headers.get("origin"), request.headers.get("host", "")
-    if is_local and request.url.hostname not in _LOCAL_NAMES:
+    if is_local and request.url.hostname not in LOCAL_NAMES:
         return failure(403, "This server answers only at 127.0.0.1 and localhost.")
     if origin and origin.partition("://")[2] != host:
         return failure(403, "Requests from other origins are refused.")

@@ -15,6 +15,7 @@ from dre_jax.cli import (
     finish,
     label,
     predict,
+    serve,
     train,
 )
 from dre_jax.cli.tuning import exit_quickly
@@ -30,6 +31,7 @@ _COMMANDS = {
     "predict": predict,
     "explain": explain,
     "export": export,
+    "serve": serve,
     "distill": distill,
     "compare": compare,
 }

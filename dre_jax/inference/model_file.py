@@ -65,7 +65,7 @@ def save_model(model: Model, path: Path) -> None:
 def serialise(model: Model) -> bytes:
     trunk, is_pretrained = model.network.trunk, isinstance(model.backbone, Pretrained)
     members = [_named(member) for member in model.members]
-    common = _common(members) if is_pretrained else {}
+    common = common_arrays(model.members) if is_pretrained else {}
     owners = dict(enumerate(members)) | {
         _COMMON: common,
         _TRUNK: _named(trunk.variables) if trunk else {},
@@ -213,7 +213,9 @@ def _backbone(
     return backbone
 
 
-def _common(members: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+def common_arrays(variables: Sequence[Variables]) -> dict[str, np.ndarray]:
+    """Those of which each member has a masked copy."""
+    members = [*map(_named, variables)]
     shared = {
         name: common_array([np.asarray(member[name]) for member in members]) for name in members[0]
     }

@@ -50,3 +50,9 @@ def unpack(parts: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarra
     else:
         array[kept] = parts["values"]
     return array
+
+
+def in_8_bits(kernel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Whole steps, and each output's scale. Their product is near the kernel."""
+    scales = np.abs(kernel).max(axis=tuple(range(kernel.ndim - 1)), keepdims=True) / 127
+    return np.round(kernel / np.where(scales, scales, 1)).astype(np.int8), scales

@@ -6,7 +6,6 @@ It is a ridge regression on pretrained features, whose leave-one-out answers cos
 from typing import NamedTuple
 
 import numpy as np
-import scipy
 
 from dre_jax.calibration.temperature import fold_deviation, most_probable_temperature
 from dre_jax.errors import collected_warnings
@@ -33,8 +32,11 @@ class Learner(NamedTuple):
     ) -> "Learner":
         """``marks`` has a 1 for each label of each of those rows."""
         known, mean = np.pad(points[rows], ((0, 0), (0, 1)), constant_values=1), marks.mean(axis=0)
-        gram = known.T @ known + _PENALTY * np.eye(known.shape[1], dtype=np.float32)
-        solved = known @ scipy.linalg.inv(gram.astype(float)).astype(np.float32)
+        # The same solution, from whichever is the smaller matrix.
+        if len(known) < known.shape[1]:
+            solved = _inverse(known @ known.T) @ known
+        else:
+            solved = known @ _inverse(known.T @ known)
         weights, leverage = solved.T @ (marks - mean), np.einsum("nd,nd->n", solved, known)[:, None]
         scores = points @ weights[:-1] + weights[-1] + mean
         scores[rows] = (scores[rows] - leverage * marks) / np.maximum(1 - leverage, 1e-3)
@@ -59,6 +61,10 @@ class Learner(NamedTuple):
         if self.has_several:
             return np.maximum(self.probs, 1 - self.probs).prod(axis=1)
         return self.probs.max(axis=1)
+
+
+def _inverse(gram: np.ndarray) -> np.ndarray:
+    return np.linalg.inv(gram + _PENALTY * np.eye(len(gram))).astype(np.float32)
 
 
 def most_useful(

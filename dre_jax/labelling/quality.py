@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
+import scipy
 
 from dre_jax.labelling.choice import fitted
 from dre_jax.metrics.paired import paired_change
-from dre_jax.metrics.sampling import wilson_interval
 
 _FEWEST = 6
 _SMALL_GAIN = 0.03
@@ -32,7 +32,7 @@ def quality(
     gain = paired_change(half, now, None)
     return {
         "accuracy": float(now.mean()),
-        "interval": [*map(float, wilson_interval(now.mean(), np.array(len(now))))],
+        "interval": [*map(float, scipy.stats.binomtest(now.sum(), len(now)).proportion_ci())],
         "photos": len(now),
         "with_half": float(half.mean()),
         "more_help": "yes" if gain.low > 0 else "no" if gain.high < _SMALL_GAIN else "unclear",

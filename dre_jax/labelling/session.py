@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from dre_jax.data.cache import key_of
 from dre_jax.data.labels import class_order, tidy
@@ -187,6 +188,8 @@ class Session:
         ]
         return shown | {"guess": guess, "confidence": float(self._learner.confidence[at])}
 
+    # Beside the trunk's pass or a run, BLAS threads would spin waiting for each other.
+    @threadpool_limits.wrap(limits=1, user_api="blas")
     def _learn(self, records: list[Record]) -> None:
         """From labels that people gave. Its own guesses would teach it nothing."""
         points, self._learnt_from = np.zeros_like(self._features), int(self._is_ready.sum())
@@ -196,7 +199,9 @@ class Session:
         labels = [labels_of(records[at]) for at in rows]
         self._learner, self._classes = fitted(points, rows, labels)
         drawn = self._random_draw(records) if len(rows) >= FIRST and not self._asked else []
-        is_fair = np.array([labelled.is_fair(self.decisions.of(self.paths[at])) for at in rows], bool)
+        is_fair = np.array(
+            [labelled.is_fair(self.decisions.of(self.paths[at])) for at in rows], bool
+        )
         self._quality = self._learner and quality(points, rows, labels, is_fair)
         if self._asked:
             return

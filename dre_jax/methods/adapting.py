@@ -16,16 +16,18 @@ from dre_jax.models.pretrained.family import HEAD
 # about a percent of the weights in a run of any length.
 _SCORE_SCALE_PER_ROOT_STEP = 0.0012
 _FEWEST_STEPS = 100  # In fewer, all steps point one way, and would drop too many at once.
+_BOLDEST = 3  # Several targets gain from dropping more, so their scores start that much lower.
 _FINE_TUNING_RATE = 0.2  # As a share of the heads'.
 
 
 def masks(setup: Setup) -> Method:
+    scale = _SCORE_SCALE_PER_ROOT_STEP * math.sqrt(max(setup.steps, _FEWEST_STEPS))
     rule = masking_rule(
         setup.objective,
         None,
         masked=lambda path, leaf: is_kernel(path) and not path.startswith(HEAD),
         trained=lambda path, leaf: path.startswith(HEAD),
-        score_scale=_SCORE_SCALE_PER_ROOT_STEP * math.sqrt(max(setup.steps, _FEWEST_STEPS)),
+        score_scale=scale / min(setup.targets, _BOLDEST),
         same_scores=setup.settings.same_scores,
     )
     return Method(rule, (setup.phase,))

@@ -66,6 +66,7 @@ class Setup(NamedTuple):
     examples: int
     search: Search
     units: Units = masking.examples
+    targets: int = 1
 
     @property
     def density(self) -> float:

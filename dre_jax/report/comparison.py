@@ -84,5 +84,5 @@ def _gallery(answered: Answered, truth: np.ndarray, title: str, chosen: np.ndarr
         for r in rows
     )
     pictures = [*map(photo, captions, thumbnails(answered.tested, rows))]
-    text = f"These are the first {len(rows)}." * (len(rows) < chosen.sum())
+    text = f"These are the first {len(rows)}." * bool(len(rows) < chosen.sum())
     return Section(f"{title} ({chosen.sum():,})", text, pictures=pictures, layout="photos")

@@ -71,7 +71,17 @@ class Trainer:
         steps = self._timetable((phase,)).steps
         search = hardware.threshold_search(self._wants_cpu_kernels)
         lams, examples = member_lams(settings), len(self.data.train)
-        setup = Setup(settings, lams, self.network, phase, steps, examples, search, self._units)
+        setup = Setup(
+            settings,
+            lams,
+            self.network,
+            phase,
+            steps,
+            examples,
+            search,
+            self._units,
+            len(self.data.specs),
+        )
         entry = METHODS[settings.name]
         return ((self.network.pretrained and entry.adapt) or entry.build)(setup)
 

@@ -17,9 +17,11 @@ from dre_jax.errors import UserError
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.fusion import fuse
 from dre_jax.inference.graph import Unsupported, trace
+from dre_jax.inference.model_file import common_arrays
 from dre_jax.inference.onnx.export import outputs_of
 from dre_jax.inference.onnx.primitives import INPUT, Writer, translate
 from dre_jax.inference.targets import Target
+from dre_jax.models.pretrained.backbone import Pretrained
 
 _OPSET, _IR_VERSION = 18, 8
 _KINDS = {"f": TensorProto.FLOAT, "b": TensorProto.BOOL, "i": TensorProto.INT64}
@@ -27,7 +29,11 @@ _MOST_BYTES = 2_000_000_000  # Protobuf's limit.
 
 
 def to_onnx(ensemble: Ensemble) -> bytes:
-    network, write = ensemble.network, Writer()
+    network, is_pretrained = ensemble.network, isinstance(ensemble.backbone, Pretrained)
+    is_shared = is_pretrained and len(ensemble.members) > 1
+    write = Writer([*common_arrays(ensemble.members).values()] if is_shared else ())
+    # Fusing would multiply a pretrained network's kernels, which then need all their bits.
+    joined_layers: Any = list if is_pretrained else fuse
     shape = network.preprocess.image_shape
     size = 4 * len(ensemble.members) * sum(leaf.size for leaf in network.shapes.params.values())
     size += 4 * network.trunk_parameters
@@ -36,9 +42,9 @@ def to_onnx(ensemble: Ensemble) -> bytes:
             f"ONNX stores weights densely: {size / 1e9:.1f} GB here, over its 2 GB limit."
         )
     try:
-        inputs = translate(write, fuse(trace(network.inputs, shape, np.uint8)), INPUT)
+        inputs = translate(write, joined_layers(trace(network.inputs, shape, np.uint8)), INPUT)
         tops = (functools.partial(_top, ensemble, slot) for slot in range(len(ensemble.members)))
-        graphs = (fuse(trace(top, network.input_shape, np.float32)) for top in tops)
+        graphs = (joined_layers(trace(top, network.input_shape, np.float32)) for top in tops)
         joined = [translate(write, nodes, inputs) for nodes in graphs]
     except Unsupported as error:
         raise UserError(f"The model uses {error}, which the ONNX export does not cover.") from None

@@ -12,14 +12,18 @@ from dre_jax.inference.ensemble import Ensemble
 @xla.in_32_bits
 def export_onnx(ensemble: Ensemble, path: PathLike) -> None:
     """Write one ONNX graph: uint8 ``images`` (N, H, W, C) in, and ``probs`` first out."""
-    if importlib.util.find_spec("onnx") is None:
-        raise UserError("Exporting needs the onnx extra: pip install onnx.")
+    check_export(path := Path(path).expanduser())
     from dre_jax.inference.onnx.ensemble_graph import to_onnx
 
-    path = Path(path).expanduser()
-    check_output(path, is_replaceable=path.suffix == ".onnx" and path.is_file())
     with atomic_write(path) as file:
         file.write(to_onnx(ensemble))
+
+
+def check_export(path: Path | None) -> None:
+    if importlib.util.find_spec("onnx") is None:
+        raise UserError("Exporting needs the onnx extra: pip install onnx.")
+    if path := path and path.expanduser():
+        check_output(path, is_replaceable=path.suffix == ".onnx" and path.is_file())
 
 
 def outputs_of(ensemble: Ensemble) -> dict[str, tuple[int | None, str]]:

@@ -9,6 +9,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from dre_jax.inference.graph import BATCH, Node, Unsupported, pool_window
+from dre_jax.inference.onnx.constants import compact
 
 INPUT = "images"
 _TO_CHANNELS_FIRST, _TO_CHANNELS_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
@@ -17,7 +18,9 @@ _TO_CHANNELS_FIRST, _TO_CHANNELS_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 class Writer:
     """Collects an ONNX graph. A value is the name of a node's output, or an array."""
 
-    def __init__(self) -> None:
+    def __init__(self, common: Sequence[np.ndarray] = ()) -> None:
+        """Of the ``common`` arrays, members have masked copies."""
+        self._common, self._unpacked = common, dict[str, str]()
         self.nodes: list[Any] = []
         self.constants: dict[str, Any] = {}  # By content, so that each is stored once.
 
@@ -32,8 +35,11 @@ class Writer:
         array = np.array(value, np.int64) if isinstance(value, list | tuple) else np.asarray(value)
         content = ascii((array.dtype, array.shape)).encode() + array.tobytes()
         name = f"constant_{hashlib.sha256(content).hexdigest()[:16]}"
-        self.constants[name] = numpy_helper.from_array(array, name)
-        return name
+        if name not in self._unpacked:
+            self._unpacked[name] = compact(self, array, self._common) or name
+        if self._unpacked[name] == name:
+            self.constants[name] = numpy_helper.from_array(array, name)
+        return self._unpacked[name]
 
 
 def translate(write: Writer, nodes: Sequence[Node], source: str) -> str:
