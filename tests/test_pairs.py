@@ -24,6 +24,7 @@ OF_TRAINING = {
     "wrong_labels": {"data.label_noise": 0.2},
     "softening": {"eval.soften_unfamiliar": True},
     "catch": {"eval.catch": "1=0.9"},
+    "grades": {"data.ordered": "level"},
     "budget": {"train.minutes": 1},
     "warm_start": {},
 }
@@ -95,10 +96,9 @@ def test_a_pair_of_features(run_with, pair):
         assert 0.85 < found.flagged[labels == 1].mean() < 0.96
         assert found.flagged[labels != 1].mean() < 0.15
 
-    # A warm start and a student hold out a split, also where folds are asked for.
-    assert results["out_of_fold"] == (
-        "folds" in pair and not {"warm_start", "distillation"} & {*pair}
-    )
+    assert model.conformal.ordered == ("grades" in pair)
+    # A student holds out a split, also where folds are asked for.
+    assert results["out_of_fold"] == ("folds" in pair and "distillation" not in pair)
     assert (model.decision.softening is not None) == ("softening" in pair)
     counted = model.decision.thresholds.of_all.examples / results["val_examples"]
     assert counted == pytest.approx(1 / FRAMES if "groups" in pair else 1, abs=0.03)

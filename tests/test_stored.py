@@ -4,15 +4,18 @@ import json
 import shutil
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 from scipy.special import softmax
 
 import dre_jax
+from dre_jax.config.schema import DataConfig
 from dre_jax.data.dataset import Split
+from dre_jax.data.listing.layout import list_images
 from dre_jax.data.splitting.learnt import with_copies
 from dre_jax.runs.learnt_file import LearntFile
 from dre_jax.training import checkpoints
-from tests.helpers import STORED, scene
+from tests.helpers import STORED, scene, write_image
 
 RUN = STORED / "run_v1"
 
@@ -57,6 +60,7 @@ def test_a_version_1_run_that_stopped_in_mid_epoch_ends_as_it_would_have(tmp_pat
     assert len((run / "metrics.jsonl").read_text().splitlines()) == 3
 
 
+@pytest.mark.slow
 def test_a_version_1_run_is_calibrated_anew_and_started_from(tmp_path):
     run = shutil.copytree(RUN, tmp_path / "run")
     config = dre_jax.get_config(run / "config.json")
@@ -123,3 +127,24 @@ def test_a_version_2_record_knows_copies_of_its_images():
     split = Split.of(images, [0, 0])
     seen = with_copies(record.read_seen(), record.read("sketches"), split)
     assert np.isin(split.digests(), seen).tolist() == [True, False]
+
+
+def test_a_run_with_several_targets_and_a_rule(tmp_path):
+    run, stored = (
+        shutil.copytree(STORED / "targets_run", tmp_path / "run"),
+        np.load(STORED / "targets_run_outcome.npz"),
+    )
+    ensemble = dre_jax.load(run)
+    assert_allclose(ensemble.predict_proba(stored["images"]), stored["probs"], atol=1e-4)
+    assert ensemble.predict(stored["images"])["rust"].flagged.tolist() == stored["flagged"].tolist()
+    (again,) = dre_jax.evaluate(run)["size"]["evaluations"].values()
+    assert again["grades"] == ensemble.results["targets"][1]["test"]["grades"]
+
+
+def test_a_version_1_table_of_decisions(tmp_path):
+    shutil.copy(STORED / "labelled_v1.csv", tmp_path / "labelled.csv")
+    for number in range(6):
+        write_image(tmp_path / f"{number}.png", scene(number, 8))
+    files = list_images(tmp_path, DataConfig())["train"]
+    assert files.labels == ["cat", "+ve", "cat", "cat"]
+    assert {path[-5] for path in files.picked} == {"1", "3"}

@@ -1,10 +1,11 @@
 """Probabilities for other class shares, when each class still looks as it did."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from dre_jax.errors import UserError
+from dre_jax.errors import UserError, abbreviated, unknown_name
 
 _MOST_ROUNDS, _TOLERANCE = 1000, 1e-5
 
@@ -38,6 +39,15 @@ def estimated_shares(probs: np.ndarray, assumed: np.ndarray) -> np.ndarray:
         if np.abs(shares - before).max() < _TOLERANCE:
             break
     return shares
+
+
+def shares_by_name(shares: Mapping[Any, float], classes: Sequence[str]) -> list[float]:
+    named = {str(name): share for name, share in shares.items()}
+    if unknown := sorted(named.keys() - set(classes)):
+        raise unknown_name("class", unknown[0], classes)
+    if missing := [repr(name) for name in classes if name not in named]:
+        raise UserError(f"The class shares lack {abbreviated(missing)}. Give 0 for none.")
+    return [named[name] for name in classes]
 
 
 def checked_shares(shares: Sequence[float] | np.ndarray, classes: int) -> np.ndarray:

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from dre_jax import terminal
-from dre_jax.errors import UserError, abbreviated
+from dre_jax.errors import UserError, abbreviated, unknown_name
+from dre_jax.files import texts
 
 MOST_CLASSES = 10_000
 SPLIT_NAMES = {
@@ -38,6 +39,15 @@ def class_order(names: Iterable[str]) -> tuple[str, ...]:
 def numbered(labels: Iterable[str], class_names: Sequence[str]) -> np.ndarray:
     number = {name: index for index, name in enumerate(class_names)}
     return np.fromiter((number[label] for label in labels), np.int32)
+
+
+def as_numbers(labels: np.ndarray, class_names: Sequence[str]) -> np.ndarray:
+    """Of labels that are names, or numbers already."""
+    if labels.dtype.kind not in "USO":
+        return labels
+    if unknown := sorted(set(texts(labels)) - set(class_names)):
+        raise unknown_name("class", unknown[0], class_names)
+    return numbered(texts(labels), class_names)
 
 
 def _look(name: str) -> str:

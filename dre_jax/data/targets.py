@@ -63,9 +63,11 @@ def read_targets(
     """From each target's column of text: the targets, and their labels (examples, targets)."""
     if len(cells) > MOST_TARGETS:
         raise UserError(f"The data has {len(cells):,} targets, over the limit of {MOST_TARGETS}.")
+    spelt = {name.casefold(): name for name in cells}
     for name in ordered:
-        if name not in cells:
+        if name.casefold() not in spelt:
             raise unknown_name("target in data.ordered", name, cells)
+    ordered = {spelt[name.casefold()] for name in ordered}
     specs, table = [], []
     for name, column in cells.items():
         values = {cell for cell in column if cell is not None}

@@ -1,7 +1,6 @@
 """A trained ensemble."""
 
 import functools
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 
 from dre_jax.arrays import to_numpy
 from dre_jax.calibration import Calibrator, ConformalSets, load_calibrator
+from dre_jax.calibration.class_shares import shares_by_name
 from dre_jax.calibration.decision import Decision
 from dre_jax.calibration.held_out import Answers
 from dre_jax.calibration.query import Numbers, Query, named_numbers
@@ -19,15 +19,15 @@ from dre_jax.calibration.unknown import Detector
 from dre_jax.data.dataset import Split
 from dre_jax.data.decoding.images import conform_batch
 from dre_jax.data.decoding.inputs import NamedBatch, named_batches
-from dre_jax.data.labels import numbered
+from dre_jax.data.labels import as_numbers
 from dre_jax.data.targets import Spec
-from dre_jax.errors import UserError, abbreviated, unknown_name
-from dre_jax.files import PathLike, check_output, texts
+from dre_jax.errors import UserError, unknown_name
+from dre_jax.files import PathLike, check_output
 from dre_jax.inference.engines import Engine, make_engine, remembering
 from dre_jax.inference.importing import imported_model
 from dre_jax.inference.model_file import FORMAT, RUN_MODEL_NAME, Model, save_model
 from dre_jax.inference.prediction import Prediction, watched
-from dre_jax.inference.targets import Target, queries, rule_names
+from dre_jax.inference.targets import Target, answers, queries, rule_names
 from dre_jax.metrics.inputs import checked_labels
 from dre_jax.metrics.sampling import numbered_groups
 from dre_jax.models.adapters import OwnModule
@@ -118,11 +118,7 @@ class Ensemble(Model):
         defaults = {"pooling": self.calibrator.recipe.pooling, "calibrator": "shrunk_ts"}
         fields = defaults | {"wrong_labels": "keep"} | recipe
         settings = Settings.of(**fields, coverage=coverage, false_alarms=false_alarms)
-        labels = to_numpy(labels)
-        if labels.dtype.kind in "USO":
-            if unknown := sorted(set(texts(labels)) - set(self.class_names)):
-                raise unknown_name("class", unknown[0], self.class_names)
-            labels = numbered(texts(labels), self.class_names)
+        labels = as_numbers(to_numpy(labels), self.class_names)
         outputs = self._outputs(images)
         labels = checked_labels(labels, outputs.logits, scores_name="images")
         groups = numbered_groups(groups, len(labels))
@@ -153,12 +149,7 @@ class Ensemble(Model):
             shares: Shares or counts for every class, by name or in the order of ``class_names``.
         """
         if isinstance(shares, Mapping | str):
-            named = {str(name): share for name, share in named_numbers(shares).items()}
-            if unknown := sorted(named.keys() - set(self.class_names)):
-                raise unknown_name("class", unknown[0], self.class_names)
-            if missing := [repr(name) for name in self.class_names if name not in named]:
-                raise UserError(f"The class shares lack {abbreviated(missing)}. Give 0 for none.")
-            shares = [named[name] for name in self.class_names]
+            shares = shares_by_name(named_numbers(shares), self.class_names)
         calibrator = self.calibrator.with_class_shares(shares)
         return self.with_decision(replace(self.decision, calibrator=calibrator, thresholds=None))
 
@@ -167,7 +158,7 @@ class Ensemble(Model):
     ) -> dict[str, float]:
         """The share of each class among unlabelled images, for `with_class_shares`."""
         self.calibrator.with_class_shares(np.ones(len(self.class_names)))  # For its errors.
-        blocks = [answers.logits for _, (answers,) in self._answers(images, skip_unreadable)]
+        blocks = [own.logits for _, (own,) in self._answers(images, skip_unreadable)]
         if not blocks:
             raise UserError("There are no images to estimate from.")
         shares = self.calibrator.estimate_class_shares(np.concatenate(blocks, axis=1))
@@ -346,17 +337,8 @@ class Ensemble(Model):
         self, images: Any, skip_unreadable: bool = False, asked: Sequence[Query] = ()
     ) -> Iterator[tuple[list[str], list[Answers]]]:
         def answered(batch: np.ndarray) -> list[Answers]:
-            (logits, features), each = self._engine.outputs(batch), list[Answers]()
-            for target, query in itertools.zip_longest(self.targets, asked):
-                own = target.decision.calibrator.checked(logits[..., target.columns])
-                # The first target's signals serve all, since a shared detector reads no logits.
-                seen = (
-                    Answers(own, each[0].signals)
-                    if each
-                    else target.decision.observe(own, features)
-                )
-                each.append(target.decision.apply(seen, query or Query()))
-            return each
+            logits, features = self._engine.outputs(batch)
+            return answers(self.targets, logits, features, asked)
 
         return ((names, answered(batch)) for names, batch in self._batches(images, skip_unreadable))
 

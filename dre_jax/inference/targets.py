@@ -1,12 +1,18 @@
 """A model's targets: each has its part of the logits, and its decision."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dre_jax.calibration.decision import Decision
+from dre_jax.calibration.held_out import Answers
 from dre_jax.calibration.query import Query
 from dre_jax.data.targets import Kind, Spec, qualified_names
 from dre_jax.errors import UserError
+
+PARTS = "targets"  # The folder of a run that has each target's own files.
 
 
 class Target(NamedTuple):
@@ -25,6 +31,19 @@ class Target(NamedTuple):
     @property
     def spec(self) -> Spec:
         return Spec(self.name, self.class_names, self.kind)
+
+
+def answers(
+    targets: Sequence[Target], logits: np.ndarray, features: np.ndarray, asked: Sequence[Query]
+) -> list[Answers]:
+    """Each target's, from the members' outputs."""
+    each: list[Answers] = []
+    for target, query in itertools.zip_longest(targets, asked):
+        own = target.decision.calibrator.checked(logits[..., target.columns])
+        # The first target's signals serve all, since a shared detector reads no logits.
+        seen = Answers(own, each[0].signals) if each else target.decision.observe(own, features)
+        each.append(target.decision.apply(seen, query or Query()))
+    return each
 
 
 def queries(specs: Sequence[Spec], **asked: Any) -> list[Query]:

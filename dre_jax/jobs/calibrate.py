@@ -13,11 +13,11 @@ from dre_jax.errors import UserError, counted
 from dre_jax.evaluation.assessment import assess, decide, joined_results
 from dre_jax.evaluation.predictions import Predictions, read_labels, read_predictions
 from dre_jax.files import make_writable, to_plain, write_json, write_text
-from dre_jax.inference.targets import queries, rule_names
+from dre_jax.inference.targets import PARTS, queries, rule_names
 from dre_jax.report.console import show_results
 from dre_jax.report.page import render
 from dre_jax.report.sections import prediction_sections
-from dre_jax.report.targets import PARTS, joint_verdict, target_section
+from dre_jax.report.targets import joint_verdict, target_section
 from dre_jax.report.verdict import verdict
 from dre_jax.runs.folder import RunFolder
 

@@ -4,12 +4,11 @@ import shlex
 from pathlib import Path
 
 from dre_jax.errors import abbreviated
+from dre_jax.inference.targets import PARTS
 from dre_jax.report.confidence import can_tell, confidence_state, is_clearly_off
 from dre_jax.report.page import Line, Section
 from dre_jax.report.tables import Results, Table, percent
 from dre_jax.report.verdict import grade_sentence, verdict
-
-PARTS = "targets"  # The folder with each target's own files.
 
 
 def target_table(results: Results) -> Table:
@@ -76,7 +75,8 @@ def joint_verdict(results: Results, run: Path | None = None) -> list[Line]:
 def _accuracy(targets: list[Results]) -> str:
     sentences = []
     if shares := [t["test"]["ensemble"]["accuracy"] for t in targets if t["kind"] == "label"]:
-        sentences.append(f"Each yes or no is right on {min(shares):.0%} to {max(shares):.0%}.")
+        ends = dict.fromkeys(f"{share:.0%}" for share in (min(shares), max(shares)))
+        sentences.append(f"Each yes or no is right on {' to '.join(ends)}.")
     for target in (t for t in targets if t["kind"] != "label"):
         text = f"{target['name']} is right on {target['test']['ensemble']['accuracy']:.0%}."
         sentences += [text, grade_sentence(target["test"])]

@@ -2,9 +2,10 @@
 
 import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from dre_jax.data.targets import NO_YES, Spec
 from dre_jax.errors import abbreviated, counted
 from dre_jax.report.advice import advice
 from dre_jax.report.confidence import is_clearly_off, plain_confidence
@@ -34,10 +35,10 @@ def verdict(results: Results, run: Path | None = None) -> list[Line]:
             "Accuracy",
             f"{accuracy_sentence(test, examples_name(results))} {grade_sentence(test)}".strip(),
         ),
-        Line("Weakest slice", cell := weakest_cell(test, results["class_names"])),
+        Line("Weakest slice", cell := weakest_cell(test, _names(results))),
         Line("Weakest class", "" if cell else _weakest_class(results)),
         Line("Robustness", cost_sentence(cost) if (cost := results.get("robustness")) else ""),
-        Line("Rule", " ".join(rule_sentences(test.get("rule"), results["class_names"]))),
+        Line("Rule", " ".join(rule_sentences(test.get("rule"), _names(results)))),
         Line("Trust", _trust(results)),
         Line("Data", _data(results)),
         Line("Next", next(_next_steps(results, shlex.quote(str(run or "RUN"))), "")),
@@ -70,15 +71,22 @@ def grade_sentence(split: Results) -> str:
     return f"It is within one grade on {grades['within_one']:.0%} (kappa {grades['kappa']:.2f})."
 
 
+def _names(results: Results) -> Sequence[str]:
+    """A bare yes or no would not say of what."""
+    if "name" in results and tuple(results["class_names"]) == NO_YES:
+        return Spec(results["name"], NO_YES, "label").qualified_names
+    return results["class_names"]
+
+
 def _cautions(results: Results) -> Iterator[str]:
     test, training = results["test"], results.get("training", {})
     if broken := test.get("broken_promises"):
-        yield f"{broken_promise(broken[0], results['class_names'])} {promise_cause(results)}"
+        yield f"{broken_promise(broken[0], _names(results))} {promise_cause(results)}"
     if shortcut := results.get("shortcut"):
         yield shortcut_sentence(shortcut)
     if stop := training.get("stopped_at"):
         yield f"Training was stopped after {stop['step']:,} of {stop['of']:,} steps."
-    if untested := [results["class_names"][c] for c in test.get("untested_classes", ())]:
+    if untested := [_names(results)[c] for c in test.get("untested_classes", ())]:
         yield (
             f"No test example is of {abbreviated(untested)}, so what follows says nothing about "
             f"{'that class' if len(untested) == 1 else 'those classes'}."
@@ -102,7 +110,7 @@ def _cautions(results: Results) -> Iterator[str]:
 
 
 def _weakest_class(results: Results) -> str:
-    names, classes = results["class_names"], results["test"].get("classes", ())
+    names, classes = _names(results), results["test"].get("classes", ())
     tested = sorted((c["recall"]["share"], at) for at, c in enumerate(classes) if c["recall"])
     if len(tested) < 2 or tested[0][0] == 1:
         return ""

@@ -36,10 +36,10 @@ from dre_jax.files import (
 )
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.model_file import RUN_MODEL_NAME, is_whole, read_image_shape, read_model
+from dre_jax.inference.targets import PARTS
 from dre_jax.models.adapters import OwnModule
 from dre_jax.models.behaviour import OTHER_OUTPUTS, behaves_alike
 from dre_jax.models.network import Network
-from dre_jax.report.targets import PARTS
 from dre_jax.runs.learnt_file import LearntFile
 from dre_jax.training import hardware
 from dre_jax.version import __version__

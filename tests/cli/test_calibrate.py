@@ -53,7 +53,7 @@ def test_the_report_is_self_contained_and_names_stay_text(done):
     page = (done[0] / "report.html").read_text(encoding="utf-8")
     assert "<b>" not in page
     assert "&lt;b&gt;$x_1$&lt;/b&gt;" in page
-    assert not re.search(r'(src|href)="(?!data:)|<script', page)
+    assert not re.search(r'(src|href)="(?!data:|#)|<script', page)
     assert page.index("Before, it was over-confident") < page.index("<table>")
     plots = map(base64.b64decode, re.findall(r'svg\+xml;base64,([^"]+)', page))
     texts = [text for plot in plots for text in ElementTree.fromstring(plot).itertext()]

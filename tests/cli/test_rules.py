@@ -84,6 +84,7 @@ def test_a_finished_run_takes_a_rule_and_ends_with_a_few_lines(finished_run, tmp
     assert "ECE %" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_new_place_is_marked_and_then_calibrated_for(finished_run, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for row, (image, label) in enumerate(zip(IMAGES, DATA.test.labels, strict=True)):

@@ -157,6 +157,7 @@ def tinted(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_label_next_gives_varied_photos_that_have_no_label(tinted):
     photos, fields = tinted
     (photos / "broken.png").write_bytes(b"no")

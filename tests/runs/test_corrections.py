@@ -19,7 +19,7 @@ from tests.helpers import STORED, scene, write_image
 @pytest.fixture
 def photos(tmp_path, monkeypatch):
     # No model judges the labels here.
-    monkeypatch.setattr(audit, "_judged", lambda *_: (None, np.arange(0)))
+    monkeypatch.setattr(audit, "_judged", lambda *_: [(None, np.arange(0))])
     root = tmp_path / "photos"
     for seed in range(8):
         write_image(

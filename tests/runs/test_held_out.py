@@ -149,6 +149,7 @@ def test_what_cannot_fit_is_refused_before_the_folder_is_made(tmp_path, field):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_run_from_before_a_rule_of_reading_goes_on_without_it(tmp_path):
     for row in range(24):
         folder = "test/unknown" if row < 4 else f"train/{row % 2}"

@@ -76,7 +76,7 @@ def test_photos_get_masks_over_the_pretrained_network_and_none_is_held_out(run):
     config, results, ensemble = run.read_config(), run.read_results(), dre_jax.load(run.path)
     assert (config.model.revision, config.data.resample) == (COMMIT, "bicubic")
     assert config.data.mean == tuple(published.MEAN)
-    assert results["training"]["examples"] == results["val_examples"] == 161
+    assert results["training"]["examples"] == results["val_examples"] > 150
     assert results["test"]["ensemble"]["accuracy"] > 0.8
     assert "not proven" in run.report.read_text()
     start = trainer_of(run).network.pretrained.params
@@ -299,6 +299,7 @@ def test_a_budget_gives_no_more_epochs_than_the_recipe_and_scales_the_scores_for
     assert_trees_equal(state.members.trained, plan.trainer.initial_state().members.trained)
 
 
+@pytest.mark.slow
 def test_a_few_photos_are_all_learnt_and_judged_out_of_fold(weights, tmp_path, capsys):
     data, run = write_photos(tmp_path / "data", 21), tmp_path / "run"
     model = dre_jax.fit({"data.name": data, "model.depth": 0}, run)

@@ -50,14 +50,13 @@ def test_a_shortcut_is_seen_and_named_with_its_remedy(tmp_path, capsys):
     assert "A possible shortcut" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fields",
     [
         {"method.robust_over": "clusters"},
-        pytest.param({"method.robust_over": "slices"}, marks=pytest.mark.slow),
-        pytest.param(
-            {"method.robust_over": "slices", "method.balance": "weights"}, marks=pytest.mark.slow
-        ),
+        {"method.robust_over": "slices"},
+        {"method.robust_over": "slices", "method.balance": "weights"},
     ],
 )
 def test_training_over_slices_lifts_the_worst_and_calibrates_it(fields):
@@ -111,3 +110,16 @@ def test_found_slices_raise_an_alarm_only_where_the_exceptions_are_wrong():
     assert shortcut(sound) is None
     assert weak_slice(sound) is None
     assert np.all(slices[weak_slice(judged((features[:, 0] - 1) * (1 - 2 * slices)))[1]] == 1)
+
+
+@pytest.mark.slow
+def test_evaluate_gives_the_slices_of_other_data(tmp_path):
+    def sited(count):
+        images, labels = faint(count)
+        return {"x_train": images, "y_train": labels, "site": np.arange(count) % 3}
+
+    dre_jax.fit(
+        {"data.slice_by": "site", "train.epochs": 1}, tmp_path, data=sited(300), module=Small()
+    )
+    (entry,) = dre_jax.evaluate(tmp_path, data=sited(90), module=Small())["evaluations"].values()
+    assert sorted((e["name"], e["examples"]) for e in entry["slices"]) == [(n, 30) for n in "012"]

@@ -187,7 +187,7 @@ def test_tags_that_were_classes_stay_so_and_empty_cells_are_unknown(tmp_path, ca
     assert "tag_separator='space'" in capsys.readouterr().out
     assert read(path, tag_separator="space") == (["a", "b"], [[1, 0], [1, 1], [0, 1]])
     path = table(tmp_path, "a,size", ["1,10 big", ",2 small", "0,", ","])
-    fields = {"label_column": "a,size", "ordered": "size"}
+    fields = {"label_column": "a,size", "ordered": "Size"}
     assert read(path, **fields) == (["a", "size"], [[1, 1], [-1, 0], [0, -1]])
     with pytest.raises(UserError, match="Start each grade with a number"):
         read(table(tmp_path, "size", ["big", "small"]), ordered="size")

@@ -55,6 +55,7 @@ checkpoints.save(pathlib.Path({str(tmp_path)!r}), state)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint(tmp_path):
     checkpoints.save(tmp_path, example(1))
     message = python(f"""

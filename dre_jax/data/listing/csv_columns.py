@@ -8,7 +8,7 @@ from dre_jax import terminal
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.decoding.formats import has_image_suffix
 from dre_jax.data.labels import SPLIT_NAMES
-from dre_jax.data.listing.csv_labels import missing
+from dre_jax.data.listing.csv_labels import label_names, missing
 from dre_jax.data.listing.csv_table import PATH_HEADERS, Row, Table, header_key
 from dre_jax.data.targets import MARKS, names_in
 from dre_jax.errors import UserError, abbreviated
@@ -87,16 +87,14 @@ def find_columns(path: Path, table: Table, config: DataConfig) -> Columns:
     # pandas and R write the row number under an empty header.
     titled = [c for c in others if not table.header or keys[c] not in ("", "unnamed0", "id")]
     marked = [c for c in titled if table.header and _holds_marks(sample, c)]
-    if graded:
+    if graded or (len(marked) > 1 and not any(by_name)):
         labels = sorted(graded + (marked if len(marked) > 1 else []))
-        return Columns(image, labels, split, weight, subject, slices)
-    if len(marked) > 1 and not any(by_name):
-        if unused := [header.cell(column) for column in titled if column not in marked]:
+        if unused := [header.cell(column) for column in titled if column not in labels]:
             terminal.say(
-                f"Note: not used: {abbreviated(unused)}. To learn more columns, list all in "
-                "data.label_column, or name one of grades in data.ordered."
+                f"Note: not used: {abbreviated(unused)}. Columns that hold more than 0 and 1 are "
+                "learnt only if data.label_column lists all, or data.ordered names them."
             )
-        return Columns(image, marked, split, weight, subject, slices, are_marks=True)
+        return Columns(image, labels, split, weight, subject, slices, are_marks=not graded)
     if not table.header and len(titled) > 1 and len({len(row.cells) for row in table.rows}) == 1:
         titled = [next((column for column in titled if column > image), titled[0])]
         terminal.say(
@@ -108,7 +106,7 @@ def find_columns(path: Path, table: Table, config: DataConfig) -> Columns:
 
 def _holds_marks(rows: Sequence[Row], column: int) -> bool:
     cells = {row.cell(column) for row in rows}
-    return {cell.lower() for cell in cells - missing(cells)} <= MARKS.keys()
+    return {name.lower() for name in label_names(cells - missing(cells)).values()} <= MARKS.keys()
 
 
 def _named_columns(path: Path, table: Table, names: str | None, field: str) -> list[int]:
