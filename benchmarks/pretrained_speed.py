@@ -1,9 +1,9 @@
-"""DINOv2-small at 224 pixels beside its rivals: one pass, and a step of masks over its top.
+"""DINOv2-small at 224 pixels beside its rivals: a pass, a prediction and a step of masks.
 
-    pip install ".[onnx]" onnxruntime torch transformers
+    pip install ".[onnx]" onnxruntime openvino torch transformers
     python -m benchmarks.pretrained_speed
 
-PyTorch runs the makers' layers, and tries bfloat16 where the CPU has it.
+PyTorch runs the makers' layers. It and OpenVINO try bfloat16 where the CPU has it.
 """
 
 import copy
@@ -14,6 +14,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import openvino
 import torch
 import transformers
 from torch.func import functional_call
@@ -26,19 +27,32 @@ from dre_jax.cli.tuning import keep_freed_memory
 from dre_jax.config.fields import values_of
 from dre_jax.config.loading import read_config
 from dre_jax.data.dataset import Dataset, Split
-from dre_jax.kernels import integers
+from dre_jax.inference.onnx.ensemble_graph import to_onnx
 from dre_jax.runs.planning.plan import make_plan
 from dre_jax.runs.planning.resolve import requested_config
 
 IMAGES = np.random.default_rng(0).integers(256, size=(40, 224, 224, 3), dtype=np.uint8)
-PASSED, ROUNDS = 8, 5
+PASSED, ROUNDS = 16, 7
 TYPES = [torch.float32, *[torch.bfloat16] * torch.cpu._is_avx512_bf16_supported()]
 
 
-def passes(plan, makers):
-    network = plan.trainer.network
-    ensemble = plan.ensemble([network.pretrained])
+def untrained(plan):
+    return plan.ensemble([plan.trainer.network.pretrained] * plan.config.method.members)
+
+
+def passes(forms, makers):
+    """The rivals run the first of our forms."""
+    ensemble = next(iter(forms.values()))
     runtime, images = in_onnx_runtime(ensemble), IMAGES[:PASSED]
+    graph = openvino.Core().read_model(to_onnx(ensemble))
+    graph.reshape([1, *images.shape[1:]])
+    compiled = openvino.compile_model(graph, "CPU", {"PERFORMANCE_HINT": "THROUGHPUT"})
+    requests = openvino.AsyncInferQueue(compiled)
+
+    def in_openvino():
+        for image in images:
+            requests.start_async(image[None])
+        requests.wait_all()
 
     def in_onnx(size):
         return lambda: [runtime(batch) for batch in np.split(images, PASSED // size)]
@@ -49,12 +63,9 @@ def passes(plan, makers):
             lambda: [model(batch.to(dtype) / 255) for batch in pixels.split(size)]
         )
 
-    forms = {"ours": ensemble}
-    if integers.is_available():
-        rounded = replace(network, trunk=network.trunk._replace(in_integers=True))
-        forms["ours, with an int8 trunk"] = replace(ensemble, network=rounded)
     return (
         {name: partial(each.predict_proba, images) for name, each in forms.items()}
+        | {"OpenVINO": in_openvino}
         | {f"ONNX Runtime, batch {size}": in_onnx(size) for size in (1, 4)}
         | {f"{dtype}, batch {size}": in_pytorch(dtype, size) for dtype in TYPES for size in (1, 4)}
     )
@@ -120,11 +131,16 @@ def main():
             config = read_config("photos", {"method.members": 1, "data.dir": cache, **fields})
             return make_plan(requested_config(values_of(config)), data)
 
-        masks, whole_trunk = planned(), planned(**{"model.depth": 0})
+        masks = planned(**{"model.tokens": "all"})
+        forms = {
+            f"ours, {name}": untrained(planned(**{"model.depth": 0, "model.trunk_precision": name}))
+            for name in ("float32", "int16", "int8")
+        }
+        forms["ours, the default's five members"] = untrained(planned(**{"method.members": 5}))
         makers = transformers.AutoModel.from_pretrained(masks.trainer.config.model.pretrained)
         makers.eval().requires_grad_(False)
-        compare("An image", passes(whole_trunk, makers), PASSED)
-        compare("A member's step", steps(masks.trainer, makers), 1)
+        compare("An image", passes(forms, makers), PASSED)
+        compare("A member's step on all tokens", steps(masks.trainer, makers), 1)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ def get_config():
     config = dre_jax.get_config("photos")
     config.data.name = "cifar10"
     config.data.image_size = 140
+    config.model.tokens = "all"
     config.train.epochs = 1
     config.train.epoch_steps = 400
     config.eval.bins = 10

@@ -1,8 +1,8 @@
-"""The default recipe for photos: masks over the last two blocks of DINOv2. See docs/photos.md.
+"""The default recipe for photos: masks over the top of DINOv2. See docs/photos.md.
 
     dre-jax train --data PATH
 
-The epochs are chosen from the data.
+The epochs are chosen from the data, and model.tokens from the network.
 """
 
 
@@ -10,7 +10,7 @@ def get_config():
     return {
         "model.pretrained": "facebook/dinov2-small",
         "data.out_of_fold": True,
-        "augment.patch_share": 0.25,
+        "augment.patch_share": 0.25,  # If the members compute all tokens.
         "method.name": "sne",
         "train.optimizer": "adamw",
         "train.learning_rate": 2e-4,

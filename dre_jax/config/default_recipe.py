@@ -24,7 +24,7 @@ _FROM_SCRATCH = (
     *("augment.resized_crop", "train.optimizer", "train.learning_rate"),
 )
 _OF_ANY_NETWORK = (
-    *("model.depth", "model.revision", "model.trunk_precision"),
+    *("model.depth", "model.tokens", "model.revision", "model.trunk_precision"),
     *("method.members", "method.first_member", "method.robust_over", "method.balance"),
 )
 SMALLEST_PHOTO = 64

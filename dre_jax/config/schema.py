@@ -110,7 +110,8 @@ class ModelConfig:
     pretrained: str | None = setting(None)
     revision: str | None = setting(None)
     depth: int = setting(2, NOT_NEGATIVE)
-    trunk_precision: Literal["float32", "int8"] = setting("float32")
+    tokens: Literal["all", "class"] | None = setting(None)
+    trunk_precision: Literal["float32", "int16", "int8"] | None = setting(None)
 
 
 @dataclass(frozen=True)

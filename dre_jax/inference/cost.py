@@ -64,7 +64,7 @@ def cost(ensemble: Ensemble) -> dict[str, Any]:
 
 def _latency(ensemble: Ensemble, batch_size: int) -> float:
     images = np.zeros((batch_size, *ensemble.network.preprocess.image_shape), np.uint8)
-    ensemble.predict_proba(images)  # Compiles.
+    ensemble.predict_proba(images[: ensemble.network.batch_size])  # Compiles.
     times: list[float] = []
     while sum(times) < _TIMING_SECONDS:
         start = time.perf_counter()

@@ -46,8 +46,7 @@ def finish(run: PathLike, *, data: Any = None, module: OwnModule | None = None) 
             outputs.redo(plan, folder, str(folder.stale_stage()))
             ensemble = folder.read_model(module)
         else:
-            like = plan.trainer.state_shapes
-            like = like._replace(members=like.members._replace(optimizer_state=None))
+            like = checkpoints.without_optimizer(plan.trainer.state_shapes)
             if (state := checkpoints.restore(folder.checkpoints, like)) is None:
                 raise UserError(
                     f"{run} stopped before its first checkpoint. Run its command again."

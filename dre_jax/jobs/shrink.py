@@ -73,7 +73,7 @@ def _merged(ensemble: Ensemble) -> Ensemble:
     assert trunk is not None
     assert isinstance(backbone, Pretrained)
     mean = jax.tree.map(lambda *arrays: np.mean(arrays, axis=0), *ensemble.members)
-    trunk = trunk._replace(variables=_rounded(trunk.variables), identity=None, in_integers=False)
+    trunk = trunk._replace(variables=_rounded(trunk.variables), identity=None, pack=None)
     network, backbone = (
         replace(ensemble.network, trunk=trunk),
         backbone._replace(trunk_precision="float32"),

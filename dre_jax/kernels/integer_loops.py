@@ -1,4 +1,8 @@
-"""The compiled loop of `integers`: a matrix product in x86's VNNI instructions."""
+"""Matrix products in x86's integer instructions: 16-bit ones from AVX2 on, and 8-bit with VNNI.
+
+The right factor is packed in panels of `COLUMNS` columns. Each 32-bit word of a panel holds the two
+or four successive terms of a column that one lane multiplies and adds at once.
+"""
 
 from typing import Any
 
@@ -7,57 +11,93 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from dre_jax.kernels import compiled
-from dre_jax.kernels.llvm import FEATURES, INDEX, LANE, inlined, pointers, spread
+from dre_jax.kernels.llvm import FEATURES, INDEX, LANE, inlined, pointers, prefetch, spread
 
+HAS_AVX2 = "+avx2" in FEATURES
 HAS_VNNI = bool(FEATURES & {"+avx512vnni", "+avxvnni"})
 # A tile's sums must fit in the registers: 32 wide ones, or 16 narrow ones.
-_LANES, _VECTORS = (16, 4) if "+avx512vnni" in FEATURES else (8, 2)
+_IS_WIDE = "+avx512vnni" in FEATURES or ("+avx512bw" in FEATURES and not HAS_VNNI)
+_LANES, _VECTORS = (16, 4) if _IS_WIDE else (8, 2)
 ROWS, COLUMNS = 6, _LANES * _VECTORS
-GROUP = 4  # Terms that one lane multiplies and adds at once.
+# By Cauchy and Schwarz, the product of two vectors this long fits in 32 bits, rounding and all.
+LONGEST, LARGEST = np.float32(46_200), np.float32(32_767)
+TINY = np.float32(1e-30)
+# For calls from compiled code alone. Sums may be reordered, which vectorises them, and references
+# are not counted, which would cost more than the work on a row.
+vectorised = compiled(
+    fastmath={"reassoc", "contract", "nsz", "arcp"},
+    error_model="numpy",
+    no_cfunc_wrapper=True,
+    no_cpython_wrapper=True,
+    _nrt=False,
+)
 
 
-@compiled()
-def multiply(x: Any, packed: Any, by_column: Any, out: Any) -> None:
-    """Round each row of ``x`` to 256 levels, and multiply."""
-    levels, by_row = np.empty(x.shape, np.uint8), np.empty((len(x), 2), np.float32)
-    for row in range(len(x)):
-        values, rounded = x[row], levels[row]
-        low, high = _bounds(values)
-        step = max((high - low) / np.float32(255), np.float32(1e-30))
-        by_row[row, 0], by_row[row, 1], inverse = step, low, np.float32(1) / step
-        for at in range(len(values)):
-            rounded[at] = np.int32((values[at] - low) * inverse + np.float32(0.5))
-    groups, width = x.shape[1] // GROUP, out.shape[1]
-    for panel in range(len(packed)):
-        arrays = (levels, by_row, packed[panel], by_column[panel], out[0, panel * COLUMNS :])
-        for row in range(0, len(x), ROWS):
-            _tile(arrays, (row, len(x) - 1, groups, width))
+@vectorised
+def multiply(
+    levels: Any, by_row: Any, panels: Any, by_column: Any, out: Any, at: int, keep: int
+) -> None:
+    """Into the columns of ``out`` from ``at`` on, adding to what is there if ``keep`` is 1."""
+    rows, groups, width = len(out), panels.shape[1], out.shape[1]
+    pitch = levels.shape[1] * levels.itemsize // 4
+    for panel in range(len(panels)):
+        arrays = (levels, by_row, panels[panel], by_column[panel], out[0, at + panel * COLUMNS :])
+        for row in range(0, rows, ROWS):
+            # Each tile asks memory for a part of the next panel.
+            ahead = groups * (COLUMNS + 16 * (row // ROWS % (COLUMNS // 16)))
+            _tile(arrays, (row, rows - 1, groups, pitch, width, ahead, keep))
 
 
-@compiled()
-def _bounds(values: Any) -> tuple[Any, Any]:
+@vectorised
+def round_row(values: Any, levels: Any, by_row: Any) -> None:
+    """So that ``values`` is near ``by_row[0] * levels + by_row[1]``."""
+    low, high = bounds(values)
+    squares = np.float32(0)
+    for at in range(len(values)):
+        squares += values[at] * values[at]
+    if levels.itemsize == 1:
+        step = (high - low) / np.float32(255) + TINY
+    else:
+        step, low = max(np.sqrt(squares) / LONGEST, max(high, -low) / LARGEST) + TINY, np.float32(0)
+    inverse = np.float32(1) / step
+    for at in range(len(values)):
+        levels[at] = np.int32(np.rint((values[at] - low) * inverse))
+    by_row[0], by_row[1] = step, low + squares * np.float32(0)  # Which passes a NaN on.
+
+
+@vectorised
+def bounds(values: Any) -> tuple[Any, Any]:
     """Of the values and 0. Floats of one sign are ordered as their bits, whose maxima vectorise."""
-    signed, unsigned = values.view(np.int32), values.view(np.uint32)
     positive, negative = np.int32(0), np.uint32(1 << 31)
     for at in range(len(values)):
-        positive, negative = max(positive, signed[at]), max(negative, unsigned[at])
+        value = np.float32(values[at])
+        positive = max(positive, value.view(np.int32))
+        negative = max(negative, value.view(np.uint32))
     return np.uint32(negative).view(np.float32), np.int32(positive).view(np.float32)
+
+
+def _add_products(builder: Any, total: Any, a: Any, b: Any, bits: int) -> Any:
+    def call(name: str, *terms: Any) -> Any:
+        kind = ir.FunctionType(total.type, [term.type for term in terms])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), terms)
+
+    if HAS_VNNI:
+        name = "vpdpbusd" if bits == 8 else "vpdpwssd"
+        return call(f"llvm.x86.avx512.{name}.{32 * _LANES}", total, a, b)
+    name = "llvm.x86.avx512.pmaddw.d.512" if _IS_WIDE else "llvm.x86.avx2.pmadd.wd"
+    halves = ir.VectorType(ir.IntType(16), 2 * _LANES)
+    return builder.add(total, call(name, builder.bitcast(a, halves), builder.bitcast(b, halves)))
 
 
 @inlined
 def _tile(_: Any, arrays: Any, places: Any) -> Any:
-    """`ROWS` x `COLUMNS` outputs. Rows past the last one repeat it."""
+    """`ROWS` x `COLUMNS` outputs. Rows past the last one repeat it, and are not stored."""
     whole, real = ir.VectorType(LANE, _LANES), ir.VectorType(ir.FloatType(), _LANES)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         levels, by_row, panel, by_column, out = pointers(context, builder, arrays, arguments[0])
-        first, last, groups, width = cgutils.unpack_tuple(builder, arguments[1])
-        levels = builder.bitcast(levels, LANE.as_pointer())
-        add_products = cgutils.get_or_insert_function(
-            builder.module,
-            ir.FunctionType(whole, [whole] * 3),
-            f"llvm.x86.avx512.vpdpbusd.{32 * _LANES}",
-        )
+        first, last, groups, pitch, width, ahead, keep = cgutils.unpack_tuple(builder, arguments[1])
+        levels, bits = builder.bitcast(levels, LANE.as_pointer()), arrays[0].dtype.bitwidth
 
         def start(array: Any, row: Any, pitch: Any) -> Any:
             return builder.gep(array, [builder.mul(row, pitch)])
@@ -70,30 +110,37 @@ def _tile(_: Any, arrays: Any, places: Any) -> Any:
             addresses = vectors(start(array, row, INDEX(COLUMNS)), kind)
             return [builder.load(address, align=4) for address in addresses]
 
-        rows = [builder.add(first, INDEX(row)) for row in range(ROWS)]
-        rows = [builder.select(builder.icmp_signed("<", row, last), row, last) for row in rows]
-        totals = [
-            [cgutils.alloca_once_value(builder, whole(None)) for _ in range(_VECTORS)] for _ in rows
-        ]
-        with cgutils.for_range(builder, groups) as loop:
-            weights = loaded(panel, loop.index, whole)
-            for row, row_totals in zip(rows, totals, strict=True):
-                group = builder.load(builder.gep(start(levels, row, groups), [loop.index]))
-                for total, factor in zip(row_totals, weights, strict=True):
-                    terms = [builder.load(total), spread(builder, group, whole), factor]
-                    builder.store(builder.call(add_products, terms), total)
-        for row, row_totals in zip(rows, totals, strict=True):
+        def store(row: Any, totals: list[Any]) -> None:
             pair = start(by_row, row, INDEX(2))
             step, low = (
                 spread(builder, builder.load(builder.gep(pair, [INDEX(at)])), real) for at in (0, 1)
             )
             columns = (loaded(by_column, INDEX(at), real) for at in range(3))
             targets = vectors(start(out, row, width), real)
-            for total, scale, summed, bias, target in zip(
-                row_totals, *columns, targets, strict=True
-            ):
+            for total, scale, summed, bias, target in zip(totals, *columns, targets, strict=True):
                 product = builder.fmul(builder.sitofp(builder.load(total), real), step)
                 product = builder.fadd(product, builder.fmul(low, summed))
-                builder.store(builder.fadd(builder.fmul(product, scale), bias), target, align=4)
+                product = builder.fadd(builder.fmul(product, scale), bias)
+                added = builder.fadd(product, builder.load(target, align=4))
+                is_kept = builder.icmp_signed("!=", keep, INDEX(0))
+                builder.store(builder.select(is_kept, added, product), target, align=4)
+
+        rows = [builder.add(first, INDEX(row)) for row in range(ROWS)]
+        are_inside = [builder.icmp_signed("<=", row, last) for row in rows]
+        read = [builder.select(a, row, last) for a, row in zip(are_inside, rows, strict=True)]
+        totals = [
+            [cgutils.alloca_once_value(builder, whole(None)) for _ in range(_VECTORS)] for _ in rows
+        ]
+        with cgutils.for_range(builder, groups) as loop:
+            prefetch(builder, start(builder.gep(panel, [ahead]), loop.index, INDEX(16)), 1, level=2)
+            weights = loaded(panel, loop.index, whole)
+            for row, row_totals in zip(read, totals, strict=True):
+                group = builder.load(builder.gep(start(levels, row, pitch), [loop.index]))
+                for total, factor in zip(row_totals, weights, strict=True):
+                    terms = builder.load(total), spread(builder, group, whole), factor
+                    builder.store(_add_products(builder, *terms, bits), total)
+        for row, is_inside, row_totals in zip(rows, are_inside, totals, strict=True):
+            with builder.if_then(is_inside, likely=True):
+                store(row, row_totals)
 
     return types.void(arrays, places), generate

@@ -1,14 +1,17 @@
-"""Spreading a compiled loop over the cores."""
+"""Spreading a compiled loop, or several small fits, over the cores."""
 
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent import futures
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
 from dre_jax import xla
 
+_MOST_FITS = 3  # At once, since each holds a copy of its data.
 _own = threading.local()
 
 
@@ -37,6 +40,17 @@ def in_parallel(kernel: Callable[..., None], items: int, *arguments: Any) -> Non
         futures.wait(others)
     for other in others:
         other.result()
+
+
+def side_by_side(fit: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """Each on one core. On thin matrices, BLAS's own threads cost more than they give."""
+    import scipy.linalg  # noqa: F401 (only a BLAS that is loaded can be limited)
+
+    with (
+        threadpool_limits(1, "blas"),
+        futures.ThreadPoolExecutor(min(xla.cores(), _MOST_FITS)) as threads,
+    ):
+        return list(threads.map(fit, items))
 
 
 def pool() -> futures.ThreadPoolExecutor:

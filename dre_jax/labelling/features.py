@@ -18,8 +18,8 @@ from dre_jax.data.request import Request
 from dre_jax.data.storage import data_dir, writable
 from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.errors import UserError
-from dre_jax.models.pretrained.backbone import describe, load_network
-from dre_jax.models.pretrained.hub import Files
+from dre_jax.models.pretrained.backbone import configured, load_network
+from dre_jax.models.pretrained.family import HEAD
 from dre_jax.runs.planning.photos import network_fields, picture_fields
 from dre_jax.training.encoding import encoded
 from dre_jax.training.heads import pretrained_features
@@ -40,17 +40,16 @@ class Extractor:
         # What a run must be told, to read the photos in the same way.
         self.fields = picture_fields(config, usual_shape(paths)[1]) | dict(fields)
         config = updated(config, self.fields)
-        self._config, self._paths = updated(config, network_fields(config)), paths
+        self._config, self._paths = updated(config, network_fields(config, fields)), paths
         model, data = self._config.model, self._config.data
         self._form = (request := Request(data)).form(request.shape(list))
         assert data.mean
         assert data.std
-        backbone = describe(Files(str(model.pretrained), str(model.revision)), model.depth)
         preprocess = Preprocessing(self._form.shape, data.mean, data.std, 0, *self._form[1:])
-        self._network = load_network(
-            backbone._replace(trunk_precision=model.trunk_precision), preprocess, 2
+        self._network = load_network(configured(model), preprocess, 2)
+        self.width = self._network.feature_width or len(
+            self._network.shapes.params[f"{HEAD}/kernel"]
         )
-        self.width = self._network.shapes.params["classifier/kernel"].shape[0]
 
     def blocks(self, order: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Places in the paths with their features, the cached ones first. NaN if unreadable."""

@@ -18,7 +18,7 @@ from dre_jax.core.leaves import Arrays
 from dre_jax.data.dataset import Split
 from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.errors import UserError
-from dre_jax.kernels import integers, pointwise
+from dre_jax.kernels import pointwise
 from dre_jax.kernels.threads import pool
 from dre_jax.models.adapters import OwnModule, SharedTrunk
 from dre_jax.models.counts import kernel_shapes, multiply_adds
@@ -54,7 +54,8 @@ class Trunk(NamedTuple):
     module: nn.Module
     variables: Variables
     identity: str | None = None  # If set, it names the outputs, which later runs may reuse.
-    in_integers: bool = False  # Whether `Network.encode` rounds its dense layers to 8 bits.
+    # Gives the parameters in a form that only `Network.encode` reads, and faster.
+    pack: Callable[[Arrays], Arrays] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +69,8 @@ class Network:
     on_cpu: bool = field(default_factory=xla.on_cpu)
     pretrained: Variables | None = None  # Where training starts, in place of random weights.
     example: Variables | None = None  # A member, whose kernels show their shapes without a trace.
+    # The widths of what the head reads, if that is more than the features, which come first.
+    head_parts: tuple[int, ...] = ()
 
     @classmethod
     def of_own(
@@ -145,7 +148,13 @@ class Network:
             logits = self.logits(variables, inputs)
         # A layer may also read something other than the examples, such as a table of classes.
         features = [logits, *(each for each in read if each.shape[:1] == inputs.shape[:1])][-1]
-        return logits, features.reshape(len(inputs), -1).astype(jnp.float32)
+        return logits, features.reshape(len(inputs), -1)[:, : self.feature_width].astype(
+            jnp.float32
+        )
+
+    @property
+    def feature_width(self) -> int | None:
+        return self.head_parts[0] if self.head_parts else None
 
     def encode(self, batch: np.ndarray) -> Array:
         """`inputs` of up to `batch_size` images, filled up as by `padded`."""
@@ -185,6 +194,8 @@ class Network:
         budget = _CPU_BATCH_PIXELS if self.on_cpu else budget
         # Attention over large images is fastest while it stays in a core's cache.
         fewest = 8 if self.has_convolutions else 2 * (xla.cores() if self._splits_batches else 1)
+        if self.trunk and self.trunk.pack:  # Its loops take an image at a time.
+            fewest *= 4
         return 1 << (int(np.clip(budget // pixels, fewest, 1024)).bit_length() - 1)
 
     @functools.cached_property
@@ -230,7 +241,7 @@ class Network:
     def _compiled(self, function: Callable[..., Any]) -> Any:
         @functools.wraps(function)
         def tuned(*arguments: Any) -> Any:
-            with self._tuned_layers(), nn.intercept_methods(integers.intercept):
+            with self._tuned_layers():
                 return function(*arguments)
 
         return xla.tuned_jit(tuned, self.on_cpu and self.has_convolutions)
@@ -249,7 +260,7 @@ class Network:
     def _placed_trunk(self) -> Variables:
         assert self.trunk is not None
         params, stats = self.trunk.variables
-        params = integers.packed(params) if self.trunk.in_integers else params
+        params = self.trunk.pack(params) if self.trunk.pack else params
         return jax.device_put(Variables(params, stats))
 
     def _init_collections(self, key: Array) -> Mapping[str, Any]:

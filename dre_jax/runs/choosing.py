@@ -42,7 +42,7 @@ def kept_members(plan: Plan, members: Sequence[Variables]) -> tuple[Sequence[Var
     terminal.say(
         "On held-out images the trained members do not beat their first heads, which stay."
     )
-    return _heads_alone(trainer), "first heads"
+    return heads_alone(trainer), "first heads"
 
 
 def _is_better(
@@ -72,10 +72,10 @@ def _losses(logits: np.ndarray, data: TrainingData) -> np.ndarray:
 def _probed_logits(trainer: Trainer) -> np.ndarray:
     """The first heads', for the calibration examples."""
     if (folds := trainer.data.folds) is None:
-        return trainer.probes[0](trainer.features("val"))
+        return trainer.probes[0](trainer.head_inputs("val"))
     logits = np.zeros((len(folds), trainer.network.classes))
     for slot, probe in enumerate(trainer.probes):
-        logits[folds == slot] = probe(trainer.features("train")[folds == slot])
+        logits[folds == slot] = probe(trainer.head_inputs("train")[folds == slot])
     return logits[folds >= 0]
 
 
@@ -88,7 +88,7 @@ def _held_out_outputs(plan: Plan, members: Sequence[Variables]) -> tuple[np.ndar
     return fold_outputs(ensemble, data.train.take(data.folds >= 0), data.folds[data.folds >= 0])
 
 
-def _heads_alone(trainer: Trainer) -> list[Variables]:
+def heads_alone(trainer: Trainer) -> list[Variables]:
     start = trainer.network.pretrained
     assert start is not None
     return [_with_head(start, probe) for probe in trainer.probes]

@@ -61,6 +61,8 @@ _EARLIER = {
     "data.pixel_range": "full",
     "data.decoding": 1,
     "data.splitting": 1,
+    "model.tokens": "all",
+    "model.trunk_precision": "float32",
     "train.keep": "trained",
 }
 RECORDED = (  # In the results.
@@ -104,6 +106,7 @@ class RunFolder:
     mistakes = _File("mistakes.npz", is_of_target=True)
     examples = _File("examples.csv", is_of_target=True)
     model = _File(RUN_MODEL_NAME)
+    first_model = _File("first_model.safetensors")  # Only while the masks train.
     report = _File("report.html", is_of_target=True)
     tensorboard = _File("tensorboard")
     results = _File("results.json")  # Written last: it marks the run as finished.
@@ -154,7 +157,7 @@ class RunFolder:
         """Of a run that has no claim, remove what it left."""
         if self.config.exists():
             shutil.rmtree(self.checkpoints, ignore_errors=True)
-            for path in (self.metrics, self.learnt.path, self.config):
+            for path in (self.metrics, self.learnt.path, self.first_model, self.config):
                 path.unlink(missing_ok=True)
 
     def lost_stage(self) -> str | None:
@@ -189,6 +192,8 @@ class RunFolder:
     def read_model(self, module: OwnModule | None = None) -> Ensemble:
         if not self.model.exists():
             advice = " Run its command again, or dre-jax finish." if self.config.exists() else ""
+            if self.first_model.exists():
+                advice += f" Until then, {self.first_model} can be used."
             raise UserError(
                 f"{self.path} holds no finished run: it has no {self.model.name}.{advice}"
             )

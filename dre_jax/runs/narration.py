@@ -99,6 +99,8 @@ def _model_details(plan: Plan) -> Iterator[str]:
         yield f"revision {backbone.revision[:7]}"
         kind = "its own copy of" if entry.trains_weights else "a mask over"
         top = f"a head and {kind} the last {model.depth} of {backbone.blocks} blocks"
+        if backbone.tokens == "class":
+            top = f"a head and {kind} the class token's way through the last block"
         yield f"each {top if model.depth else 'a head alone'}"
         return
     if "density" in entry.reads:

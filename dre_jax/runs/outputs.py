@@ -13,7 +13,7 @@ from dre_jax.config.default_recipe import SMALLEST_PHOTO
 from dre_jax.core.algorithm import State
 from dre_jax.data.findings import find, summary
 from dre_jax.data.targets import columns, qualified_names
-from dre_jax.errors import UserError
+from dre_jax.errors import UserError, collected_warnings
 from dre_jax.evaluation.assessment import Metrics, assess, decide, joined_results
 from dre_jax.evaluation.predictions import Predictions, read_predictions, write_predictions
 from dre_jax.evaluation.slices import robustness_cost, shortcut, weak_slice
@@ -25,7 +25,7 @@ from dre_jax.inference.targets import Target, queries, rule_names
 from dre_jax.methods.table import METHODS, is_robust, member_lams
 from dre_jax.models.backbones import Backbone
 from dre_jax.report.prediction_rows import write_csv
-from dre_jax.runs.choosing import kept_members
+from dre_jax.runs.choosing import heads_alone, kept_members
 from dre_jax.runs.examples import example_rows, overlap
 from dre_jax.runs.folder import RECORDED, RunFolder
 from dre_jax.runs.planning.plan import Plan
@@ -49,6 +49,20 @@ class _Part(NamedTuple):
     results: Metrics
 
 
+def save_first_model(plan: Plan, folder: RunFolder) -> None:
+    """The heads that members on a pretrained network start from, calibrated."""
+    trainer, config = plan.trainer, plan.config
+    if not (config.model.pretrained and config.model.depth) or config.train.minutes or plan.teacher:
+        return
+    with terminal.silenced(), collected_warnings():
+        ensemble = plan.ensemble(heads_alone(trainer))
+        ensemble, _ = _decided(plan, ensemble, *scored(ensemble, trainer))
+    save_model(ensemble, folder.first_model)
+    terminal.say(
+        f"A first model, of heads alone, can be used until the run ends: {folder.first_model}"
+    )
+
+
 def finalize(
     plan: Plan, state: State, history: list[dict[str, Any]], folder: RunFolder | None
 ) -> Ensemble:
@@ -63,6 +77,7 @@ def finalize(
     if folder:  # Before anything that is only for the report.
         _write_predictions(folder, [part.predictions for part in parts])
         save_model(ensemble, folder.model)
+        folder.first_model.unlink(missing_ok=True)
     training = {
         "examples": len(data.train),
         "epochs": len(begun),

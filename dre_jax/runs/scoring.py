@@ -19,6 +19,7 @@ from dre_jax.data.transforms.shifts import FITTED_KINDS, mixed_corruptions
 from dre_jax.errors import TrainingError
 from dre_jax.evaluation.predictions import Predictions
 from dre_jax.inference.ensemble import Ensemble
+from dre_jax.kernels.threads import side_by_side
 from dre_jax.models.network import Outputs
 from dre_jax.models.pretrained.backbone import Pretrained
 from dre_jax.training.trainer import Trainer
@@ -158,7 +159,8 @@ def _clusters(
         )
         return Clusters.fit(features, learnt.labels, len(data.class_names))
 
-    return [of(slot) for slot in range(len(ensemble.members))]
+    slots = range(len(ensemble.members))
+    return [*map(of, slots)] if lent is None else side_by_side(of, slots)
 
 
 def fold_outputs(

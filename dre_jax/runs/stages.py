@@ -100,13 +100,17 @@ def _train(
     announce(plan)
     if folder and folder.is_trained_in_full():
         terminal.say(f"{folder.model} is missing or damaged, and is rebuilt from the checkpoint.")
-    if folder and (restored := checkpoints.restore(folder.checkpoints, trainer.state_shapes)):
+    if folder and (
+        restored := checkpoints.restore(folder.checkpoints, trainer.state_shapes, table.steps)
+    ):
         terminal.say(f"Resuming after step {restored.step:,} of {table.steps:,}")
         state = restored
     state = state or _first_state(plan)
     written = folder if hosts.is_first() else None
     if written:
         written.keep_epochs(int(state.step) // table.steps_per_epoch)
+    if written and state.step == 0:
+        outputs.save_first_model(plan, written)
     history = hosts.on_first(folder.read_epochs) if folder else []
 
     def epoch_done(record: dict[str, Any]) -> None:
@@ -120,7 +124,9 @@ def _train(
             callback(to_plain(record))
 
     saving = (
-        checkpoints.background_saving(folder.checkpoints) if folder else contextlib.nullcontext()
+        checkpoints.background_saving(folder.checkpoints, table.steps)
+        if folder
+        else contextlib.nullcontext()
     )
     with saving as save, terminal.progress("Training", table.steps) as advance:
         state = train(trainer, state, Hooks(advance, epoch_done, save))

@@ -40,7 +40,9 @@ _MOVED = {
 
 
 @contextlib.contextmanager
-def background_saving(folder: Path) -> Iterator[Callable[[State], None]]:
+def background_saving(
+    folder: Path, last_step: int | None = None
+) -> Iterator[Callable[[State], None]]:
     """Yields a function that starts a `save`, once the one before is done. Leaving waits too.
 
     All processes of a run call it, and the first one writes.
@@ -54,6 +56,7 @@ def background_saving(folder: Path) -> Iterator[Callable[[State], None]]:
     def start(state: State) -> None:
         hosts.on_first(wait)
         if hosts.is_first():
+            state = without_optimizer(state) if state.step == last_step else state
             pending.append(writer.submit(save, folder, state))
 
     with ThreadPoolExecutor(1) as writer:
@@ -113,10 +116,16 @@ def read(folder: Path) -> dict[str, np.ndarray] | None:
     return {"/".join([moved.get(a, a), *b]): flat[name] for name, (a, *b) in parts.items()}
 
 
-def restore(folder: Path, like: State) -> State | None:
+def without_optimizer(state: State) -> State:
+    """As the last step's checkpoint is saved, since no step follows it."""
+    return state._replace(members=state.members._replace(optimizer_state=None))
+
+
+def restore(folder: Path, like: State, last_step: int | None = None) -> State | None:
     """The newest checkpoint, as a state of the shapes in ``like``."""
     if (arrays := read(folder)) is None:
         return None
+    like = without_optimizer(like) if arrays["step"] == last_step else like
     # Orbax's separator may also stand in the name of a user's parameter.
     wanted = {p.replace(_SEPARATOR, "/"): leaf for p, leaf in named_leaves(like).items()}
     if missing := [path for path in wanted if path not in arrays]:

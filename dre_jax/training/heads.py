@@ -13,6 +13,7 @@ from dre_jax.core.algorithm import State
 from dre_jax.data.dataset import Split
 from dre_jax.data.slices import Slicing
 from dre_jax.data.targets import UNKNOWN, Spec
+from dre_jax.kernels.threads import side_by_side
 from dre_jax.models.network import Network
 from dre_jax.models.pretrained.family import HEAD
 from dre_jax.training.probes import INVERSE_PENALTY, Probe, linear_probe
@@ -21,6 +22,7 @@ from dre_jax.training.slicing import worst_slice_error
 _MOST_AUDITED = 20_000
 _AUDIT_INVERSE_PENALTY = 3.0  # A probe that fits the labels closely learns the wrong ones too.
 _ROBUST_INVERSE_PENALTIES = (0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
+_LEAST_VARIANCE = 1e-5  # As a share of the mean square.
 _CHOOSING_FOLDS = 5
 # The worst slice is known only roughly, and a weaker penalty is better for all the others.
 _TOLERANCE = 0.02
@@ -28,6 +30,7 @@ _TOLERANCE = 0.02
 
 def member_probes(
     features: np.ndarray,
+    parts: Sequence[int],
     split: Split,
     folds: np.ndarray | None,
     members: int,
@@ -35,14 +38,27 @@ def member_probes(
     slicing: Slicing | None,
 ) -> list[Probe]:
     """One for each member, with the targets' columns side by side."""
-    by_target = []
+    by_target, scales = [], _balancing_scales(features, parts)
+    features = features * scales
     for spec, labels in zip(specs, split.label_columns, strict=True):
         rows = slice(None) if split.targets is None else labels != UNKNOWN
         own = replace(split, labels=labels).take(rows), None if folds is None else folds[rows]
         by_target.append(_target_probes(features[rows], *own, members, spec, slicing))
-    return [
-        Probe(*map(np.hstack, zip(*each, strict=True))) for each in zip(*by_target, strict=True)
-    ]
+    joined = (map(np.hstack, zip(*each, strict=True)) for each in zip(*by_target, strict=True))
+    return [Probe(scales[:, None] * kernel, bias) for kernel, bias in joined]
+
+
+def _balancing_scales(features: np.ndarray, parts: Sequence[int]) -> np.ndarray:
+    """With them the later parts each vary alike, and together as much as the first."""
+    if not parts:
+        return np.ones(features.shape[1], np.float32)
+    starts = np.cumsum([0, *parts[:-1]])
+    variances = np.add.reduceat(features.var(axis=0), starts)
+    wanted = variances[0] / np.r_[1, [len(parts) - 1] * (len(parts) - 1)]
+    # A part that hardly varies holds only rounding.
+    varies = variances > _LEAST_VARIANCE * np.add.reduceat(np.square(features).mean(axis=0), starts)
+    scales = np.sqrt(np.divide(wanted, variances, out=np.zeros(len(parts)), where=varies))
+    return np.repeat(scales, parts).astype(np.float32)
 
 
 def _target_probes(
@@ -68,8 +84,11 @@ def _target_probes(
         assert slicing is not None
         parts = np.arange(len(split)) % _CHOOSING_FOLDS if folds is None else folds
         logits = np.zeros((len(split), classes))
-        for part in np.unique(parts[parts >= 0]):
-            logits[parts == part] = fitted(parts != part, inverse_penalty)(features[parts == part])
+        held = [parts == part for part in np.unique(parts[parts >= 0])]
+        for rows, probe in zip(
+            held, side_by_side(lambda rows: fitted(~rows, inverse_penalty), held), strict=True
+        ):
+            logits[rows] = probe(features[rows])
         return worst_slice_error(logits[parts >= 0], slicing.take(parts >= 0))
 
     best = INVERSE_PENALTY
@@ -78,7 +97,7 @@ def _target_probes(
         best = max(each for each in errors if errors[each] <= min(errors.values()) + _TOLERANCE)
     if folds is None:
         return [fitted(np.arange(len(split)), best)] * members
-    return [fitted(folds != slot, best) for slot in range(members)]
+    return side_by_side(lambda slot: fitted(folds != slot, best), range(members))
 
 
 def with_heads(state: State, probes: Sequence[Probe]) -> State:

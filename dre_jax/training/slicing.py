@@ -93,7 +93,9 @@ class Correction(NamedTuple):
         return self.scale * logits + self.added(features)
 
     def of_head(self, head: Probe) -> Probe:
-        return Probe(*(self.scale * old + new for old, new in zip(head, self.added, strict=True)))
+        """A head may read more than the features, which then come first."""
+        added = np.pad(self.added.kernel, ((0, len(head.kernel) - len(self.added.kernel)), (0, 0)))
+        return Probe(self.scale * head.kernel + added, self.scale * head.bias + self.added.bias)
 
 
 def worst_slice_error(logits: np.ndarray, slicing: Slicing) -> float:

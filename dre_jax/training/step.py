@@ -57,7 +57,7 @@ def classifier_losses(
         inputs, targets, weights = mesh.over_data(batch.images), batch.labels, batch.weights
         if network.trunk is None:
             inputs = augment(augment_key, inputs, changes, network.preprocess)
-        elif inputs.ndim == 3 and changes.patch_share < 1:
+        elif inputs.ndim == 3 and changes.patch_share < 1 and not network.head_parts:
             inputs = some_patches(augment_key, inputs, changes.patch_share)
         if targets.ndim == 1:
             targets = jax.nn.one_hot(targets, network.classes, dtype=jnp.float32)

@@ -178,7 +178,8 @@ class Trainer:
         count, is_alone, folds = len(self.data.train), self.config.model.depth == 0, self.data.folds
         rows = np.arange(0, count, 1 if is_alone else math.ceil(count / _MOST_PROBED))
         return member_probes(
-            self.features("train")[rows],
+            self.head_inputs("train")[rows],
+            self.network.head_parts,
             self.train_split.take(rows),
             None if folds is None else folds[rows],
             self.config.method.members,
@@ -195,12 +196,14 @@ class Trainer:
         is_sliced = self.config.method.robust_over != "examples"
         return Slices.of(self.data, self.config.method, views) if is_sliced else None
 
-    @functools.cached_property
-    def features(self) -> Callable[[str], np.ndarray]:
+    def features(self, name: str) -> np.ndarray:
         """The pretrained network's, of a split by its name."""
-        return functools.cache(
-            lambda name: pretrained_features(self.network, getattr(self.inputs, name))
-        )
+        return self.head_inputs(name)[:, : self.network.feature_width]
+
+    @functools.cached_property
+    def head_inputs(self) -> Callable[[str], np.ndarray]:
+        whole = replace(self.network, head_parts=()) if self.network.head_parts else self.network
+        return functools.cache(lambda name: pretrained_features(whole, getattr(self.inputs, name)))
 
     def with_new_optimizer(self, state: State) -> State:
         fresh = jax.jit(jax.vmap(self.optimizer.init))(state.structure.part(state.members.trained))

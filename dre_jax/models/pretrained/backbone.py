@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dre_jax.config.schema import ModelConfig
 from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.errors import UserError, abbreviated
-from dre_jax.kernels import integers
 from dre_jax.models.network import Network, Trunk, Variables
+from dre_jax.models.pretrained.class_token import ClassToken, Context
 from dre_jax.models.pretrained.family import HEAD, Family, Pixels
 from dre_jax.models.pretrained.hub import Files
 from dre_jax.models.pretrained.resnet import RESNET
-from dre_jax.models.pretrained.transformer import TRANSFORMER
+from dre_jax.models.pretrained.transformer import TRANSFORMER, packing
 
 FAMILIES: Mapping[str, Family] = {"transformer": TRANSFORMER, "resnet": RESNET}
+_BITS = {"int16": 16, "int8": 8}
 _SUPPORTED = (
     "DINOv2 without registers or SwiGLU (facebook/dinov2-small, -base, -large), ViT "
     "(google/vit-base-patch16-224), and timm's resnet18, 34, 50, 101 and 152 "
@@ -33,6 +35,7 @@ class Pretrained(NamedTuple):
     layout: dict[str, Any]
     depth: int  # How many of the last blocks belong to the members.
     trunk_precision: str = "float32"
+    tokens: str = "all"  # Those of a transformer that the members compute.
 
     def module(
         self, size: tuple[int, ...] = (), parts: range = range(0), classes: int | None = None
@@ -50,12 +53,27 @@ class Pretrained(NamedTuple):
         # With heads alone, the pooling is shared too.
         cut = end - 1 - self.depth if self.depth else end
         reading = (preprocess.image_shape, preprocess.mean, preprocess.std)
-        is_wanted = self.trunk_precision == "int8" and self.family == "transformer"
-        in_integers = is_wanted and integers.is_available()
-        rounding = "int8" if in_integers else is_exact
-        identity = ascii((self.revision, self.layout, self.depth, reading, rounding))
-        shared = Trunk(self.module(size, range(cut)), trunk, identity, in_integers)
-        return Network(self.module(size, range(cut, end), classes), preprocess, classes, shared)
+        bits = _BITS.get(self.trunk_precision) if self.family == "transformer" else None
+        pack = packing(self.module(), bits) if bits else None
+        rounding = f"blocks in {bits} bits" if pack else is_exact
+        top, shared = self.module(size, range(cut, end), classes), self.module(size, range(cut))
+        depth: int | str = self.depth
+        head_parts: tuple[int, ...] = ()
+        if self.tokens == "class":
+            top = ClassToken(size, range(0), classes, **self.layout)
+            shared = Context(size, range(0), None, **self.layout)
+            depth, head_parts = self.tokens, top.head_parts
+        identity = ascii((self.revision, self.layout, depth, reading, rounding))
+        return Network(
+            top, preprocess, classes, Trunk(shared, trunk, identity, pack), head_parts=head_parts
+        )
+
+
+def configured(model: ModelConfig) -> Pretrained:
+    """Of a config that leaves nothing of it open."""
+    depth = 1 if model.tokens == "class" else model.depth
+    published = describe(Files(str(model.pretrained), str(model.revision)), depth)
+    return published._replace(trunk_precision=str(model.trunk_precision), tokens=str(model.tokens))
 
 
 def describe(files: Files, depth: int) -> Pretrained:

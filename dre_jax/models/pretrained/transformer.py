@@ -8,9 +8,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 from PIL import Image
 
+from dre_jax.kernels import blocks
 from dre_jax.models.pretrained.family import Family, Pixels, Span, Tensors, channels_last
 
 # Our name for each layer of a block, and DINOv2's and ViT's.
@@ -25,6 +27,10 @@ _LAYERS = {
 _GAINS = {"attention_gain": "layer_scale1.lambda1", "mlp_gain": "layer_scale2.lambda1"}
 
 
+def gelu(x: Array) -> Array:
+    return x * (1 + jax.lax.erf(x / math.sqrt(2))) / 2  # nn.gelu's erfc is slower.
+
+
 class Block(nn.Module):
     heads: int
     hidden: int
@@ -33,6 +39,9 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x: Array, patch_weight: float) -> Array:
         """Each patch stands for ``patch_weight`` of them."""
+        if self.has_variable("params", blocks.PACKED):
+            packed: Any = self.get_variable("params", blocks.PACKED)
+            return blocks.apply(packed, x, self.heads, self.epsilon)
         # Tokens are the rows of one matrix, since plain products are the fastest on a CPU.
         (batch, tokens, width), rows = x.shape, x.reshape(-1, x.shape[-1])
 
@@ -54,8 +63,7 @@ class Block(nn.Module):
         y = jnp.einsum("bhqk,bhkd->bhqd", jax.nn.softmax(scores), value)
         y = y.transpose(0, 2, 1, 3).reshape(rows.shape)
         rows += gain("attention_gain") * nn.Dense(width, name="attention_out")(y)
-        y = nn.Dense(self.hidden, name="mlp_in")(normed("mlp_norm", rows))
-        y = y * (1 + jax.lax.erf(y / math.sqrt(2))) / 2  # nn.gelu's erfc is slower.
+        y = gelu(nn.Dense(self.hidden, name="mlp_in")(normed("mlp_norm", rows)))
         rows += gain("mlp_gain") * nn.Dense(width, name="mlp_out")(y)
         return rows.reshape(x.shape)
 
@@ -82,25 +90,41 @@ class Transformer(Span):
     def __call__(self, x: Array, train: bool) -> Array:
         for part in self.parts:
             if part == 0:
-                x = self._tokens(x)
+                x = self.tokens(x)
             elif part <= self.blocks:
                 # Training sees a sample of the patches, beside which the class token would loom.
                 patch_weight = math.prod(self.grid) / (x.shape[1] - 1)
-                x = Block(self.heads, self.hidden, self.epsilon, name=f"block{part}")(
-                    x, patch_weight
-                )
+                x = self.block(part)(x, patch_weight)
             else:
                 x = nn.LayerNorm(self.epsilon, use_fast_variance=False, name="norm")(x)
                 x = jnp.concatenate([x[:, 0], x[:, 1:].mean(axis=1)], axis=-1)
         return self.headed(x)
 
-    def _tokens(self, images: Array) -> Array:
+    @nn.nowrap
+    def block(self, number: int) -> Block:
+        return Block(self.heads, self.hidden, self.epsilon, name=f"block{number}")
+
+    def tokens(self, images: Array) -> Array:
         batch, (rows, columns) = len(images), self.grid
         patches = images.reshape(batch, rows, self.patch, columns, -1).transpose(0, 1, 3, 2, 4)
         x = nn.Dense(self.width, name="patches")(patches.reshape(batch * rows * columns, -1))
         x = jnp.pad(x.reshape(batch, rows * columns, -1), ((0, 0), (1, 0), (0, 0)))
         # The first position holds the class token too.
         return x + self.param("positions", nn.initializers.zeros, x.shape[1:])[None]
+
+
+def packing(module: Transformer, bits: int) -> Callable[[Any], Any] | None:
+    """What turns the blocks among some parameters into integers, if this machine has the loops."""
+
+    def pack(params: Mapping[str, Any]) -> dict[str, Any]:
+        nested = unflatten_dict(params, sep="/")
+        for name in [name for name in nested if name.startswith("block")]:
+            block = flatten_dict(nested[name], sep="/")
+            nested[name] = {blocks.PACKED: blocks.packed(block, module.heads, bits)}
+        return flatten_dict(nested, sep="/")
+
+    is_covered = blocks.covers(module.width, module.heads, module.hidden)
+    return pack if is_covered and blocks.is_available(bits) else None
 
 
 def _layout(config: Mapping[str, Any]) -> dict[str, Any] | None:

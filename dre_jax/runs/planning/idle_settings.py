@@ -47,8 +47,13 @@ def _causes(plan: Plan) -> Iterator[tuple[str, str, tuple[str, ...]]]:
     if not model.pretrained:
         yield "without model.pretrained", "model", ("depth", "revision")
         yield "without model.pretrained", "data", ("cache_gigabytes",)
-    if not (plan.trainer.network.trunk and plan.trainer.network.trunk.in_integers):
-        cause = "but on a pretrained transformer, on a CPU with Numba and VNNI instructions"
+    if model.tokens == "class":
+        yield "with model.tokens=class", "model", ("depth",)
+        if not model.pretrained:
+            yield "without model.pretrained", "model", ("tokens",)
+    trunk = plan.trainer.network.trunk
+    if model.trunk_precision != "float32" and not (trunk and trunk.pack):
+        cause = "but on a pretrained transformer, on a CPU with Numba and AVX2 (VNNI for int8)"
         yield cause, "model", ("trunk_precision",)
     if plan.trainer.network.trunk is None or len(plan.trainer.network.input_shape) != 2:
         yield "unless the members read a transformer's patches", "augment", ("patch_share",)

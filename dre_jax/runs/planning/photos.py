@@ -1,7 +1,7 @@
 """Whether a run gets a pretrained network, and the fields that follow from that network."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from dre_jax.models.pretrained import hub
 from dre_jax.models.pretrained.backbone import check_side, describe, published_preprocessing
 
 # A member sees about this many images, within a range of epochs.
-_SHOWN = 5000
+_SHOWN = {"all": 5000, "class": 4000}
 _EPOCHS = (1, 10)
 _LONGEST = 6  # Times as long as wide.
 
@@ -71,8 +71,8 @@ def _has_iterator(arrays: Any) -> bool:
     return any(isinstance(part, Iterator) for part in parts)
 
 
-def network_fields(config: Config) -> dict[str, Any]:
-    """The revision, and the makers' preprocessing where the config leaves it open."""
+def network_fields(config: Config, given: Collection[str]) -> dict[str, Any]:
+    """The revision, and what the config leaves open of the preprocessing and the members."""
     model = config.model
     if model.pretrained is None:
         return {}
@@ -81,15 +81,34 @@ def network_fields(config: Config) -> dict[str, Any]:
     pixels, values = published_preprocessing(backbone), values_of(config)
     for side in (config.data.image_size, config.data.image_width):
         check_side(backbone, side or pixels.side)
+    is_transformer = backbone.family == "transformer"
+    if model.tokens == "class" and not (is_transformer and model.depth):
+        raise UserError("model.tokens=class is for a transformer's last block. Drop it.")
     fields = {
         "data.image_size": pixels.side,
         "data.channels": 3,
         "data.mean": pixels.mean,
         "data.std": pixels.std,
         "data.resample": pixels.resample,
+        "model.tokens": "class"
+        if is_transformer and not _asks_for_blocks(config, given)
+        else "all",
+        "model.trunk_precision": "int16" if is_transformer else "float32",
     }
     fields = {name: value for name, value in fields.items() if values[name] is None}
     return fields | {"model.revision": backbone.revision}
+
+
+def _asks_for_blocks(config: Config, given: Collection[str]) -> bool:
+    recipe = read_config("photos")
+    # A config that lists every field has a depth that nobody chose.
+    has_depth = "model.depth" in given and "model.tokens" not in given
+    return (
+        has_depth
+        or config.model.depth != recipe.model.depth
+        or config.augment.patch_share != recipe.augment.patch_share
+        or METHODS[config.method.name].trains_weights
+    )
 
 
 def whole_picture_fields(config: Config, data: Any) -> dict[str, Any]:
@@ -124,7 +143,9 @@ def schedule_fields(config: Config, examples: int) -> dict[str, Any]:
         "model.name": "pretrained",
         "augment.pad": 0,
         "train.batch_size": batch_size,
-        "train.epochs": min(max(math.ceil(_SHOWN / examples), _EPOCHS[0]), _EPOCHS[1]),
+        "train.epochs": min(
+            max(math.ceil(_SHOWN[str(config.model.tokens)] / examples), _EPOCHS[0]), _EPOCHS[1]
+        ),
         # A last partial batch would cost a second compilation.
         "train.epoch_steps": max(1, examples // batch_size),
     }

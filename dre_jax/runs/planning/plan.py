@@ -25,8 +25,7 @@ from dre_jax.inference.targets import Target
 from dre_jax.methods.table import METHODS, folded_members
 from dre_jax.models.backbones import Backbone, learns_affine
 from dre_jax.models.network import Network, Variables
-from dre_jax.models.pretrained.backbone import Pretrained, describe, load_network
-from dre_jax.models.pretrained.hub import Files
+from dre_jax.models.pretrained.backbone import Pretrained, configured, load_network
 from dre_jax.runs.folder import RunFolder
 from dre_jax.runs.planning.own_code import OwnCode, check_own_code, code_fingerprints
 from dre_jax.runs.planning.resolve import Requested, resolved_config
@@ -136,8 +135,7 @@ def _networks(
     if model.pretrained:
         if code.module is not None:
             raise UserError("module and model.pretrained each choose the network. Drop one.")
-        published = describe(Files(model.pretrained, str(model.revision)), model.depth)
-        published = published._replace(trunk_precision=model.trunk_precision)
+        published = configured(model)
         network = load_network(published, preprocess, classes)
         return published, dataclasses.replace(network, on_cpu=on_cpu)
     if code.module is not None:

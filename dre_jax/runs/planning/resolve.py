@@ -53,6 +53,8 @@ _RULES_OF_THEN = (
     "data.mean",
     "data.stretch",
     "data.image_width",
+    "model.tokens",
+    "model.trunk_precision",
     "train.keep",
 )
 
@@ -105,7 +107,7 @@ def requested_config(
     if stored:
         earlier = _earlier_choices(config, chosen, stored)
         config, chosen = updated(config, earlier), chosen.union(earlier)
-    return Requested(updated(config, photos.network_fields(config)), chosen)
+    return Requested(updated(config, photos.network_fields(config, given)), chosen)
 
 
 def resolved_config(config: Config, data: TrainingData) -> Resolved:
@@ -116,6 +118,8 @@ def resolved_config(config: Config, data: TrainingData) -> Resolved:
     backbone, is_masked = _backbone_fields(config, data, side), config.method.name == "sne"
     choices = backbone | {
         "augment.pad": 0 if config.augment.resized_crop else side // 16,
+        "model.tokens": "all",
+        "model.trunk_precision": "float32",
         "method.members": member_count(config),
         "train.batch_size": batch_size,
         "train.epochs": min(max(epochs, _EPOCHS[0]), _EPOCHS[1]),
