@@ -23,7 +23,7 @@ class Features(NamedTuple):
 
 def features_of(folder, out):
     if not (path := out / f"{folder.name}_features.npz").exists():
-        fields = {"data.name": folder, "data.dir": out / folder.name}
+        fields = {"data.name": folder, "data.dir": out / f"{folder.name}_cache"}
         trainer = make_plan(requested_config(fields)).trainer
         splits = (trainer.inputs.train, trainer.inputs.test)
         np.savez(

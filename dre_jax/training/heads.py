@@ -22,6 +22,7 @@ from dre_jax.training.slicing import worst_slice_error
 _MOST_AUDITED = 20_000
 _AUDIT_INVERSE_PENALTY = 3.0  # A probe that fits the labels closely learns the wrong ones too.
 _ROBUST_INVERSE_PENALTIES = (0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
+_MANY = 800  # On fewer examples, a head overfits the summaries of earlier blocks.
 _LEAST_VARIANCE = 1e-5  # As a share of the mean square.
 _CHOOSING_FOLDS = 5
 # The worst slice is known only roughly, and a weaker penalty is better for all the others.
@@ -49,12 +50,13 @@ def member_probes(
 
 
 def _balancing_scales(features: np.ndarray, parts: Sequence[int]) -> np.ndarray:
-    """With them the later parts each vary alike, and together as much as the first."""
+    """With them the later parts each vary alike, and together as much as the first at most."""
     if not parts:
         return np.ones(features.shape[1], np.float32)
     starts = np.cumsum([0, *parts[:-1]])
     variances = np.add.reduceat(features.var(axis=0), starts)
-    wanted = variances[0] / np.r_[1, [len(parts) - 1] * (len(parts) - 1)]
+    later, share = len(parts) - 1, min(1, len(features) / _MANY)
+    wanted = variances[0] * np.r_[1, [share / later] * later]
     # A part that hardly varies holds only rounding.
     varies = variances > _LEAST_VARIANCE * np.add.reduceat(np.square(features).mean(axis=0), starts)
     scales = np.sqrt(np.divide(wanted, variances, out=np.zeros(len(parts)), where=varies))

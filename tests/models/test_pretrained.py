@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,13 +13,14 @@ from tests import published
 from tests.helpers import picture
 
 
-def features(folder, side, depth):
+def features(folder, side, depth, tokens="all"):
     """Ours, and the normalised pixels as PyTorch takes them."""
-    described = backbone.describe(hub.locate(str(folder)), depth)
+    described = backbone.describe(hub.locate(str(folder)), depth)._replace(tokens=tokens)
     _, mean, std, _ = backbone.published_preprocessing(described)
     preprocess, images = Preprocessing((side, side, 3), mean, std), picture(0, (2, side, side, 3))
     network = backbone.load_network(described, preprocess, 2, is_exact=True)
     pixels = np.float32((images / 255 - published.MEAN) / published.STD).transpose(0, 3, 1, 2)
+    network = replace(network, head_parts=())
     return network.member_outputs([network.pretrained], images).features[0], pixels
 
 
@@ -32,6 +34,20 @@ def test_transformers_give_their_makers_features_at_any_size_and_depth(tmp_path,
         ours, pixels = features(tmp_path, side, depth)
         tokens = model(torch.tensor(pixels), **options).last_hidden_state.detach().numpy()
         assert_allclose(ours, np.hstack([tokens[:, 0], tokens[:, 1:].mean(1)]), atol=2e-5)
+
+
+@pytest.mark.slow
+def test_a_member_of_the_class_token_gives_its_makers_token_and_summaries(tmp_path):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    model = transformers.AutoModel.from_pretrained(published.transformer(tmp_path, blocks=5)).eval()
+    ours, pixels = features(tmp_path, 20, 1, "class")
+    with torch.no_grad():
+        layers = model(torch.tensor(pixels), output_hidden_states=True).hidden_states
+        parts = [model.layernorm(layers[5])[:, 0], model.layernorm(layers[4])[:, 1:].mean(1)]
+        for layer in layers[1:4]:
+            tokens = torch.nn.functional.layer_norm(layer, [16], eps=1e-6) / 16
+            parts += [tokens[:, 0], tokens[:, 1:].mean(1)]
+    assert_allclose(ours, np.hstack(parts), atol=2e-5)
 
 
 def test_a_resnet_gives_pytorchs_features(tmp_path):

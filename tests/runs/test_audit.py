@@ -167,7 +167,7 @@ def test_the_report_on_a_phone(run):
         page, asked = browser.new_page(viewport={"width": 375, "height": 700}, offline=True), []
         page.on("request", lambda request: asked.append(request.url))
         page.goto((run[0] / "report.html").as_uri())
-        titles = page.locator("h2").all_inner_texts()
+        titles = [text.splitlines()[0] for text in page.locator("h2").all_inner_texts()]
         assert titles[:3] == ["Classes", "Confusions", "Most confident mistakes"]
         assert titles[-1] == "Members and methods"
         assert page.evaluate("document.documentElement.scrollWidth") <= 375

@@ -24,7 +24,7 @@ from dre_jax.runs.folder import RunFolder
 from dre_jax.runs.planning import budget
 from dre_jax.runs.planning.plan import make_plan
 from dre_jax.runs.planning.resolve import requested_config
-from dre_jax.training import probes
+from dre_jax.training import checkpoints, heads, probes
 from tests import published
 from tests.helpers import assert_trees_equal, picture, trained, write_image
 
@@ -148,7 +148,7 @@ def test_the_docs_lines_take_a_jpeg_through_onnx_as_predict_does(run, tmp_path, 
     assert names["label"] == expected.label[0]
     none = names["session"].run(None, {"images": np.zeros((0, 16, 16, 3), np.uint8)})
     assert [output.shape for output in none] == [(0, 3), (0,), (0,)]
-    assert [node.op_type for node in onnx.load("model.onnx").graph.node].count("Erf") == 1 + 2 * 5
+    assert [node.op_type for node in onnx.load("model.onnx").graph.node].count("Erf") == 2 + 5
 
 
 def test_added_photos_alone_are_decoded_and_passed_through_the_trunk(run, tmp_path, capsys):
@@ -173,14 +173,14 @@ def test_a_run_is_resumed_restaged_and_started_from(run, tmp_path, capsys):
     assert dre_jax.fit(given | {"eval.calibrator": "ets"}, copy).results["out_of_fold"]
     more = write_photos(shutil.copytree(given["data.name"], tmp_path / "more"), 90, seed=3)
     later = dre_jax.fit({"train.start_from": copy, "train.epochs": 1}, data=more).results
-    assert not later["out_of_fold"]
+    assert later["out_of_fold"]
     assert later["test"]["ensemble"]["accuracy"] > 0.8
 
 
 @pytest.mark.slow
 def test_the_default_run_is_distilled_into_a_student_with_a_split_of_its_own(run, capsys):
     results = dre_jax.distill(run.path, config={"train.epochs": 1}).results
-    assert (results["training"]["examples"], results["val_examples"]) == (129, 32)
+    assert (results["training"]["examples"], results["val_examples"]) == (127, 43)
     assert results["test"]["examples"] == run.read_results()["test"]["examples"]
     assert results["test"]["ensemble"]["accuracy"] > 0.8
     with pytest.raises(UserError, match="tested on images that the teacher learnt"):
@@ -206,6 +206,59 @@ def test_when_the_default_is_pretrained(weights, given, side, is_pretrained, cap
     assert ("add --config.model.pretrained=" in capsys.readouterr().out) == is_a_slip
     assert bool(config.model.pretrained) == is_pretrained
     assert config.train.optimizer == ("adamw" if is_pretrained else "sgd")
+
+
+@pytest.mark.parametrize(
+    ("given", "tokens"),
+    [
+        ({}, "class"),
+        (dre_jax.get_config("photos"), "class"),
+        ({"model.tokens": "all"}, "all"),
+        ({"model.depth": 2}, "all"),
+        (dre_jax.get_config({**given_fields("photos"), "model.depth": 3}), "all"),
+        ({"augment.patch_share": 0.5}, "all"),
+        (given_fields("photos") | {"method.name": "dense"}, "all"),
+    ],
+)
+def test_whoever_shapes_the_members_gets_whole_blocks(weights, given, tokens):
+    config = requested_config(given_fields(given), data=published.tinted(6, 64)).config
+    assert (config.model.tokens, config.model.trunk_precision) == (tokens, "int16")
+
+
+@pytest.mark.parametrize("preset", [None, "photos", dre_jax.get_config("photos")])
+def test_a_run_from_before_the_class_token_goes_on_with_whole_blocks(weights, tmp_path, preset):
+    data, then = (
+        published.tinted(12, 64),
+        {"model.tokens": "all", "model.trunk_precision": "float32"},
+    )
+    plan = make_plan(requested_config(then, data=data), data)
+    (folder := RunFolder(tmp_path)).write_config(plan.config, plan.chosen, {})
+    stored = json.loads(folder.config.read_text())
+    del stored["config"]["model"]["tokens"]
+    folder.config.write_text(json.dumps(stored))
+    folder.metrics.write_text('{"epoch": 1}\n')
+    resumed = requested_config(given_fields(preset), folder.read_stored_config(), data)
+    assert make_plan(resumed, data).config == plan.config
+
+
+def test_a_finished_run_keeps_no_optimiser_and_no_first_model(run):
+    assert not [path for path in checkpoints.read(run.checkpoints) if "optimizer" in path]
+    assert not run.first_model.exists()
+
+
+@pytest.mark.slow
+def test_a_calibrated_model_of_heads_is_there_while_the_masks_train(run, tmp_path, capsys):
+    with pytest.raises(ZeroDivisionError):
+        dre_jax.fit({"data.name": run.read_config().data.name}, tmp_path, callback=lambda _: 1 / 0)
+    path = tmp_path / "first_model.safetensors"
+    assert str(path) in capsys.readouterr().out.replace("\n", "")
+    images, labels = published.tinted(300, 64, seed=9)
+    found = dre_jax.load(path).predict(images, risk=0.1)
+    accuracy = np.mean(found.probs.argmax(axis=1) == labels)
+    assert accuracy > 0.8
+    assert found.confidence.mean() == pytest.approx(accuracy, abs=0.08)
+    with pytest.raises(UserError, match=r"first_model\.safetensors can be used"):
+        dre_jax.load(tmp_path)
 
 
 def test_offline_a_run_says_so_and_stays_from_scratch_once_begun(weights, tmp_path, capsys):
@@ -244,6 +297,7 @@ def test_each_method_and_depth_learns_from_a_config_that_lists_every_field(weigh
     [
         ({"method.name": "rigl"}, "rigl trains from scratch"),
         ({"model.name": "resnet8"}, "Drop one"),
+        ({"model.tokens": "class", "model.depth": 0}, "a transformer's last block"),
         ({"data.image_size": 18}, "such as 20"),
         ({"data.cache_gigabytes": 1e-6}, "data.cache_gigabytes is 1e-06"),
         ({"model.revision": "abc"}, "not those of model.revision"),
@@ -277,6 +331,16 @@ def test_a_head_starts_at_scikit_learns_probe(classes):
     assert_allclose(
         softmax(features @ kernel + bias, -1), expected.predict_proba(scaled), atol=0.01
     )
+
+
+def test_summaries_count_alike_at_any_scale_and_not_at_all_if_constant():
+    random = np.random.default_rng(0)
+    features = random.normal(size=(4000, 10)) * np.repeat([3, 50, 0.01, 0], [4, 2, 2, 2]) + 1
+    features[:, -1] += 1e-6 * random.normal(size=4000)
+    variances = (features * heads._balancing_scales(features, (4, 2, 2, 2))).var(axis=0)
+    assert_allclose(np.add.reduceat(variances, [0, 4, 6, 8]), [36, 12, 12, 0], rtol=0.05)
+    few = features[:200] * heads._balancing_scales(features[:200], (4, 2, 2, 2))
+    assert few[:, 4:6].var(axis=0).sum() == pytest.approx(few[:, :4].var(axis=0).sum() / 12)
 
 
 @pytest.mark.slow
