@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dre_jax.kernels import compiled
+from dre_jax.kernels import amx_loops, compiled
 from dre_jax.kernels.integer_loops import (
     COLUMNS,
     LARGEST,
@@ -19,6 +19,7 @@ from dre_jax.kernels.integer_loops import (
     round_row,
     vectorised,
 )
+from dre_jax.kernels.llvm import widest_vectors
 
 _NO, _YES = np.int64(0), np.int64(1)  # For each literal, Numba would compile a function anew.
 _ONE, _HALF = np.float32(1), np.float32(0.5)
@@ -48,8 +49,11 @@ def blocks(images: Any, layers: Any, heads: int, epsilon: float) -> None:
         ),
         _aligned((ROWS, 2)),
     )
+    for_amx = None
+    if kind is np.int16 and amx_loops.is_granted():
+        for_amx = tuple(_aligned(shape, np.int32) for shape in amx_loops.room(tokens, width))
     for image in images:
-        _block(image, layers, np.float32(epsilon), for_dense, for_attention)
+        _block(image, layers, np.float32(epsilon), for_dense, for_attention, for_amx)
 
 
 def _aligned(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
@@ -59,25 +63,36 @@ def _aligned(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
 
 
 @compiled(_nrt=False)
-def _block(x: Any, layers: Any, epsilon: Any, room: Any, for_attention: Any) -> None:
+def _block(x: Any, layers: Any, epsilon: Any, room: Any, for_attention: Any, amx: Any) -> None:
     levels, inner_levels, by_row, by_inner_row, projected, inner = room
     _round_standardised(x, epsilon, inner[0], levels, by_row)
-    multiply(levels, by_row, layers[0][0], layers[0][1], projected, _NO, _NO)
+    _dense(levels, by_row, layers[0][0], layers[0][1], projected, _NO, amx)
     _attend(projected, inner, for_attention)
     for row in range(len(x)):
         round_row(inner[row], levels[row], by_row[row])
-    multiply(levels, by_row, layers[1][0], layers[1][1], x, _NO, _YES)
+    _dense(levels, by_row, layers[1][0], layers[1][1], x, _YES, amx)
     _round_standardised(x, epsilon, inner[0], levels, by_row)
     for piece in range(len(layers[2][0])):
-        multiply(levels, by_row, layers[2][0][piece], layers[2][1][piece], inner, _NO, _NO)
+        _dense(levels, by_row, layers[2][0][piece], layers[2][1][piece], inner, _NO, amx)
         for row in range(len(x)):
             _gelu(inner[row])
             round_row(inner[row], inner_levels[row], by_inner_row[row])
-        multiply(inner_levels, by_inner_row, layers[3][0][piece], layers[3][1][piece], x, _NO, _YES)
+        _dense(inner_levels, by_inner_row, layers[3][0][piece], layers[3][1][piece], x, _YES, amx)
+
+
+@vectorised
+def _dense(
+    levels: Any, by_row: Any, panels: Any, by_column: Any, out: Any, keep: int, amx: Any
+) -> None:
+    if amx is None:
+        multiply(levels, by_row, panels, by_column, out, _NO, keep)
+    if amx is not None:  # Numba drops a branch only by its own condition.
+        amx_loops.multiply(levels, by_row, panels, by_column, out, keep, amx)
 
 
 @vectorised
 def _round_standardised(x: Any, epsilon: Any, spare: Any, levels: Any, by_row: Any) -> None:
+    widest_vectors()
     for row in range(len(x)):
         values, width, total, squares = x[row], x.shape[1], np.float32(0), np.float32(0)
         for at in range(width):
@@ -93,6 +108,7 @@ def _round_standardised(x: Any, epsilon: Any, spare: Any, levels: Any, by_row: A
 @vectorised
 def _attend(projected: Any, mixed: Any, room: Any) -> None:
     """From queries, keys and values side by side. The scores come out in units of log 2."""
+    widest_vectors()
     keys, values, levels, weights, by_key, by_value, scores, by_row = room
     (tokens, width), size = mixed.shape, levels.shape[1]
     rounded = levels[0]
@@ -121,6 +137,7 @@ def _pack(matrix: Any, at: int, panel: Any, by_column: Any) -> None:
 
     Their means become the bias, so that weights which round to 0 lose only what is particular.
     """
+    widest_vectors()
     steps, means = by_column[0], by_column[2]
     for column in range(COLUMNS):
         steps[column] = means[column] = 0
@@ -148,6 +165,7 @@ def _pack(matrix: Any, at: int, panel: Any, by_column: Any) -> None:
 @vectorised
 def _round_softmax(scores: Any, count: int, levels: Any) -> Any:
     """Of the first ``count`` scores; the other levels become 0. It gives the levels' step."""
+    widest_vectors()
     for at in range(count, len(scores)):
         scores[at] = -np.inf
     ordered = np.int32(-(1 << 31))
@@ -172,6 +190,7 @@ def _round_softmax(scores: Any, count: int, levels: Any) -> Any:
 
 @vectorised
 def _gelu(values: Any) -> None:
+    widest_vectors()
     for at in range(len(values)):
         x, root = values[at], np.float32(0)
         for coefficient in _ERFC:

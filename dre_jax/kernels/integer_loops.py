@@ -11,7 +11,16 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from dre_jax.kernels import compiled
-from dre_jax.kernels.llvm import FEATURES, INDEX, LANE, inlined, pointers, prefetch, spread
+from dre_jax.kernels.llvm import (
+    FEATURES,
+    INDEX,
+    LANE,
+    inlined,
+    pointers,
+    prefetch,
+    spread,
+    widest_vectors,
+)
 
 HAS_AVX2 = "+avx2" in FEATURES
 HAS_VNNI = bool(FEATURES & {"+avx512vnni", "+avxvnni"})
@@ -51,6 +60,7 @@ def multiply(
 @vectorised
 def round_row(values: Any, levels: Any, by_row: Any) -> None:
     """So that ``values`` is near ``by_row[0] * levels + by_row[1]``."""
+    widest_vectors()
     low, high = bounds(values)
     squares = np.float32(0)
     for at in range(len(values)):
@@ -68,12 +78,32 @@ def round_row(values: Any, levels: Any, by_row: Any) -> None:
 @vectorised
 def bounds(values: Any) -> tuple[Any, Any]:
     """Of the values and 0. Floats of one sign are ordered as their bits, whose maxima vectorise."""
+    widest_vectors()
     positive, negative = np.int32(0), np.uint32(1 << 31)
     for at in range(len(values)):
         value = np.float32(values[at])
         positive = max(positive, value.view(np.int32))
         negative = max(negative, value.view(np.uint32))
     return np.uint32(negative).view(np.float32), np.int32(positive).view(np.float32)
+
+
+def store_scaled(builder: Any, total: Any, pair: Any, by_column: Any, out: Any, keep: Any) -> None:
+    """A vector of one row's sums as floats, by the row's ``pair`` and the columns' scales."""
+    real = ir.VectorType(ir.FloatType(), total.type.count)
+    step, low = (
+        spread(builder, builder.load(builder.gep(pair, [INDEX(at)])), real) for at in (0, 1)
+    )
+    places = [builder.gep(by_column, [INDEX(at * COLUMNS)]) for at in range(3)] + [out]
+    places = [builder.bitcast(place, real.as_pointer()) for place in places]
+    scale, summed, bias, before = (builder.load(place, align=4) for place in places)
+    product = builder.fadd(
+        builder.fmul(builder.sitofp(total, real), step), builder.fmul(low, summed)
+    )
+    product = builder.fadd(builder.fmul(product, scale), bias)
+    is_kept = builder.icmp_signed("!=", keep, INDEX(0))
+    builder.store(
+        builder.select(is_kept, builder.fadd(product, before), product), places[-1], align=4
+    )
 
 
 def _add_products(builder: Any, total: Any, a: Any, b: Any, bits: int) -> Any:
@@ -92,7 +122,7 @@ def _add_products(builder: Any, total: Any, a: Any, b: Any, bits: int) -> Any:
 @inlined
 def _tile(_: Any, arrays: Any, places: Any) -> Any:
     """`ROWS` x `COLUMNS` outputs. Rows past the last one repeat it, and are not stored."""
-    whole, real = ir.VectorType(LANE, _LANES), ir.VectorType(ir.FloatType(), _LANES)
+    whole = ir.VectorType(LANE, _LANES)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         levels, by_row, panel, by_column, out = pointers(context, builder, arrays, arguments[0])
@@ -102,28 +132,11 @@ def _tile(_: Any, arrays: Any, places: Any) -> Any:
         def start(array: Any, row: Any, pitch: Any) -> Any:
             return builder.gep(array, [builder.mul(row, pitch)])
 
-        def vectors(address: Any, kind: Any) -> list[Any]:
-            base = builder.bitcast(address, kind.as_pointer())
-            return [builder.gep(base, [INDEX(at)]) for at in range(_VECTORS)]
-
-        def loaded(array: Any, row: Any, kind: Any) -> list[Any]:
-            addresses = vectors(start(array, row, INDEX(COLUMNS)), kind)
-            return [builder.load(address, align=4) for address in addresses]
-
         def store(row: Any, totals: list[Any]) -> None:
-            pair = start(by_row, row, INDEX(2))
-            step, low = (
-                spread(builder, builder.load(builder.gep(pair, [INDEX(at)])), real) for at in (0, 1)
-            )
-            columns = (loaded(by_column, INDEX(at), real) for at in range(3))
-            targets = vectors(start(out, row, width), real)
-            for total, scale, summed, bias, target in zip(totals, *columns, targets, strict=True):
-                product = builder.fmul(builder.sitofp(builder.load(total), real), step)
-                product = builder.fadd(product, builder.fmul(low, summed))
-                product = builder.fadd(builder.fmul(product, scale), bias)
-                added = builder.fadd(product, builder.load(target, align=4))
-                is_kept = builder.icmp_signed("!=", keep, INDEX(0))
-                builder.store(builder.select(is_kept, added, product), target, align=4)
+            pair, first = start(by_row, row, INDEX(2)), start(out, row, width)
+            for at, total in zip(range(0, COLUMNS, _LANES), totals, strict=True):
+                scales, target = (builder.gep(each, [INDEX(at)]) for each in (by_column, first))
+                store_scaled(builder, builder.load(total), pair, scales, target, keep)
 
         rows = [builder.add(first, INDEX(row)) for row in range(ROWS)]
         are_inside = [builder.icmp_signed("<=", row, last) for row in rows]
@@ -133,7 +146,10 @@ def _tile(_: Any, arrays: Any, places: Any) -> Any:
         ]
         with cgutils.for_range(builder, groups) as loop:
             prefetch(builder, start(builder.gep(panel, [ahead]), loop.index, INDEX(16)), 1, level=2)
-            weights = loaded(panel, loop.index, whole)
+            words = builder.bitcast(start(panel, loop.index, INDEX(COLUMNS)), whole.as_pointer())
+            weights = [
+                builder.load(builder.gep(words, [INDEX(at)]), align=4) for at in range(_VECTORS)
+            ]
             for row, row_totals in zip(read, totals, strict=True):
                 group = builder.load(builder.gep(start(levels, row, pitch), [loop.index]))
                 for total, factor in zip(row_totals, weights, strict=True):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from llvmlite import binding, ir
-from numba.core import cgutils
+from numba.core import cgutils, types
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
@@ -41,3 +41,13 @@ def prefetch(builder: Any, address: Any, size: int, level: int = 1) -> None:
         builder.call(
             function, [builder.gep(start, [INDEX(line)]), LANE(0), LANE(4 - level), LANE(1)]
         )
+
+
+@inlined
+def widest_vectors(_: Any) -> Any:
+    """For the calling function's loops. On Intel's CPUs, LLVM would stop at 256 bits."""
+
+    def generate(context: Any, builder: Any, *_: Any) -> None:
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # Past llvmlite's list.
+
+    return types.void(), generate

@@ -72,6 +72,19 @@ def test_the_largest_sums_do_not_overflow_and_a_nan_is_passed_on():
 
 
 @pytest.mark.slow
+@needs_avx2
+def test_the_matrix_unit_gives_what_the_vector_units_give(monkeypatch):
+    from dre_jax.kernels import amx_loops  # It needs Numba.
+
+    if not amx_loops.is_granted():
+        pytest.skip("needs a CPU with AMX")
+    block, x = random_block(), np.random.default_rng(1).normal(size=(2, 71, WIDTH))
+    with_tiles = in_integers(block, x)
+    monkeypatch.setattr(amx_loops, "is_granted", lambda: False)
+    assert_allclose(in_integers(block, x), with_tiles, atol=1e-5)
+
+
+@pytest.mark.slow
 @pytest.mark.skipif("not blocks.is_available(8)", reason="needs a CPU with VNNI")
 def test_a_block_in_8_bits_is_within_a_few_percent():
     block, x = random_block(), np.random.default_rng(1).normal(size=(2, 71, WIDTH))
