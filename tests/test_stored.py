@@ -102,6 +102,13 @@ def test_a_version_3_model_with_mirrored_views_gives_its_stored_predictions():
         assert_allclose(ensemble.member_logits(images), stored["logits"], atol=1e-5)
 
 
+def test_a_version_3_model_of_class_tokens_gives_its_stored_predictions():
+    stored = np.load(STORED / "class_token_v3_outcome.npz")
+    found = dre_jax.load(STORED / "class_token_v3.safetensors").predict(stored["images"])
+    assert_allclose(found.probs, stored["probs"], atol=1e-3)
+    assert_allclose(found.unknown_score, stored["scores"], atol=1e-2)
+
+
 def test_version_1_members_sets_and_intervals():
     members = dre_jax.load_members(STORED / "members_v1.safetensors", {"w": np.zeros((2, 2))})
     assert members.params["w"].tolist() == [[[0, 2], [3, 0]], [[1, 0], [0, 4]]]

@@ -108,7 +108,9 @@ def _calibrated(ensemble: Ensemble, small: Ensemble, full: Outputs, own: Outputs
         bias[target.columns] = scale * bias[target.columns] + shift
         own.logits[..., at] = scale * own.logits[..., at] + shift
     params |= {f"{HEAD}/kernel": kernel, f"{HEAD}/bias": bias}
+    moved = (own.features[0] - full.features[0]).mean(axis=0)
     lead, width = _for_one(first.decision), len(first.class_names)
+    lead = replace(lead, clusters=[c._replace(means=c.means + moved) for c in lead.clusters])
     if lead.detector:  # The usual image keeps its score.
         before, after = (
             d.observe(o.logits[..., :width], o.features).signals

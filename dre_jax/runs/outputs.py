@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -41,14 +41,6 @@ _EVALUATIONS = ("evaluations", "shift", "open_set")  # What `evaluate` adds to t
 _OF_TRAINING = ("training", "sparsity", "cost", "teacher")
 
 
-class _Part(NamedTuple):
-    """One target of a run."""
-
-    target: Target
-    predictions: Predictions
-    results: Metrics
-
-
 def save_first_model(plan: Plan, folder: RunFolder) -> None:
     """The heads that members on a pretrained network start from, calibrated."""
     trainer, config = plan.trainer, plan.config
@@ -56,7 +48,7 @@ def save_first_model(plan: Plan, folder: RunFolder) -> None:
         return
     with terminal.silenced(), collected_warnings():
         ensemble = plan.ensemble(heads_alone(trainer))
-        ensemble, _ = _decided(plan, ensemble, *scored(ensemble, trainer))
+        ensemble = _decided(plan, ensemble, *scored(ensemble, trainer))
     save_model(ensemble, folder.first_model)
     terminal.say(
         f"A first model, of heads alone, can be used until the run ends: {folder.first_model}"
@@ -73,9 +65,10 @@ def finalize(
     members, kept = kept_members(plan, trainer.final_variables(state)[: len(trained)])
     ensemble = plan.ensemble(members)
     is_rebuilt = folder and folder.is_trained_in_full() and not folder.stale_stage(plan.config)
-    ensemble, parts = _decided(plan, ensemble, *scored(ensemble, trainer))
+    detection, predictions = scored(ensemble, trainer)
+    ensemble = _decided(plan, ensemble, detection, predictions)
     if folder:  # Before anything that is only for the report.
-        _write_predictions(folder, [part.predictions for part in parts])
+        _write_predictions(folder, predictions)
         save_model(ensemble, folder.model)
         folder.first_model.unlink(missing_ok=True)
     training = {
@@ -92,7 +85,7 @@ def finalize(
         training["stopped_at"] = {"step": state.step, "of": table.steps}
     of_run = {"training": training, "sparsity": sparsity(ensemble), "cost": cost(ensemble)}
     of_run |= {"teacher": plan.teacher.metrics} if plan.teacher else {}
-    results = _finished(plan, folder, ensemble, parts, of_run, bool(is_rebuilt))
+    results = _finished(plan, folder, ensemble, predictions, of_run, bool(is_rebuilt))
     return dataclasses.replace(ensemble, results=results)
 
 
@@ -106,12 +99,12 @@ def redo(plan: Plan, folder: RunFolder, stage: str) -> None:
     else:
         decision = ensemble.targets[0].decision
         predictions = [read_predictions(part.predictions) for part in folder.parts()]
-    ensemble, parts = _decided(plan, ensemble, decision, predictions)
+    ensemble = _decided(plan, ensemble, decision, predictions)
     of_run = {key: old[key] for key in _OF_TRAINING if key in old}
     if stage != "evaluation":
         save_model(ensemble, folder.model)
         of_run["cost"]["file_bytes"] = folder.model.stat().st_size
-    _finished(plan, folder, ensemble, parts, of_run, is_rebuilt, stage != "evaluation")
+    _finished(plan, folder, ensemble, predictions, of_run, is_rebuilt, stage != "evaluation")
 
 
 def _write_predictions(folder: RunFolder, predictions: Sequence[Predictions]) -> None:
@@ -122,15 +115,14 @@ def _write_predictions(folder: RunFolder, predictions: Sequence[Predictions]) ->
 
 def _decided(
     plan: Plan, ensemble: Ensemble, detection: Decision, predictions: Sequence[Predictions]
-) -> tuple[Ensemble, list[_Part]]:
-    """With each target's stages after the detector's fitted, and measured."""
-    settings, specs, parts = plan.config.eval, plan.trainer.data.specs, []
+) -> Ensemble:
+    """With each target's stages after the detector's fitted."""
+    settings, specs, targets = plan.config.eval, plan.trainer.data.specs, []
     rules, names = queries(specs, **settings.rule), rule_names(specs)
     for at, (spec, own, place) in enumerate(zip(specs, predictions, columns(specs), strict=True)):
         decision = _with_rule(decide(own, settings.settings, detection), rules[at], names[at])
-        target = Target(spec.class_names, decision, spec.name, spec.kind, place.start)
-        parts.append(_Part(target, own, _measured(plan, at, decision, own)))
-    return ensemble.with_targets([part.target for part in parts]), parts
+        targets.append(Target(spec.class_names, decision, spec.name, spec.kind, place.start))
+    return ensemble.with_targets(targets)
 
 
 def _measured(plan: Plan, at: int, decision: Decision, predictions: Predictions) -> Metrics:
@@ -168,7 +160,7 @@ def _finished(
     plan: Plan,
     folder: RunFolder | None,
     ensemble: Ensemble,
-    parts: Sequence[_Part],
+    parts: Sequence[Predictions],
     of_run: Metrics,
     evaluations_hold: bool,
     lists_examples: bool = True,
@@ -177,9 +169,10 @@ def _finished(
     specs, each_result = plan.trainer.data.specs, []
     places = folder.parts(len(parts)) if folder else [None]
     ensemble = ensemble.remembering() if len(parts) > 1 else ensemble
-    for at, (target, predictions, results) in enumerate(parts):
+    for at, (target, predictions) in enumerate(zip(ensemble.targets, parts, strict=True)):
         place = places[at] if folder else None
-        results = results | (of_run if len(parts) == 1 else {"training": of_run["training"]})
+        results = _measured(plan, at, target.decision, predictions)
+        results |= of_run if len(parts) == 1 else {"training": of_run["training"]}
         if place and place.is_finished():
             results |= _later_evaluations(place.read_results(), evaluations_hold)
         alone = ensemble.with_targets([target])

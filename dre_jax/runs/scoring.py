@@ -80,9 +80,10 @@ def calibration_data(ensemble: Ensemble, trainer: Trainer) -> tuple[Ensemble, He
         logits, features = fold_outputs(ensemble, data.train, data.folds)
         ensemble = clustered(order[:size], features)
         held = out_of_fold(ensemble.decision.clusters, logits, features, data.train, data.folds)
-        # Members from scratch have features of their own, which cannot be clustered together.
-        is_alike = trainer.network.pretrained is not None
-        return ensemble, _sliced(held, features[data.folds >= 0] if is_alike else None, trainer)
+        if trainer.network.pretrained is None:
+            return ensemble, _sliced(held, None, trainer)
+        # Not the members' own features, which would cluster by member.
+        return ensemble, _sliced(held, trainer.features("train")[data.folds >= 0], trainer)
     if data.val is not None:
         ensemble = clustered(order[:size])
         outputs = split_outputs(ensemble, data.val, "Validating")
@@ -148,8 +149,8 @@ def _clusters(
 ) -> list[Clusters]:
     """Each member's, from the rows that it learnt. ``known`` is any member's features."""
     train, lent = data.train.take(sample), None
-    # Members that start from one pretrained network keep nearly its features, and can share a pass.
-    if isinstance(ensemble.backbone, Pretrained):
+    # Masks over whole blocks keep nearly the network's features, and can share their costly pass.
+    if isinstance(ensemble.backbone, Pretrained) and ensemble.backbone.tokens == "all":
         lent = member_outputs(ensemble, 0, train, "Detector")[1] if known is None else known[sample]
 
     def of(slot: int) -> Clusters:

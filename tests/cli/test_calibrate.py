@@ -54,10 +54,11 @@ def test_the_report_is_self_contained_and_names_stay_text(done):
     assert "<b>" not in page
     assert "&lt;b&gt;$x_1$&lt;/b&gt;" in page
     assert not re.search(r'(src|href)="(?!data:|#)|<script', page)
-    assert page.index("Before, it was over-confident") < page.index("<table>")
+    assert page.index("It is right on") < page.index("<table>")
+    assert "Before, it was over-confident" in page
     plots = map(base64.b64decode, re.findall(r'svg\+xml;base64,([^"]+)', page))
     texts = [text for plot in plots for text in ElementTree.fromstring(plot).itertext()]
-    assert texts.count(NAME) == 3
+    assert texts.count(NAME) == 2  # On the confusion matrix's axes.
 
 
 def test_probabilities_give_the_same_and_test_labels_fit_nothing(done, tmp_path):

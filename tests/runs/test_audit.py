@@ -168,7 +168,7 @@ def test_the_report_on_a_phone(run):
         page.on("request", lambda request: asked.append(request.url))
         page.goto((run[0] / "report.html").as_uri())
         titles = [text.splitlines()[0] for text in page.locator("h2").all_inner_texts()]
-        assert titles[:3] == ["Classes", "Confusions", "Most confident mistakes"]
+        assert titles[:3] == ["Classes", "Confusions", "When to answer"]
         assert titles[-1] == "Members and methods"
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")

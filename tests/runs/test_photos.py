@@ -94,7 +94,8 @@ def test_the_file_is_whole_and_holds_the_network_once(run, weights, monkeypatch)
     nll = run.read_results()["test"]["ensemble"]["nll"]
     assert_allclose(again["evaluations"]["test"]["ensemble"]["nll"], nll, atol=2e-3)
     header = int.from_bytes(run.model.read_bytes()[:8], "little")
-    assert run.model.stat().st_size - header < 0.8 * (weights / "model.safetensors").stat().st_size
+    # Half as many bytes for the network, and five members' heads and detectors.
+    assert run.model.stat().st_size - header < (weights / "model.safetensors").stat().st_size
 
 
 @pytest.mark.slow
@@ -227,10 +228,8 @@ def test_whoever_shapes_the_members_gets_whole_blocks(weights, given, tokens):
 
 @pytest.mark.parametrize("preset", [None, "photos", dre_jax.get_config("photos")])
 def test_a_run_from_before_the_class_token_goes_on_with_whole_blocks(weights, tmp_path, preset):
-    data, then = (
-        published.tinted(12, 64),
-        {"model.tokens": "all", "model.trunk_precision": "float32"},
-    )
+    data = published.tinted(12, 64)
+    then = given_fields(preset) | {"model.tokens": "all", "model.trunk_precision": "float32"}
     plan = make_plan(requested_config(then, data=data), data)
     (folder := RunFolder(tmp_path)).write_config(plan.config, plan.chosen, {})
     stored = json.loads(folder.config.read_text())
@@ -239,6 +238,22 @@ def test_a_run_from_before_the_class_token_goes_on_with_whole_blocks(weights, tm
     folder.metrics.write_text('{"epoch": 1}\n')
     resumed = requested_config(given_fields(preset), folder.read_stored_config(), data)
     assert make_plan(resumed, data).config == plan.config
+
+
+@pytest.mark.slow
+def test_each_members_detector_knows_that_members_own_features(weights):
+    images, labels = published.tinted(150, 64)
+    fields = {
+        "model.pretrained": str(weights),
+        "train.keep": "trained",
+        "train.learning_rate": 0.05,
+    }
+    ensemble = dre_jax.fit(fields, data=(images, labels))
+    features = np.split(ensemble.features(images), 5, axis=1)
+    centres = np.array([[own[labels == at].mean(axis=0) for at in range(3)] for own in features])
+    for slot, clusters in enumerate(ensemble.decision.clusters):
+        distances = np.linalg.norm(centres - clusters.means, axis=(1, 2))
+        assert distances[slot] < np.delete(distances, slot).min() / 2
 
 
 def test_a_finished_run_keeps_no_optimiser_and_no_first_model(run):

@@ -34,7 +34,7 @@ def test_the_digits_preset_reaches_97_percent_and_writes_nothing(tmp_path, monke
     assert dre_jax.fit("digits").results["test"]["ensemble"]["accuracy"] >= 0.97
     assert list(tmp_path.iterdir()) == []
     shown = capsys.readouterr().out
-    assert all(text in shown for text in ("epoch 8/8", "member 1 (lam 10)", "Accuracy %"))
+    assert all(text in shown for text in ("epoch 8/8", "It is right on", "Weakest class"))
     assert "\x1b" not in shown
 
 
