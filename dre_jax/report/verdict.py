@@ -119,7 +119,8 @@ def _weakest_class(results: Results) -> str:
     missed = recall["of"] - recall["count"]
     text = f"{names[label]}. It missed {missed:,} of {recall['of']:,} ({1 - recall['share']:.0%})"
     if len(names) > 2:
-        text += f", and took {'them' if times == missed else times} for {names[other]}"
+        taken = times if times < missed else "it" if missed == 1 else "them"
+        text += f", and took {taken} for {names[other]}"
     is_clear = recall["interval"][1] < classes[best]["recall"]["interval"][0]
     return f"{text}." + ("" if is_clear else " Too few to be sure that it is the weakest.")
 

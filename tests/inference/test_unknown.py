@@ -67,6 +67,7 @@ def test_false_alarms_come_as_often_as_the_detector_says(held, expected):
     assert rate == pytest.approx(expected, rel=0.25)
 
 
+@pytest.mark.slow
 def test_noise_is_unknown_and_never_sure_in_the_file_and_in_onnx(run, tmp_path):
     folder, ensemble = run
     assert 0.01 < ensemble.results["unknown"]["flagged"] < 0.1
@@ -90,6 +91,7 @@ def test_noise_is_unknown_and_never_sure_in_the_file_and_in_onnx(run, tmp_path):
     assert_array_equal(is_sure[:100], ~ensemble.predict(images[:100], risk=0.01).unsure)
 
 
+@pytest.mark.slow
 def test_evaluate_sets_the_detector_beside_confidence(run, tmp_path, capsys):
     folder = shutil.copytree(run[0], tmp_path / "run")
     (entry,) = dre_jax.evaluate(folder, open_set=NOISE, module=MODULE)["open_set"].values()
@@ -100,6 +102,7 @@ def test_evaluate_sets_the_detector_beside_confidence(run, tmp_path, capsys):
     assert "The confidence scores are no better than chance" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_another_rate_is_set_without_training_again(run, tmp_path, capsys):
     folder, settings = shutil.copytree(run[0], tmp_path / "run"), {"eval.false_alarms": 0.3}
     changed = dre_jax.fit(SETTINGS | settings, folder, data=(IMAGES, LABELS), module=MODULE)
@@ -123,6 +126,7 @@ def test_softening_finds_the_temperatures_that_made_the_labels():
     assert np.abs(softening.log_temperatures(damaged.signals)[:, 0] - exact).mean() < 0.1
 
 
+@pytest.mark.slow
 def test_softening_lowers_confidence_in_strange_images_alone(run, tmp_path):
     folder, settings = shutil.copytree(run[0], tmp_path / "run"), {"eval.soften_unfamiliar": True}
     soft = dre_jax.fit(SETTINGS | settings, folder, data=(IMAGES, LABELS), module=MODULE)
@@ -141,6 +145,7 @@ def test_softening_lowers_confidence_in_strange_images_alone(run, tmp_path):
         assert_allclose(found.ravel(), expected.ravel(), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_guarantee_is_stricter_or_says_what_it_lacks(run):
     images = corrupt(IMAGES[:900], "occlusion", 3, np.random.default_rng(0))
     ensemble = run[1].calibrate(images, LABELS[:900])
@@ -153,6 +158,7 @@ def test_a_guarantee_is_stricter_or_says_what_it_lacks(run):
         ensemble.predict(images, risk=0.001, guarantee=0.9)
 
 
+@pytest.mark.slow
 def test_class_shares_are_estimated_used_and_exported(run, tmp_path):
     ensemble, images = run[1], np.concatenate([IMAGES[LABELS == 8], IMAGES[LABELS == 1][:20]])
     shares = ensemble.estimate_class_shares(images)

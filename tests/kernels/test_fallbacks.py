@@ -43,6 +43,7 @@ def test_loops_that_fail_leave_the_work_to_xla(monkeypatch, capsys):
     assert "The sparse engine cannot be used here" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_xla_that_refuses_our_calls_still_starts():
     printed = python("""
 from dre_jax.kernels import ffi

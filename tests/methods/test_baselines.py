@@ -98,6 +98,7 @@ def test_learns_digits_ends_at_its_density_and_resumes_in_every_phase(name, tmp_
         assert_trees_equal(train(own, checkpoints.restore(tmp_path, own.state_shapes)), final)
 
 
+@pytest.mark.slow
 def test_l1_keeps_the_largest_of_all_layers_and_fine_tunes_gently():
     own = build("l1", train__epochs=8)
     dense = states(build("dense", train__epochs=8))[-1]
@@ -121,6 +122,7 @@ def test_lth_drops_a_fifth_a_round_by_default():
     assert len(build("lth", method__density=0.8**5).method.phases) == 6
 
 
+@pytest.mark.slow
 def test_dlth_penalises_only_what_lies_outside_a_fixed_mask():
     own = build("dlth")
     member = first_member(own)
@@ -180,6 +182,7 @@ def walk(own, steps):
     return members, take(own.method.phases[0].finish(state, None).members, 0)
 
 
+@pytest.mark.slow
 def test_cigl_averages_randomly_masked_weights_over_the_last_fifth():
     own = build("cigl", train__epochs=10, method__random_drop=0.1)
     members, final = walk(own, range(15, 20))

@@ -178,6 +178,7 @@ def test_a_module_that_ends_in_a_softmax_is_warned_of_before_training(last, caps
     assert ("ends in a softmax" in capsys.readouterr().err) == (last is nn.softmax)
 
 
+@pytest.mark.slow
 def test_photos_that_were_saved_again_count_as_seen_and_an_untested_class_is_named(
     tmp_path, capsys
 ):

@@ -119,6 +119,7 @@ def test_a_stopped_run_is_finished_where_it_stands_and_can_still_go_on(
     assert "not the folder of a run" in refusal(capsys, "finish", tmp_path / "checkpoints")
 
 
+@pytest.mark.slow
 def test_boosting_that_is_stopped_keeps_only_the_members_that_trained(tmp_path):
     def stop(record):
         os.kill(os.getpid(), signal.SIGTERM)
@@ -208,6 +209,7 @@ def test_a_long_pass_is_scored_by_the_sparse_engine_with_the_same_logits(tmp_pat
     np.testing.assert_allclose(long["logits"], short["logits"], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_budget_is_planned_once(tmp_path, monkeypatch):
     monkeypatch.setattr(budget, "_schedule", lambda *_: {"train.epochs": 3, "train.epoch_steps": 1})
     settings = SMALL | {"train.minutes": 5, "train.epochs": 50, "train.batch_size": 4}
@@ -258,6 +260,7 @@ def test_a_new_class_keeps_the_columns_of_the_old_ones(finished_run):
     )
 
 
+@pytest.mark.slow
 def test_a_stop_in_the_middle_of_calibrating_again_is_noticed_and_finished(run, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(outputs, "write_json", lambda *_: 1 / 0)
