@@ -26,6 +26,7 @@ def no_report(monkeypatch):
     monkeypatch.setattr(evaluating, "write_report", lambda *arguments: None)
 
 
+@pytest.mark.slow
 @plots(are_drawn=True)
 def test_everything_joins_the_results_and_the_report(run, finished_run, tmp_path, capsys):
     chosen = np.flatnonzero(np.isin(TEST.labels, (3, 7)))

@@ -91,7 +91,7 @@ def test_a_trained_model_is_the_same_in_every_engine(finished_run, tmp_path):
         (Backbone("resnet18", 3, False, 4, "cifar"), {"shape": (32, 32, 3)}),
         (Backbone("resnet50", 3, True, 4, "imagenet"), {"shape": (45, 38, 3), "members": 1}),
         (Backbone("resnet8", 3, True, 4, "strided"), {"crop_size": 14}),
-        (Backbone("wrn28_10", 3, True, 10), {"members": 1}),
+        pytest.param(Backbone("wrn28_10", 3, True, 10), {"members": 1}, marks=pytest.mark.slow),
         (Backbone("resnet9", 3, False, 4), {"shape": (21, 32, 3), "members": 1}),
         (Backbone("fast_resnet", 3, True, 8), {"shape": (21, 32, 3), "members": 1, "density": 0.6}),
         (Backbone("mnist_net", 3, False, 4), {"members": 1}),
