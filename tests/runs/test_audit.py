@@ -177,7 +177,7 @@ def test_the_report_on_a_phone(run):
         shown = page.locator("section:has(select) figure:visible")
         assert shown.first.bounding_box()["width"] > 150
         everything = shown.count()
-        page.select_option("select", label=RED)
+        page.select_option("select", label=f"{RED} (1)")
         captions = shown.all_inner_texts()
         assert 0 < len(captions) < everything
         assert all(f"labelled {RED}" in caption for caption in captions)
