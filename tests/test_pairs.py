@@ -67,8 +67,8 @@ def run_with(tmp_path_factory):
 
 
 def case(pair):
-    needs_its_own_run = pair[1] not in ("class_shares", "export") or "distillation" in pair
-    return pytest.param(pair, id="+".join(pair), marks=[pytest.mark.slow] * needs_its_own_run)
+    is_slow = pair[1] != "export" or bool({"distillation", "warm_start"} & set(pair))
+    return pytest.param(pair, id="+".join(pair), marks=[pytest.mark.slow] * is_slow)
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ from tests.helpers import TINY, Perceptron, noise, plan, refusal
 
 SMALL = {"train.epochs": 2, "data.val_size": 0, "method.members": 2}
 OWN = {"data": noise(16), "module": Perceptron()}
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -98,7 +99,6 @@ def test_a_setting_without_effect_says_so(capsys, settings, note):
     assert note in shown if note else "no effect" not in shown
 
 
-@pytest.mark.slow
 def test_a_stopped_run_is_finished_where_it_stands_and_can_still_go_on(
     finished_run, tmp_path, capsys
 ):
@@ -119,7 +119,6 @@ def test_a_stopped_run_is_finished_where_it_stands_and_can_still_go_on(
     assert "not the folder of a run" in refusal(capsys, "finish", tmp_path / "checkpoints")
 
 
-@pytest.mark.slow
 def test_boosting_that_is_stopped_keeps_only_the_members_that_trained(tmp_path):
     def stop(record):
         os.kill(os.getpid(), signal.SIGTERM)
@@ -129,7 +128,6 @@ def test_boosting_that_is_stopped_keeps_only_the_members_that_trained(tmp_path):
     assert len(dre_jax.finish(tmp_path, **OWN).members) == 1
 
 
-@pytest.mark.slow
 def test_an_own_optimiser_and_loss_are_part_of_the_run(tmp_path):
     lengths = []
 
@@ -190,7 +188,6 @@ def test_the_schedule_fills_the_time_at_a_second_a_member_and_step(settings, sec
     assert budget._schedule(own, seconds, member_step=1, validation=0) == expected
 
 
-@pytest.mark.slow
 def test_a_long_pass_is_scored_by_the_sparse_engine_with_the_same_logits(tmp_path, monkeypatch):
     settings = {"train.epochs": 1, "data.val_size": 6, "method.density": 0.6}
     given = {"data": noise(24), "module": Perceptron()}
@@ -209,7 +206,6 @@ def test_a_long_pass_is_scored_by_the_sparse_engine_with_the_same_logits(tmp_pat
     np.testing.assert_allclose(long["logits"], short["logits"], atol=1e-4)
 
 
-@pytest.mark.slow
 def test_a_budget_is_planned_once(tmp_path, monkeypatch):
     monkeypatch.setattr(budget, "_schedule", lambda *_: {"train.epochs": 3, "train.epoch_steps": 1})
     settings = SMALL | {"train.minutes": 5, "train.epochs": 50, "train.batch_size": 4}
@@ -222,7 +218,6 @@ def test_a_budget_is_planned_once(tmp_path, monkeypatch):
     assert dre_jax.fit(settings, tmp_path, **OWN).results["bins"] == 15
 
 
-@pytest.mark.slow
 def test_a_new_run_starts_from_the_old_members_and_is_tested_on_none_of_their_images(
     finished_run, tmp_path
 ):
@@ -260,7 +255,6 @@ def test_a_new_class_keeps_the_columns_of_the_old_ones(finished_run):
     )
 
 
-@pytest.mark.slow
 def test_a_stop_in_the_middle_of_calibrating_again_is_noticed_and_finished(run, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(outputs, "write_json", lambda *_: 1 / 0)
