@@ -28,6 +28,8 @@ from dre_jax.models.network import Network, Variables
 from dre_jax.models.vit import ViT
 from tests.helpers import Perceptron, picture, refusal
 
+pytestmark = pytest.mark.slow
+
 
 def random_ensemble(module, shape=(9, 12, 3), members=2, density=0.25, **preprocessing):
     network = Network(module, Preprocessing(shape, (0.4,) * 3, (0.3,) * 3, **preprocessing), 3)
@@ -91,7 +93,7 @@ def test_a_trained_model_is_the_same_in_every_engine(finished_run, tmp_path):
         (Backbone("resnet18", 3, False, 4, "cifar"), {"shape": (32, 32, 3)}),
         (Backbone("resnet50", 3, True, 4, "imagenet"), {"shape": (45, 38, 3), "members": 1}),
         (Backbone("resnet8", 3, True, 4, "strided"), {"crop_size": 14}),
-        pytest.param(Backbone("wrn28_10", 3, True, 10), {"members": 1}, marks=pytest.mark.slow),
+        (Backbone("wrn28_10", 3, True, 10), {"members": 1}),
         (Backbone("resnet9", 3, False, 4), {"shape": (21, 32, 3), "members": 1}),
         (Backbone("fast_resnet", 3, True, 8), {"shape": (21, 32, 3), "members": 1, "density": 0.6}),
         (Backbone("mnist_net", 3, False, 4), {"members": 1}),

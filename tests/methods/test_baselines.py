@@ -22,6 +22,7 @@ from dre_jax.training.step import Batch
 from tests.helpers import assert_trees_equal, by_step, noise, plan, trained, trainer
 
 FIRST, MIDDLE, LAST = KERNELS = [f"Dense_{index}/kernel" for index in range(3)]
+pytestmark = pytest.mark.slow
 
 
 class ThreeLayers(nn.Module):
@@ -80,7 +81,6 @@ def top(values, count):
 
 
 @pytest.mark.parametrize("name", sorted(set(METHODS) - {"dre", "sne", "edge_popup", "dense"}))
-@pytest.mark.slow
 def test_learns_digits_ends_at_its_density_and_resumes_in_every_phase(name, tmp_path):
     settings = {"method.name": name, "method.density": 0.6, "method.rounds": 2, "augment.pad": 0}
     settings |= {"train.epochs": 3, "data.val_size": 0, "data.train_size": 1408}
@@ -98,7 +98,6 @@ def test_learns_digits_ends_at_its_density_and_resumes_in_every_phase(name, tmp_
         assert_trees_equal(train(own, checkpoints.restore(tmp_path, own.state_shapes)), final)
 
 
-@pytest.mark.slow
 def test_l1_keeps_the_largest_of_all_layers_and_fine_tunes_gently():
     own = build("l1", train__epochs=8)
     dense = states(build("dense", train__epochs=8))[-1]
@@ -122,7 +121,6 @@ def test_lth_drops_a_fifth_a_round_by_default():
     assert len(build("lth", method__density=0.8**5).method.phases) == 6
 
 
-@pytest.mark.slow
 def test_dlth_penalises_only_what_lies_outside_a_fixed_mask():
     own = build("dlth")
     member = first_member(own)
@@ -182,7 +180,6 @@ def walk(own, steps):
     return members, take(own.method.phases[0].finish(state, None).members, 0)
 
 
-@pytest.mark.slow
 def test_cigl_averages_randomly_masked_weights_over_the_last_fifth():
     own = build("cigl", train__epochs=10, method__random_drop=0.1)
     members, final = walk(own, range(15, 20))

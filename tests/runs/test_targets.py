@@ -26,6 +26,7 @@ from tests.helpers import picture, write_image
 FIELDS = {"train.epochs": 6, "augment.pad": 0, "method.members": 2, "method.density": 1.0}
 FIELDS |= {"data.ordered": "size", "data.val_size": 300, "data.test_size": 300}
 COLUMNS = ("rust", "spot", "size_0", "size_1", "size_2", "size_3")
+pytestmark = pytest.mark.slow
 
 
 class Small(nn.Module):
@@ -113,7 +114,6 @@ def test_the_file_the_table_and_onnx_agree_for_every_target(run, tmp_path):
         model.with_class_shares(np.ones(6))
 
 
-@pytest.mark.slow
 def test_the_other_jobs_serve_each_target(run, tmp_path):
     folder, new = shutil.copytree(run[0], tmp_path / "run"), draw(200, seed=2)
     added = dre_jax.evaluate(folder, data=new, module=Small())
@@ -201,7 +201,6 @@ def test_a_rare_label_is_in_the_test_split_and_every_fold():
     assert np.bincount(splits.folds, splits.train.targets[:, 1]).all()
 
 
-@pytest.mark.slow
 def test_an_audit_finds_one_targets_wrong_labels_and_they_can_be_corrected(tmp_path):
     data = draw(1200)
     truth, rust = data["y_train"]["rust"].copy(), data["y_train"]["rust"]
