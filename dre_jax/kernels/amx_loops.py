@@ -14,7 +14,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils, types
 
 from dre_jax.kernels.integer_loops import COLUMNS, store_scaled, vectorised
-from dre_jax.kernels.llvm import FEATURES, INDEX, LANE, inlined, pointers, prefetch
+from dre_jax.kernels.llvm import FEATURES, INDEX, LANE, inlined, pointers, prefetch, row_start
 
 SIDE = 16  # A tile is this many rows of this many words.
 _HAS_AMX = "+amx-int8" in FEATURES and COLUMNS == 4 * SIDE
@@ -121,26 +121,29 @@ def _tile(_: Any, arrays: Any, sizes: Any) -> Any:
         left, right, sums, ahead, by_row, by_column, out = addresses
         rows, steps, width, keep = cgutils.unpack_tuple(builder, arguments[1])
 
-        def moved(address: Any, index: Any, step: Any) -> Any:
-            return builder.gep(address, [builder.mul(index, step)])
-
         def tile(tiles: Any, at: int) -> Any:
             return builder.gep(tiles, [INDEX(at * SIDE * SIDE)])
 
         pitch = INDEX(4 * SIDE)
         _assemble(builder, "tilezero %tmm0; tilezero %tmm1; tilezero %tmm2")
         with cgutils.for_range(builder, steps) as loop:
-            pairs = (moved(each, loop.index, INDEX(2 * SIDE * SIDE)) for each in (left, right))
+            pairs = (
+                row_start(builder, each, loop.index, INDEX(2 * SIDE * SIDE))
+                for each in (left, right)
+            )
             _assemble(builder, _STEP, *(tile(pair, at) for pair in pairs for at in (0, 1)), pitch)
-            prefetch(builder, moved(ahead, loop.index, INDEX(2 * SIDE)), 128, level=2)
+            prefetch(builder, row_start(builder, ahead, loop.index, INDEX(2 * SIDE)), 128, level=2)
         for power in range(3):
             _assemble(builder, f"tilestored %tmm{power}, ($0,$1)", tile(sums, power), pitch)
         with cgutils.for_range(builder, rows) as loop:
-            total, first = _ROW(None), moved(sums, loop.index, INDEX(SIDE))
+            total, first = _ROW(None), row_start(builder, sums, loop.index, INDEX(SIDE))
             for power in range(3):
                 term = builder.load(builder.bitcast(tile(first, power), _ROW.as_pointer()))
                 total = builder.add(total, builder.shl(term, _ROW([8 * power] * SIDE)))
-            pair, target = moved(by_row, loop.index, INDEX(2)), moved(out, loop.index, width)
+            pair, target = (
+                row_start(builder, by_row, loop.index, INDEX(2)),
+                row_start(builder, out, loop.index, width),
+            )
             store_scaled(builder, total, pair, by_column, target, keep)
 
     return types.void(arrays, sizes), generate

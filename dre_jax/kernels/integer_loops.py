@@ -18,6 +18,7 @@ from dre_jax.kernels.llvm import (
     inlined,
     pointers,
     prefetch,
+    row_start,
     spread,
     widest_vectors,
 )
@@ -129,11 +130,11 @@ def _tile(_: Any, arrays: Any, places: Any) -> Any:
         first, last, groups, pitch, width, ahead, keep = cgutils.unpack_tuple(builder, arguments[1])
         levels, bits = builder.bitcast(levels, LANE.as_pointer()), arrays[0].dtype.bitwidth
 
-        def start(array: Any, row: Any, pitch: Any) -> Any:
-            return builder.gep(array, [builder.mul(row, pitch)])
-
         def store(row: Any, totals: list[Any]) -> None:
-            pair, first = start(by_row, row, INDEX(2)), start(out, row, width)
+            pair, first = (
+                row_start(builder, by_row, row, INDEX(2)),
+                row_start(builder, out, row, width),
+            )
             for at, total in zip(range(0, COLUMNS, _LANES), totals, strict=True):
                 scales, target = (builder.gep(each, [INDEX(at)]) for each in (by_column, first))
                 store_scaled(builder, builder.load(total), pair, scales, target, keep)
@@ -145,13 +146,22 @@ def _tile(_: Any, arrays: Any, places: Any) -> Any:
             [cgutils.alloca_once_value(builder, whole(None)) for _ in range(_VECTORS)] for _ in rows
         ]
         with cgutils.for_range(builder, groups) as loop:
-            prefetch(builder, start(builder.gep(panel, [ahead]), loop.index, INDEX(16)), 1, level=2)
-            words = builder.bitcast(start(panel, loop.index, INDEX(COLUMNS)), whole.as_pointer())
+            prefetch(
+                builder,
+                row_start(builder, builder.gep(panel, [ahead]), loop.index, INDEX(16)),
+                1,
+                level=2,
+            )
+            words = builder.bitcast(
+                row_start(builder, panel, loop.index, INDEX(COLUMNS)), whole.as_pointer()
+            )
             weights = [
                 builder.load(builder.gep(words, [INDEX(at)]), align=4) for at in range(_VECTORS)
             ]
             for row, row_totals in zip(read, totals, strict=True):
-                group = builder.load(builder.gep(start(levels, row, pitch), [loop.index]))
+                group = builder.load(
+                    builder.gep(row_start(builder, levels, row, pitch), [loop.index])
+                )
                 for total, factor in zip(row_totals, weights, strict=True):
                     terms = builder.load(total), spread(builder, group, whole), factor
                     builder.store(_add_products(builder, *terms, bits), total)

@@ -20,6 +20,10 @@ def pointers(context: Any, builder: Any, kinds: Any, arrays: Any) -> list[Any]:
     return [context.make_array(kind)(context, builder, array).data for kind, array in pairs]
 
 
+def row_start(builder: Any, address: Any, row: Any, pitch: Any) -> Any:
+    return builder.gep(address, [builder.mul(row, pitch)])
+
+
 def spread(builder: Any, scalar: Any, vector: Any) -> Any:
     one = builder.insert_element(vector(None), scalar, LANE(0))
     return builder.shuffle_vector(one, one, ir.VectorType(LANE, vector.count)(None))
