@@ -19,6 +19,7 @@ from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from benchmarks.cards import CARDS, described_devices
 from benchmarks.measure import own_process
+from benchmarks.traffic import kernels
 from dre_jax import xla
 from dre_jax.config.fields import values_of
 from dre_jax.config.loading import read_config
@@ -42,6 +43,9 @@ AUGMENTED = {
     "augment.pad_fill": "edge",
 }
 GPU_PRESETS = ("cifar10", "cifar10_fast", "cifar10_auto", "cifar100", "tiny_imagenet")
+# The most kernels and gigabytes of one member's step, with the JAX that .ci/gpu-compile pins.
+BUDGETS = {"cifar10, step, chunk 1, 1 x H100": (975, 17.4)}
+BUDGETED_JAX = "0.11.2"
 
 
 class Case(NamedTuple):
@@ -51,8 +55,8 @@ class Case(NamedTuple):
     card: str = "H100"
     cards: int = 1
     chunk: int = 1
-    # "steps" is a whole dispatch, "last" an epoch's last batch, and "rest" all else that a run
-    # compiles: the first state, the masks' thresholds, prediction and the end of a phase.
+    # "step" is one step, "steps" a whole dispatch, "last" an epoch's last batch, and "rest" all
+    # else that a run compiles: the first state, the masks, prediction and the end of a phase.
     program: str = "steps"
 
     def __str__(self):
@@ -60,6 +64,7 @@ class Case(NamedTuple):
 
 
 def quick_cases():
+    yield Case("cifar10", {}, program="step")
     yield from (Case("cifar10", {}, chunk=chunk) for chunk in (1, 3))
     yield from (Case("cifar10_fast", {}, "cifar10_fast", program=p) for p in ("steps", "rest"))
     yield from (
@@ -69,6 +74,7 @@ def quick_cases():
 
 def wide_cases():
     yield from quick_cases()
+    yield Case("cifar10 in float32", {"train.precision": "float32"}, program="step")
     yield from (Case("cifar10", {}, program=each) for each in ("last", "rest"))
     yield from (Case(preset, {}, preset, "T4") for preset in GPU_PRESETS)
     yield Case("cifar10", {}, card="T4", chunk=3)
@@ -124,13 +130,20 @@ def check(case):
     if case.chunk == 1:
         faults += convolution_faults(trainer, text, calls)
     needed = run_bytes(trainer, compiled)
-    if (case.name, case.chunk) == ("cifar10", 1) and needed > JAX_SHARE * CARDS[
-        "T4"
-    ].gigabytes * 1e9:
+    on_a_t4 = JAX_SHARE * CARDS["T4"].gigabytes * 1e9
+    if (case.name, case.chunk) == ("cifar10", 1) and needed > on_a_t4:
         faults.append("it does not fit a T4")
     kinds = ("Forward", "BackwardInput", "BackwardFilter")
     counts = (sum(calls[name] for name in calls if name.endswith(kind)) for kind in kinds)
-    return f"{needed / 1e9:.1f} GB, cuDNN calls {'/'.join(map(str, counts))}", faults
+    member_steps = case.chunk * (trainer.steps_per_dispatch if case.program == "steps" else 1)
+    launches = kernels(text)
+    count = round(len(launches) / member_steps)
+    moved = round(sum(launch.bytes for launch in launches) / member_steps / 1e9, 1)
+    most = BUDGETS.get(str(case)) if jax.__version__ == BUDGETED_JAX else None
+    if most and (count > most[0] or moved > most[1]):
+        faults.append(f"its budget is {most[0]:,} kernels and {most[1]} GB")
+    shown = f"{count:,} kernels, {moved} GB moved, {needed / 1e9:.1f} GB of memory"
+    return f"{shown}, cuDNN calls {'/'.join(map(str, counts))}", faults
 
 
 def blank_inputs(trainer):
@@ -142,7 +155,7 @@ def blank_inputs(trainer):
 def convolution_faults(trainer, text, calls):
     network = trainer.network
     # Where the output is no larger than the kernel, the weight gradient is a forward convolution.
-    kernels = [
+    paths = [
         path
         for path, leaf in network.shapes.params.items()
         if leaf.ndim == 4 and network.multiply_adds[path] > leaf.size * np.prod(leaf.shape[:2])
@@ -150,8 +163,8 @@ def convolution_faults(trainer, text, calls):
     convolutions = [line for line in text.splitlines() if '"__cudnn$conv' in line]
     if any("feature_group_count" in line for line in convolutions):
         yield "some convolutions are grouped"
-    if (found := calls["__cudnn$convBackwardFilter"]) < len(kernels):
-        yield f"only {found} of {len(kernels)} weight gradients reach cuDNN's backward kernel"
+    if (found := calls["__cudnn$convBackwardFilter"]) < len(paths):
+        yield f"only {found} of {len(paths)} weight gradients reach cuDNN's backward kernel"
     # XLA runs an input gradient of stride 1 as a forward convolution, which costs the same.
     if any("lhs_dilate" in line for line in convolutions if "Forward" in line):
         yield "a strided input gradient runs as a forward convolution over inserted zeros"
@@ -159,8 +172,9 @@ def convolution_faults(trainer, text, calls):
 
 def lowered_step(trainer, case):
     table, mesh, state = trainer.timetable, trainer.mesh, trainer.state_shapes
-    groups = dispatch.dispatches(0, table.examples, table.batch_size, trainer.steps_per_dispatch)
-    group, members = groups[0 if case.program == "steps" else -1], case.chunk * mesh.member_devices
+    steps = 1 if case.program == "step" else trainer.steps_per_dispatch
+    groups = dispatch.dispatches(0, table.examples, table.batch_size, steps)
+    group, members = groups[-1 if case.program == "last" else 0], case.chunk * mesh.member_devices
     rows = dispatch.rows(np.zeros((members, table.examples), np.int32), group, table.batch_size)
     store = trainer.inputs.train.store
     images = jax.ShapeDtypeStruct((*rows.shape, *store.shape[1:]), store.dtype)
@@ -234,7 +248,8 @@ def main():
     options = parser.parse_args()
     cases = wide_cases() if options.wide else quick_cases()
     cases = [case for case in cases if re.search(options.only, str(case))]
-    print(f"JAX {jax.__version__}. cuDNN calls are forward/backward input/backward filter.")
+    print(f"JAX {jax.__version__}. Kernels and bytes are estimates, for one member's step.")
+    print("cuDNN calls are forward/backward input/backward filter.")
     with ThreadPoolExecutor(options.jobs) as pool:
         passed = sum(pool.map(passes, cases))
     print(f"compiled: {passed} passed, {len(cases) - passed} failed")

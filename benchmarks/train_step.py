@@ -10,10 +10,12 @@ import argparse
 import statistics
 import sys
 import tempfile
+from pathlib import Path
 
 from benchmarks.contenders import Contender
 from benchmarks.measure import own_process, seconds
 from dre_jax import terminal
+from dre_jax.files import write_json
 
 CONTENDERS = {
     "paper": {},
@@ -57,7 +59,8 @@ def dense_operations(model, batch_size):
 
 
 def measure(name, model, options):
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as empty:
+        cache = options.cache or empty
         own = Contender("ours" in name, model, options.batch_size, CONTENDERS[name], cache)
         step = statistics.median(own.step_seconds() for _ in range(options.repeats))
         return step, own.compile_seconds(step), own.finish()
@@ -71,6 +74,8 @@ def main():
     parser.add_argument("--without", nargs="+", default=[], choices=CONTENDERS)
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--cache", help="a folder of compiled code, in place of an empty one")
+    parser.add_argument("--json", type=Path, help="for each step's seconds, as they come")
     options = parser.parse_args()
     with own_process() as process:
         device, rates = process.submit(describe_device).result()
@@ -93,6 +98,8 @@ def compare(model, names, operations, rates, options):
         except Exception as error:
             print(f"{model}, {name}: FAILED, {type(error).__name__}: {error}"[:500], flush=True)
             continue
+        if options.json:
+            write_json(options.json, steps)
         share = operations / steps[name] / rates["bfloat16" if "bfloat16" in name else "float32"]
         rows[name] = (
             f"{steps[name]:.3g} s",

@@ -2,7 +2,8 @@
 
     python -m dre_jax.main --config configs/cifar10.py
 
-It needs a GPU: 200 epochs take weeks on two CPU cores. For a CPU, use cifar10_fast.
+It needs a GPU: 200 epochs take weeks on two CPU cores. For a CPU, use cifar10_fast. From Ampere on
+it computes in bfloat16; for the paper's float32, add --config.train.precision=float32.
 """
 
 import math
@@ -39,7 +40,6 @@ def get_config():
     config.train.schedule = "cosine_by_epoch"
     config.train.momentum = 0.9
     config.train.weight_decay = 1e-4
-    config.train.precision = "float32"
 
     config.eval.verbose = True
     config.eval.bins = 10

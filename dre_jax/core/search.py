@@ -10,39 +10,40 @@ from jax import Array
 from dre_jax.core.masks import Cut, magnitude_bits
 
 _ROW = 1024
+_DIGIT_BITS = 4  # Of the thresholds, found in each pass over the scores.
 
 # (each layer's float32 scores, how many it keeps) -> each layer's cut
 Search = Callable[[Sequence[Array], Sequence[int]], list[Cut]]
 
 
 def joint_search(scores: Sequence[Array], counts: Sequence[int]) -> list[Cut]:
-    """One bisection over a table in which each layer fills whole rows."""
+    """One radix search over a table in which each layer fills whole rows."""
     layers = [
         jnp.pad(magnitude_bits(leaf).ravel(), (0, -leaf.size % _ROW), constant_values=-1)
         for leaf in scores
     ]
     keys = jnp.concatenate(layers).reshape(-1, _ROW)
     heights = np.array([layer.size // _ROW for layer in layers])
-    ends, owner = np.cumsum(heights), np.repeat(np.arange(len(layers)), heights)
-    starts, wanted = ends - heights, np.array(counts, np.int32)
-
-    def running(flags: Array) -> Array:
-        """How many are found before each row, and in all."""
-        return jnp.cumulative_sum(flags.sum(axis=1, dtype=jnp.int32), include_initial=True)
+    starts = np.cumsum(heights) - heights
+    owner = np.repeat(np.arange(len(layers), dtype=np.int32), heights)
+    is_own = jnp.arange(len(layers))[:, None] == owner[None]
+    wanted = np.array(counts, np.int32)
 
     def in_each_layer(flags: Array) -> Array:
-        before = running(flags)
-        return before[ends] - before[starts]
+        return jnp.where(is_own, flags.sum(axis=1, dtype=jnp.int32)[None], 0).sum(axis=1)
 
-    def try_bit(index: Array, thresholds: Array) -> Array:
-        raised = thresholds | (1 << (30 - index))
-        return jnp.where(in_each_layer(keys >= raised[owner, None]) >= wanted, raised, thresholds)
+    def next_digit(thresholds: Array, shift: Array) -> tuple[Array, None]:
+        steps = (keys - thresholds[owner, None]) >> shift
+        digits = jnp.arange(1, 1 << _DIGIT_BITS, dtype=jnp.int32)
+        keeps_enough = jax.vmap(lambda digit: in_each_layer(steps >= digit) >= wanted)(digits)
+        return thresholds + (keeps_enough.sum(axis=0, dtype=jnp.int32) << shift), None
 
-    zeros = jnp.zeros(len(layers), jnp.int32)
-    thresholds = jax.lax.fori_loop(jnp.int32(0), jnp.int32(31), try_bit, zeros)
+    shifts = np.arange(0, 31, _DIGIT_BITS, dtype=np.int32)[::-1]
+    thresholds, _ = jax.lax.scan(next_digit, jnp.zeros(len(layers), jnp.int32), shifts)
 
     # Counting the ties through the whole table finds the row, then the column, of the last kept.
-    before = running(keys == thresholds[owner, None])
+    ties = jnp.sum(keys == thresholds[owner, None], axis=1, dtype=jnp.int32)
+    before = jnp.cumulative_sum(ties, include_initial=True)
     rank = before[starts] + wanted - in_each_layer(keys > thresholds[owner, None])
     rows = jnp.sum(before[None, 1:] < rank[:, None], axis=1)
     seen = before[rows, None] + jnp.cumsum(keys[rows] == thresholds[:, None], axis=1)

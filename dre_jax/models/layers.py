@@ -1,6 +1,9 @@
 """The layers that the backbones share."""
 
+import functools
+
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -48,3 +51,27 @@ def halved(x: Array, train: bool) -> Array:
     x = x.reshape(count, x.shape[1] // 2, 2, -1, 2, channels)
     rows = jnp.maximum(x[:, :, 0], x[:, :, 1])
     return jnp.maximum(rows[:, :, :, 0], rows[:, :, :, 1])
+
+
+def attention(query: Array, key: Array, value: Array, bias: Array | None = None) -> Array:
+    """Of arrays (batch, tokens, heads, width), in cuDNN's fused kernel where that takes them."""
+    is_fused = bias is None and _cudnn_takes(jax.ShapeDtypeStruct(query.shape, query.dtype))
+    return jax.nn.dot_product_attention(
+        query, key, value, bias, implementation="cudnn" if is_fused else "xla"
+    )
+
+
+@functools.cache
+def _cudnn_takes(query: jax.ShapeDtypeStruct) -> bool:
+    """That depends on the card, cuDNN's version and the shape, and JAX does not fall back."""
+    if jax.default_backend() != "gpu" or query.dtype != jnp.bfloat16:
+        return False
+
+    def total(x: Array) -> Array:
+        return jax.nn.dot_product_attention(x, x, x, implementation="cudnn").sum()
+
+    try:
+        jax.jit(jax.grad(total)).lower(query).compile()
+    except Exception:  # Each of its limits raises another kind.
+        return False
+    return True

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dre_jax.models.layers import dense, kaiming_normal
+from dre_jax.models.layers import attention, dense, kaiming_normal
 
 _PATCHES_PER_SIDE = 8
 _HEAD_WIDTH = 64
@@ -49,7 +49,7 @@ class ViT(nn.Module):
             )
             for part in ("query", "key", "value")
         )
-        mixed = nn.dot_product_attention(query, key, value).reshape(x.shape)
+        mixed = attention(query, key, value).reshape(x.shape)
         return dense(self.width, self.affine, name=f"{name}_out")(mixed)
 
 

@@ -22,10 +22,8 @@ class Trial(NamedTuple):
     seconds: Callable[[], float]  # Of one step.
 
 
-def choose_chunk(
-    sizes: Sequence[int], try_size: Callable[[int], Trial], free_bytes: float, is_timed: bool
-) -> int:
-    """The largest of the falling ``sizes`` that fits, or a smaller if that times faster."""
+def choose_chunk(sizes: Sequence[int], try_size: Callable[[int], Trial], free_bytes: float) -> int:
+    """The largest of the falling ``sizes`` that fits, or a smaller one if that is faster."""
     sizes = list(sizes)
     trials = {}
     while len(sizes) > 1:
@@ -39,7 +37,7 @@ def choose_chunk(
         if not hosts.largest(not fits):
             break
         sizes.pop(0)
-    if not is_timed or len(sizes) == 1:
+    if len(sizes) == 1:
         return sizes[0]
     each_member = {
         size: (trials.get(size) or try_size(size)).seconds() / size

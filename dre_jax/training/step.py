@@ -66,7 +66,7 @@ def classifier_losses(
             inputs, (targets, weights) = mixup(mixup_key, inputs, (targets, weights), changes.mixup)
         inputs = mesh.over_data(inputs.astype(dtype))
         # Flax computes in the widest type that it is given, so biases and scales are cast too.
-        variables = Variables({path: array.astype(dtype) for path, array in params.items()}, state)
+        variables = Variables({path: _cast(array, dtype) for path, array in params.items()}, state)
         with nn.intercept_methods(interceptor) if interceptor else contextlib.nullcontext():
             logits, state = network.train_pass(variables, inputs, dropout_key)
         sums = batch_sums(specs, logits, targets)
@@ -75,6 +75,11 @@ def classifier_losses(
         return Losses(values, state, weights, sums)
 
     return losses
+
+
+def _cast(weights: Array, dtype: Any) -> Array:
+    # Passed on flat, or XLA would transpose the scores and momentum too into cuDNN's layout.
+    return jax.lax.optimization_barrier(weights.astype(dtype).ravel()).reshape(weights.shape)
 
 
 def compiled_step(

@@ -45,7 +45,7 @@ from dre_jax.training.step import (
 from dre_jax.training.timetable import Timetable
 
 _MOST_PROBED = 10_000  # Unless the heads are all that is trained.
-_LONG_RUN_STEPS = 20_000  # From here on, compiling and timing several chunk sizes can pay.
+
 
 # An optimiser, or what makes one for a run of so many steps.
 OwnOptimizer: TypeAlias = (
@@ -244,19 +244,16 @@ class Trainer:
         most = self.timetable.fewest_members // self.mesh.member_devices
         return [size for size in range(most, 0, -1) if most % size == 0]
 
-    def member_chunk(self, state: State, may_time: bool = True) -> int:
+    def member_chunk(self, state: State) -> int:
         """How many members each device trains at once."""
         memory = hardware.memory()
         if self.config.train.member_chunk or self.mesh.is_cpu or memory is None:
             return min(self.config.train.member_chunk or 1, self.chunk_sizes[0])
-        is_timed = may_time and self.timetable.steps >= _LONG_RUN_STEPS
-        if self.network.has_convolutions and not is_timed:
-            return 1
         # Beside its share of the members, a device holds a snapshot of them all.
         held = _bytes(state.frozen) + _bytes(state.members) * (1 + 1 / self.mesh.member_devices)
         held += len(self.train_split) * self.train_split.image_bytes * is_resident(self.train_split)
         trial = functools.partial(self.trial, state)
-        return dispatch.choose_chunk(self.chunk_sizes, trial, memory[1] - held, is_timed)
+        return dispatch.choose_chunk(self.chunk_sizes, trial, memory[1] - held)
 
     def trial(self, state: State, size: int) -> dispatch.Trial:
         """A run's first dispatch for ``size`` members a device, on a copy of the state."""

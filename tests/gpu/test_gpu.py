@@ -7,10 +7,12 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.special import softmax
 
 import dre_jax
 from dre_jax.core.masks import keep_cut
 from dre_jax.core.search import joint_search
+from dre_jax.models.layers import attention
 from tests.helpers import noise, python, trained, trainer
 
 pytestmark = pytest.mark.skipif(
@@ -76,3 +78,11 @@ def test_digits_are_learnt_and_the_saved_model_predicts_the_same(tmp_path):
     images = noise(5, side=8).train.images()
     loaded = dre_jax.load(tmp_path).predict_proba(images)
     assert_allclose(loaded, ensemble.predict_proba(images), atol=1e-3)
+
+
+@pytest.mark.usefixtures("as_users_run_it")
+def test_attention_in_bfloat16_is_near_numpys():
+    query, key, value = np.random.default_rng(0).normal(size=(3, 2, 64, 4, 64))
+    weights = softmax(np.einsum("bqhd,bkhd->bhqk", query, key) / 8, axis=-1)
+    found = jax.jit(attention)(*(jax.numpy.bfloat16(each) for each in (query, key, value)))
+    assert_allclose(np.float32(found), np.einsum("bhqk,bkhd->bqhd", weights, value), atol=0.03)

@@ -24,14 +24,14 @@ def test_dispatches_cover_the_rest_of_the_epoch_and_group_only_whole_batches(
 
 
 @pytest.mark.parametrize(
-    ("free", "is_timed", "chunk"),
-    [(1000, False, 12), (70, False, 6), (65, False, 4), (1, True, 1), (1000, True, 3)],
+    ("free", "fastest", "chunk"),
+    [(1000, 12, 12), (70, 12, 6), (65, 12, 4), (1, 12, 1), (1000, 3, 3), (1000, 1, 1)],
 )
-def test_the_chunk_is_the_largest_that_fits_unless_a_smaller_is_faster(free, is_timed, chunk):
+def test_the_chunk_is_the_largest_that_fits_unless_a_smaller_is_faster(free, fastest, chunk):
     def try_size(size):
-        return dispatch.Trial(10 * size, lambda: size * (1 if size == 3 else 2))
+        return dispatch.Trial(10 * size, lambda: size * (1 + abs(size - fastest)))
 
-    assert dispatch.choose_chunk([12, 6, 4, 3, 2, 1], try_size, free, is_timed) == chunk
+    assert dispatch.choose_chunk([12, 6, 4, 3, 2, 1], try_size, free) == chunk
 
 
 def test_a_chunk_that_runs_out_of_memory_while_it_compiles_does_not_fit():
@@ -40,7 +40,7 @@ def test_a_chunk_that_runs_out_of_memory_while_it_compiles_does_not_fit():
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return dispatch.Trial(0, lambda: 1)
 
-    assert dispatch.choose_chunk([4, 2, 1], try_size, 100, False) == 2
+    assert dispatch.choose_chunk([4, 2, 1], try_size, 100) == 2
 
 
 def test_running_out_of_memory_names_the_setting():
@@ -63,18 +63,22 @@ def test_the_choices_for_an_accelerator_train_like_single_steps_of_single_member
     _, *expected = result({"train.member_chunk": 1, "train.steps_per_dispatch": 1})
     monkeypatch.setattr(DeviceMesh, "is_cpu", False)
     monkeypatch.setattr(hardware, "memory", lambda: (1e9, 1e9))
-    monkeypatch.setattr(trainer_module, "_LONG_RUN_STEPS", 0)
     own, state, records = result({})
     assert own.steps_per_dispatch == 5
     chex.assert_trees_all_close(state, expected[0], rtol=1e-4, atol=1e-5)
     chex.assert_trees_all_close(records[0]["members"], expected[1][0]["members"], rtol=1e-4)
 
 
-@pytest.mark.parametrize(("module", "chunk"), [(None, 1), (Perceptron(), 3)])
-def test_a_short_run_on_an_accelerator_maps_over_members_unless_it_convolves(
-    monkeypatch, module, chunk
+@pytest.mark.parametrize("module", [None, Perceptron()])
+@pytest.mark.parametrize(("together", "chunk"), [(2.9, 3), (3.1, 1)])
+def test_on_an_accelerator_timing_decides_if_members_run_together(
+    monkeypatch, module, together, chunk
 ):
+    def trial(self, state, size):
+        return dispatch.Trial(0, lambda: together if size == 3 else 1)
+
     monkeypatch.setattr(DeviceMesh, "is_cpu", False)
     monkeypatch.setattr(hardware, "memory", lambda: (1e9, 1e9))
+    monkeypatch.setattr(trainer_module.Trainer, "trial", trial)
     own = trainer({"model.width": 2}, module=module)
     assert own.member_chunk(own.initial_state()) == chunk

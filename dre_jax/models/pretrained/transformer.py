@@ -13,6 +13,7 @@ from jax import Array
 from PIL import Image
 
 from dre_jax.kernels import blocks
+from dre_jax.models.layers import attention
 from dre_jax.models.pretrained.family import Family, Pixels, Span, Tensors, channels_last
 
 # Our name for each layer of a block, and DINOv2's and ViT's.
@@ -52,16 +53,14 @@ class Block(nn.Module):
             return self.param(name, nn.initializers.ones, (width,))[None]
 
         def by_head(name: str, rows: Array) -> Array:
-            projected = nn.Dense(width, name=name)(rows)
-            return projected.reshape(batch, tokens, self.heads, -1).transpose(0, 2, 1, 3)
+            return nn.Dense(width, name=name)(rows).reshape(batch, tokens, self.heads, -1)
 
         y = normed("attention_norm", rows)
         query, key, value = (by_head(name, y) for name in ("query", "key", "value"))
-        scores = jnp.einsum("bhqd,bhkd->bhqk", query / math.sqrt(query.shape[-1]), key)
+        bias = None
         if patch_weight != 1:
-            scores -= math.log(patch_weight) * jnp.eye(1, tokens, dtype=x.dtype)[None, None]
-        y = jnp.einsum("bhqk,bhkd->bhqd", jax.nn.softmax(scores), value)
-        y = y.transpose(0, 2, 1, 3).reshape(rows.shape)
+            bias = -math.log(patch_weight) * jnp.eye(1, tokens, dtype=x.dtype)
+        y = attention(query, key, value, bias).reshape(rows.shape)
         rows += gain("attention_gain") * nn.Dense(width, name="attention_out")(y)
         y = gelu(nn.Dense(self.hidden, name="mlp_in")(normed("mlp_norm", rows)))
         rows += gain("mlp_gain") * nn.Dense(width, name="mlp_out")(y)

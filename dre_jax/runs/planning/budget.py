@@ -24,7 +24,7 @@ _REPORT_SECONDS = 10  # Calibrating, drawing and saving.
 def fitted_to_budget(plan: Plan, state: State, deadline: float) -> Plan:
     """The plan with the epochs that end by ``deadline``, a time of `time.monotonic`."""
     trainer, started = plan.trainer, time.monotonic()
-    chunk = trainer.member_chunk(state, may_time=False)
+    chunk = trainer.member_chunk(state)
     trial = trainer.trial(state, chunk)
     compiling = time.monotonic() - started
     member_step = trial.seconds() / (chunk * trainer.mesh.member_devices)
