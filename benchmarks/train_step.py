@@ -7,6 +7,7 @@ Each contender has a new process and an empty compilation cache.
 """
 
 import argparse
+import functools
 import statistics
 import sys
 import tempfile
@@ -40,13 +41,30 @@ def describe_device():
 
     from dre_jax import xla
 
-    side, rates = 2048 if xla.on_cpu() else 8192, {}
-    for name in ("float32", "bfloat16"):
-        ours = jax.random.normal(jax.random.key(0), (side, side), name)
-        theirs = torch.randn(side, side, dtype=getattr(torch, name))
-        products = [lambda x=ours: (x @ x).block_until_ready()]
-        products += [lambda x=theirs: x @ x] if xla.on_cpu() else []
-        rates[name] = 2 * side**3 / min(seconds(product) for product in products * 10)
+    def best_rate(multiplier):
+        """Of growing sizes, until a product takes long."""
+        rate = 0
+        for side in (256, 1024, 2048, 8192):
+            product = multiplier(side)
+            fastest = min(seconds(product) for _ in range(5))
+            rate = max(rate, 2 * side**3 / fastest)
+            if fastest > 0.005:
+                break
+        return rate
+
+    def ours(name, side):
+        x = jax.random.normal(jax.random.key(0), (side, side), name)
+        return lambda: (x @ x).block_until_ready()
+
+    def theirs(name, side):
+        x = torch.randn(side, side, dtype=getattr(torch, name))
+        return lambda: x @ x
+
+    makers = (ours, theirs) if xla.on_cpu() else (ours,)
+    rates = {
+        name: max(best_rate(functools.partial(maker, name)) for maker in makers)
+        for name in ("float32", "bfloat16")
+    }
     name = f"CPU, {xla.cores()} core(s)" if xla.on_cpu() else jax.devices()[0].device_kind
     return f"{name}, JAX {jax.__version__}, PyTorch {torch.__version__}", rates
 

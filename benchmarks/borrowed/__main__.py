@@ -76,7 +76,9 @@ def commands(name, options):
         slowest = CONTENDERS[:1] if options.tiny else CONTENDERS[:2] + CONTENDERS[3:5]
         return runs + [[*step, "--repeats=1", "--only", each] for each in slowest]
     if name == "tests":
-        return [["pytest", "tests/gpu", "-v", "--override-ini=addopts=--import-mode=importlib"]]
+        chosen = ["-k", "largest or attention"] if options.tiny else []
+        plain = "--override-ini=addopts=--import-mode=importlib"
+        return [["pytest", "tests/gpu/test_gpu.py", "--verbose", plain, *chosen]]
     if name == "step":
         contenders = CONTENDERS[:3:2] if options.tiny else CONTENDERS
         return [[*step, f"--json={options.out / 'step.json'}", "--only", *contenders]]
