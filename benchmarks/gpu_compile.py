@@ -21,8 +21,7 @@ from benchmarks.cards import CARDS, described_devices
 from benchmarks.measure import own_process
 from benchmarks.traffic import kernels
 from dre_jax import xla
-from dre_jax.config.fields import values_of
-from dre_jax.config.loading import read_config
+from dre_jax.config.fields import read_config, values_of
 from dre_jax.data.named.catalogue import stand_in
 from dre_jax.methods.table import METHODS
 from dre_jax.models.backbones import BACKBONES
@@ -39,12 +38,15 @@ AUGMENTED = {
     "augment.cutout": 8,
     "augment.color_jitter": 0.2,
     "augment.tone_jitter": True,
-    "augment.cutout_fill": "own_mean",
     "augment.pad_fill": "edge",
 }
 GPU_PRESETS = ("cifar10", "cifar10_fast", "cifar10_auto", "cifar100", "tiny_imagenet")
 # The most kernels and gigabytes of one member's step, with the JAX that .ci/gpu-compile pins.
-BUDGETS = {"cifar10, step, chunk 1, 1 x H100": (975, 17.4)}
+BUDGETS = {
+    "cifar10, step, chunk 1, 1 x H100": (975, 17.4),
+    "cifar10, steps, chunk 1, 1 x H100": (978, 17.4),
+    "cifar10, steps, chunk 3, 1 x H100": (331, 20.3),
+}
 BUDGETED_JAX = "0.11.2"
 
 
@@ -89,7 +91,11 @@ def wide_cases():
         if not re.search(r"34|101|152|wide|lenet", name):
             yield from (Case(name, fields, chunk=3), Case(name, fields, program="rest"))
     for name, entry in METHODS.items():
-        fields = SMALL | {"method.name": name, "method.density": 0.3, "method.rounds": 2}
+        fields = (
+            SMALL
+            | {"method.name": name, "method.density": 0.3}
+            | ({"method.options": "rounds=2"} if name == "lth" else {})
+        )
         yield Case(name, fields)
         yield from [Case(name, fields, program="rest")] * entry.trains_weights
     yield Case("dst_ensemble", SMALL | {"method.name": "dst_ensemble"}, chunk=3)

@@ -17,8 +17,7 @@ import onnxruntime
 
 from benchmarks.measure import seconds
 from dre_jax import xla
-from dre_jax.config.fields import values_of
-from dre_jax.config.loading import read_config
+from dre_jax.config.fields import read_config, values_of
 from dre_jax.data.dataset import Dataset, Split
 from dre_jax.inference.model_file import serialise
 from dre_jax.inference.onnx.ensemble_graph import to_onnx

@@ -15,12 +15,12 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.features import features_of
+from dre_jax.apps.labelling.learner import fitted, normalised
+from dre_jax.apps.labelling.session import Session
+from dre_jax.apps.labelling.table import Decisions
+from dre_jax.calibration.decision import Decision
 from dre_jax.config.schema import DataConfig
-from dre_jax.labelling.choice import fitted
-from dre_jax.labelling.learner import normalised
-from dre_jax.labelling.session import Decision, Session
-from dre_jax.labelling.table import Decisions
-from dre_jax.training.probes import linear_probe
+from dre_jax.training.heads import linear_probe
 
 CHOSEN, RANDOM = (20, 50, 100), (20, 40, 50, 60, 80, 100, 150)
 

@@ -16,10 +16,10 @@ from benchmarks.measure import usage
 
 LOAD = """
 import sys
-from dre_jax.config.loading import read_config
-from dre_jax.data.loading import load_training_data
+from dre_jax.config.fields import read_config
+from dre_jax.runs.run_data import new_splits
 if sys.argv[1:]:
-    load_training_data(read_config({"data.dir": sys.argv[2]}), sys.argv[1])[1].fingerprint
+    new_splits(read_config({"data.dir": sys.argv[2]}), sys.argv[1])
 """
 
 

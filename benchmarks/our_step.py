@@ -3,12 +3,11 @@
 import jax
 import numpy as np
 
-from dre_jax.config.fields import values_of
-from dre_jax.config.loading import read_config
+from dre_jax.config.fields import read_config, values_of
 from dre_jax.data.dataset import Dataset, Split
 from dre_jax.runs.planning.plan import make_plan
 from dre_jax.runs.planning.resolve import requested_config
-from dre_jax.training.chunks import Chunks
+from dre_jax.training.mesh import Chunks
 
 DENSITY = 0.05
 

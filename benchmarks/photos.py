@@ -21,9 +21,9 @@ import dre_jax
 from benchmarks.measure import own_process, seconds, usage
 from dre_jax import metrics
 from dre_jax.calibration import fit_temperature
-from dre_jax.data.decoding.images import Form, read_image
+from dre_jax.data.decoding.images import ImageForm, read_image
 from dre_jax.data.listing.folders import image_files
-from dre_jax.evaluation.assessment import all_metrics
+from dre_jax.runs.metrics import all_metrics
 from dre_jax.runs.planning.plan import make_plan
 from dre_jax.runs.planning.resolve import requested_config
 
@@ -93,7 +93,9 @@ def pytorch_pass(folder):
     sample = paths[:: len(paths) // TIMED_PHOTOS][:TIMED_PHOTOS]
 
     def run(paths, size):
-        pixels = np.stack([read_image(str(path), Form((224, 224, 3), "bicubic")) for path in paths])
+        pixels = np.stack(
+            [read_image(str(path), ImageForm((224, 224, 3), "bicubic")) for path in paths]
+        )
         for batch in torch.tensor(pixels).permute(0, 3, 1, 2).split(size):
             model(batch.to(model.dtype) / 255)
 

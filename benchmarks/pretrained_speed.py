@@ -24,8 +24,7 @@ from benchmarks.measure import seconds
 from benchmarks.our_step import Ours
 from dre_jax import xla
 from dre_jax.cli.tuning import keep_freed_memory
-from dre_jax.config.fields import values_of
-from dre_jax.config.loading import read_config
+from dre_jax.config.fields import read_config, values_of
 from dre_jax.data.dataset import Dataset, Split
 from dre_jax.inference.onnx.ensemble_graph import to_onnx
 from dre_jax.runs.planning.plan import make_plan

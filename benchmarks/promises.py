@@ -16,11 +16,10 @@ import numpy as np
 from benchmarks.features import features_of
 from dre_jax import metrics
 from dre_jax.calibration.decision import Decision
-from dre_jax.calibration.held_out import Answers, HeldOut
 from dre_jax.calibration.query import Catch, Query
-from dre_jax.calibration.stage import Recipe, Settings
+from dre_jax.calibration.stage import Answers, HeldOut, Recipe, Settings
 from dre_jax.errors import collected_warnings
-from dre_jax.training.probes import linear_probe
+from dre_jax.training.heads import linear_probe
 
 GUARANTEE, CATCH, RISKS, MEMBERS, FRAMES = 0.9, 0.9, (0.02, 0.05, 0.1), 5, 5
 SETTINGS = Settings(Recipe("logit_mean", calibrator="shrunk_ts"))

@@ -29,7 +29,6 @@ CONTENDERS = {
     "ours-bfloat16-products": {"train.precision": "bfloat16_products", "train.member_chunk": 1},
     "ours-together-float32": {"train.precision": "float32", "train.member_chunk": 3},
     "ours-together-bfloat16": {"train.precision": "bfloat16", "train.member_chunk": 3},
-    "ours-xla-float32": {"train.precision": "float32", "train.cpu_kernels": False},
 }
 HEADER = ("Step", "Images/s", "Compile", "Peak memory", "Share of rate", "Against paper")
 

@@ -18,7 +18,7 @@ from dre_jax.calibration.stage import Settings
 from dre_jax.calibration.unknown import Clusters
 from dre_jax.data.dataset import Split
 from dre_jax.runs.scoring import out_of_fold
-from dre_jax.training.probes import linear_probe
+from dre_jax.training.heads import linear_probe
 
 
 def ensemble(features, labels):

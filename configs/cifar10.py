@@ -4,6 +4,9 @@
 
 It needs a GPU: 200 epochs take weeks on two CPU cores. For a CPU, use cifar10_fast. From Ampere on
 it computes in bfloat16; for the paper's float32, add --config.train.precision=float32.
+
+For the paper's other tests: dre-jax evaluate runs/cifar10 --shift cifar10_c --open-set svhn
+--open-set-share 0.2.
 """
 
 import math
@@ -41,10 +44,5 @@ def get_config():
     config.train.momentum = 0.9
     config.train.weight_decay = 1e-4
 
-    config.eval.verbose = True
     config.eval.bins = 10
-    # Run with --config.eval.after_training=true, since they are a 3 GB download.
-    config.eval.shift = "cifar10_c"
-    config.eval.open_set = "svhn"
-    config.eval.open_set_share = 0.2
     return config

@@ -18,5 +18,4 @@ def get_config():
     config.model.name = "resnet101"
     config.method.lams = (math.inf, 50.0, 500.0)
     config.method.weights = "kaiming_normal"
-    config.eval.shift = "cifar100_c"
     return config

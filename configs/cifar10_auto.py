@@ -16,6 +16,5 @@ def get_config():
     config.method.density = paper.method.density
     config.train.epochs = paper.train.epochs
     config.train.batch_size = paper.train.batch_size
-    for field in ("bins", "shift", "open_set", "open_set_share"):
-        config.eval[field] = paper.eval[field]
+    config.eval.bins = paper.eval.bins
     return config

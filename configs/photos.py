@@ -10,7 +10,6 @@ def get_config():
     return {
         "model.pretrained": "facebook/dinov2-small",
         "data.out_of_fold": True,
-        "augment.patch_share": 0.25,  # If the members compute all tokens.
         "method.name": "sne",
         "train.optimizer": "adamw",
         "train.learning_rate": 2e-4,

@@ -23,5 +23,4 @@ def get_config():
     config.method.lams = (math.inf, 100.0, 1e6)
     config.method.density = 0.15
     config.method.weights = "kaiming_normal"
-    config.eval.shift = "synthetic"
     return config

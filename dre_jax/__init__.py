@@ -13,23 +13,47 @@ from dre_jax.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from dre_jax import calibration, metrics, pooling
-    from dre_jax.config.loading import get_config
+    from dre_jax.apps.audit import audit
+    from dre_jax.apps.explain import explain
+    from dre_jax.apps.labelling.features import label_next
+    from dre_jax.apps.report import plots
+    from dre_jax.config.fields import get_config
     from dre_jax.core.algorithm import Losses, Rule, ensemble_algorithm
     from dre_jax.core.masking import masked_ensemble
     from dre_jax.inference.ensemble import Ensemble
     from dre_jax.inference.members_file import load_members, save_members
     from dre_jax.inference.onnx.export import export_onnx
-    from dre_jax.jobs.audit import audit
-    from dre_jax.jobs.distill import distill
-    from dre_jax.jobs.evaluate import evaluate
-    from dre_jax.jobs.explain import explain
-    from dre_jax.jobs.finish import finish
-    from dre_jax.jobs.fit import fit
-    from dre_jax.jobs.load import load
-    from dre_jax.labelling.choice import label_next
     from dre_jax.models.adapters import SharedTrunk, as_module
-    from dre_jax.report import plots
+    from dre_jax.runs.evaluate import evaluate
+    from dre_jax.runs.fit import distill, finish, fit
+    from dre_jax.runs.folder import load
 
+# Each public name that is loaded late, and its module.
+_HOMES = {
+    "Ensemble": "inference.ensemble",
+    "Losses": "core.algorithm",
+    "Rule": "core.algorithm",
+    "SharedTrunk": "models.adapters",
+    "as_module": "models.adapters",
+    "audit": "apps.audit",
+    "calibration": "calibration",
+    "distill": "runs.fit",
+    "ensemble_algorithm": "core.algorithm",
+    "evaluate": "runs.evaluate",
+    "explain": "apps.explain",
+    "export_onnx": "inference.onnx.export",
+    "finish": "runs.fit",
+    "fit": "runs.fit",
+    "get_config": "config.fields",
+    "label_next": "apps.labelling.features",
+    "load": "runs.folder",
+    "load_members": "inference.members_file",
+    "masked_ensemble": "core.masking",
+    "metrics": "metrics",
+    "plots": "apps.report.plots",
+    "pooling": "pooling",
+    "save_members": "inference.members_file",
+}
 __all__ = [
     "DreWarning",
     "Ensemble",
@@ -63,41 +87,14 @@ __all__ = [
     "topk_mask",
 ]
 
-_LAZY_MODULES = {
-    "calibration": "calibration",
-    "metrics": "metrics",
-    "plots": "report.plots",
-    "pooling": "pooling",
-}
-_LAZY_NAMES = {
-    "Ensemble": "inference.ensemble",
-    "SharedTrunk": "models.adapters",
-    "as_module": "models.adapters",
-    "finish": "jobs.finish",
-    "Losses": "core.algorithm",
-    "Rule": "core.algorithm",
-    "ensemble_algorithm": "core.algorithm",
-    "load_members": "inference.members_file",
-    "save_members": "inference.members_file",
-    "masked_ensemble": "core.masking",
-    "audit": "jobs.audit",
-    "explain": "jobs.explain",
-    "distill": "jobs.distill",
-    "export_onnx": "inference.onnx.export",
-    "evaluate": "jobs.evaluate",
-    "fit": "jobs.fit",
-    "get_config": "config.loading",
-    "load": "jobs.load",
-    "label_next": "labelling.choice",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name in _LAZY_MODULES:
-        return importlib.import_module(f"dre_jax.{_LAZY_MODULES[name]}")
-    if name in _LAZY_NAMES:
-        return getattr(importlib.import_module(f"dre_jax.{_LAZY_NAMES[name]}"), name)
-    raise AttributeError(f"module 'dre_jax' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dre_jax' has no attribute {name!r}")
+    module = importlib.import_module(f"dre_jax.{_HOMES[name]}")
+    return (
+        module if name in ("calibration", "metrics", "plots", "pooling") else getattr(module, name)
+    )
 
 
 def __dir__() -> list[str]:

@@ -1,21 +1,29 @@
 """Atomic writes, strict JSON, .npz files and format versions."""
 
 import contextlib
+import csv
+import dataclasses
 import glob
+import hashlib
+import io
 import json
 import math
 import os
+import re
 import tempfile
 import uuid
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
 from dre_jax.errors import UserError
 
+_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")  # noqa: RUF001
+_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
+Kind = TypeVar("Kind")
 PathLike = str | os.PathLike[str]
 
 
@@ -67,6 +75,8 @@ def write_text(path: Path, text: str) -> None:
 
 def to_plain(value: Any) -> Any:
     """``value`` as strict JSON has it: infinity is the string "inf" and NaN is None."""
+    if hasattr(value, "_asdict") or dataclasses.is_dataclass(value):
+        value = value._asdict() if isinstance(value, tuple) else vars(value)
     if isinstance(value, Mapping):
         return {str(key): to_plain(item) for key, item in value.items()}
     if hasattr(value, "__array__"):
@@ -76,6 +86,26 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return None if math.isnan(value) else str(value)
     return value
+
+
+def from_plain(kind: type[Kind], content: Any) -> Kind:
+    """The inverse of `to_plain`, for a named tuple or a dataclass. It raises ValueError."""
+    import pydantic  # The calibrators do without it until one is read.
+
+    return pydantic.TypeAdapter(kind).validate_python(content)
+
+
+def write_versioned(path: PathLike, value: Any, version: int) -> None:
+    write_json(Path(path), {"format_version": version} | to_plain(value))
+
+
+def read_versioned(path: PathLike, kind: type[Kind], newest_version: int) -> Kind:
+    content = read_json(Path(path), newest_version)
+    try:
+        return from_plain(kind, content)
+    except ValueError as error:
+        cause = " ".join(str(error).split("[")[0].split())
+        raise UserError(f"{path} is not a file of {kind.__name__}: {cause}.") from None
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -154,3 +184,41 @@ def check_output(path: Path, is_replaceable: bool) -> None:
     if path.exists() and not is_replaceable:
         raise UserError(f"{path} exists, and is no earlier output of this command. Name another.")
     make_writable(path.parent)
+
+
+def content_of(name: str, sizes: Container[str] | None = None) -> str:
+    """A file's size and digest. Nothing, if it is absent or has none of ``sizes``."""
+    if not os.path.isfile(name):  # noqa: PTH113 (a Path refuses very long names)
+        return ""
+    if sizes is not None and str(Path(name).stat().st_size) not in sizes:
+        return ""
+    with Path(name).open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        return f"{file.tell()}-{digest[:16]}"
+
+
+def read_json_lines(path: Path) -> list[Any]:
+    records = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with contextlib.suppress(ValueError):  # A crash can leave half a line.
+            records.append(json.loads(line))
+    return records
+
+
+def append_json_line(path: Path, record: Any) -> None:
+    with errors_naming(path), path.open("a", encoding="utf-8") as file:
+        file.write(to_json(record) + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_csv(path: Path, table: Iterable[Sequence[str]]) -> None:
+    with atomic_write(path) as file:
+        text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
+        csv.writer(text).writerows([*map(as_text, row)] for row in table)
+        text.detach()
+
+
+def as_text(cell: str) -> str:
+    """A cell that a spreadsheet would run as a formula gets a leading apostrophe."""
+    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell

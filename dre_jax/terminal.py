@@ -18,6 +18,7 @@ _WIDTH_WITHOUT_TERMINAL = 120
 
 Advance = Callable[[float], None]
 
+_logs: list[list[str]] = []
 _console = Console(markup=False, highlight=False, emoji=False)
 
 
@@ -27,7 +28,8 @@ def silence() -> None:
 
 @contextlib.contextmanager
 def silenced(is_wanted: bool = True) -> Iterator[None]:
-    was_quiet, _console.quiet = _console.quiet, _console.quiet or is_wanted
+    was_quiet = _console.quiet
+    _console.quiet = _console.quiet or is_wanted
     try:
         yield
     finally:
@@ -39,7 +41,24 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+@contextlib.contextmanager
+def logged() -> Iterator[list[str]]:
+    """Yields a list of all that is said, with the details."""
+    _logs.append([])
+    try:
+        yield _logs[-1]
+    finally:
+        _logs.pop()
+
+
+def detail(text: str) -> None:
+    """For the run's log alone."""
+    if _logs and not _console.quiet:
+        _logs[-1].append(printable(text))
+
+
 def say(text: str = "") -> None:
+    detail(text)
     # A log file on Windows may not be able to hold every character.
     encoding = _console.encoding
     text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
@@ -93,7 +112,8 @@ def progress(label: str, total: float) -> Iterator[Advance]:
 
     A terminal or notebook gets a bar with the time remaining; a log gets a line a minute.
     """
-    remaining, last_line = _Estimate(total).remaining, time.monotonic()
+    remaining = _Estimate(total).remaining
+    last_line = time.monotonic()
 
     def print_line(done: float) -> None:
         nonlocal last_line

@@ -11,17 +11,17 @@ import jax
 import numpy as np
 from PIL import Image
 
-from dre_jax.calibration.abstention import Abstention
-from dre_jax.calibration.held_out import HeldOut
-from dre_jax.config.fields import values_of
-from dre_jax.config.loading import read_config
+from dre_jax.apps.report import outline
+from dre_jax.calibration.stage import HeldOut
+from dre_jax.calibration.thresholds import Abstention
+from dre_jax.config.fields import read_config, values_of
 from dre_jax.data.dataset import Dataset, Split
 from dre_jax.main import main
-from dre_jax.report import page
-from dre_jax.runs.planning.own_code import OwnCode
 from dre_jax.runs.planning.plan import make_plan
 from dre_jax.runs.planning.resolve import requested_config
+from dre_jax.runs.run_data import new_splits
 from dre_jax.training.loop import Hooks, train
+from dre_jax.training.trainer import OwnCode
 
 STORED = Path(__file__).parent / "stored"
 TINY = {
@@ -37,13 +37,13 @@ TINY = {
 }
 
 
-_SVG = page._svg
+_SVG = outline._svg
 
 
 @contextlib.contextmanager
 def plots(are_drawn):
     """Drawing is most of a tiny run's time, so tests leave plots blank unless they ask."""
-    with mock.patch.object(page, "_svg", _SVG if are_drawn else lambda draw, size: io.BytesIO()):
+    with mock.patch.object(outline, "_svg", _SVG if are_drawn else lambda draw, size: io.BytesIO()):
         yield
 
 
@@ -151,3 +151,9 @@ def write_image(path, pixels, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(np.squeeze(pixels)).save(path, **options)
     return path
+
+
+def splits_of(settings=None, data=None, history=None, members=None):
+    """With ``members``, as an ensemble of so many gets them."""
+    method = {"method.name": "sne", "method.members": members} if members else {}
+    return new_splits(read_config(settings, method), data, history).splits

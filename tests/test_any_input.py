@@ -19,14 +19,14 @@ from PIL import Image
 from dre_jax import UserError
 from dre_jax.calibration import load_calibrator
 from dre_jax.config.schema import DataConfig
-from dre_jax.data.decoding.images import Form, read_image, try_each
+from dre_jax.data.decoding.images import ImageForm, read_image, try_each
+from dre_jax.data.decoding.survey import ReadOptions
 from dre_jax.data.listing.csv_table import read_columns
 from dre_jax.data.listing.layout import list_images
+from dre_jax.data.loading import read_dataset
 from dre_jax.data.named.download import extract
-from dre_jax.data.reading import read_dataset
-from dre_jax.data.request import Request
-from dre_jax.evaluation.predictions import read_predictions
 from dre_jax.inference import model_file, tensor_file
+from dre_jax.runs.predictions import read_predictions
 from tests.helpers import STORED, picture
 
 many = settings(max_examples=150)
@@ -100,8 +100,8 @@ def test_layouts(paths, layout, pattern):
             root.joinpath(*folders).mkdir(parents=True, exist_ok=True)
             root.joinpath(*folders, name).write_text("id,label\n1,a\n2,b\ndog3,a")
         splits = list_images(root, DataConfig(layout=layout, label_pattern=pattern))
-        assert splits
-        assert all(files.paths and all(files.labels) for files in splits.values())
+        assert splits.examples
+        assert all(example.labels for example in splits.examples)
 
 
 def packed(suffix, names):
@@ -141,7 +141,7 @@ KEYS = st.sampled_from([*SOUND, "format_version", "out_of_fold", "unknown_thresh
 
 
 @pytest.mark.parametrize(
-    "read", [lambda path: read_dataset(str(path), Request()), read_predictions]
+    "read", [lambda path: read_dataset(str(path), ReadOptions()), read_predictions]
 )
 @many
 @given(st.data(), st.dictionaries(KEYS, ARRAYS, max_size=2))
@@ -159,7 +159,9 @@ def test_images(data, kind):
     Image.fromarray(picture(0)).save(content := io.BytesIO(), kind)
     with refusable() as folder:
         (folder / "a").write_bytes(data.draw(damaged(content.getvalue())))
-        (found,) = try_each(lambda path: read_image(path, Form((4, 4, 3))), [str(folder / "a")])
+        (found,) = try_each(
+            lambda path: read_image(path, ImageForm((4, 4, 3))), [str(folder / "a")]
+        )
         assert isinstance(found, str) or found.shape == (4, 4, 3)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import dre_jax
 from dre_jax import UserError
-from dre_jax.config.loading import presets, read_config
+from dre_jax.config.fields import presets, read_config
 
 
 @pytest.mark.parametrize("text", ["(inf,10,500)", "[inf, 10, 500]", "inf,10,500,", "inf 10 5e2"])

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import dre_jax
-from dre_jax.config.fields import FIELDS
+from dre_jax.config.fields import DEFAULTS
 from tests.helpers import python
 
 STORED = Path(__file__).parent / "stored"
@@ -54,7 +54,7 @@ def test_the_docs_list_the_public_interface():
     for package in (dre_jax, dre_jax.metrics, dre_jax.calibration, dre_jax.plots):
         assert set(package.__all__) <= words
     config = (DOCS / "config.md").read_text(encoding="utf-8")
-    assert [name for name in FIELDS if f"`{name}`" not in config] == []
+    assert [name for name in DEFAULTS if f"`{name}`" not in config] == []
 
 
 @pytest.mark.slow

@@ -22,7 +22,6 @@ OF_TRAINING = {
     "slices": {"data.slice_by": "site"},
     "robust": {"method.robust_over": "slices", "data.slice_by": "site"},
     "wrong_labels": {"data.label_noise": 0.2},
-    "softening": {"eval.soften_unfamiliar": True},
     "catch": {"eval.catch": "1=0.9"},
     "grades": {"data.ordered": "level"},
     "budget": {"train.minutes": 1},
@@ -99,7 +98,6 @@ def test_a_pair_of_features(run_with, pair):
     assert model.conformal.ordered == ("grades" in pair)
     # A student holds out a split, also where folds are asked for.
     assert results["out_of_fold"] == ("folds" in pair and "distillation" not in pair)
-    assert (model.decision.softening is not None) == ("softening" in pair)
     counted = model.decision.thresholds.of_all.examples / results["val_examples"]
     assert counted == pytest.approx(1 / FRAMES if "groups" in pair else 1, abs=0.03)
     assert len(results["test"]["slices"]) == 2 * bool({"slices", "robust"} & {*pair})

@@ -12,8 +12,7 @@ import dre_jax
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.dataset import Split
 from dre_jax.data.listing.layout import list_images
-from dre_jax.data.splitting.learnt import with_copies
-from dre_jax.runs.learnt_file import LearntFile
+from dre_jax.runs.manifest import Manifest
 from dre_jax.training import checkpoints
 from tests.helpers import STORED, scene, write_image
 
@@ -127,13 +126,8 @@ def test_a_version_3_calibrator_floors_logits_at_its_depth():
 
 
 def test_a_version_2_record_knows_copies_of_its_images():
-    record, images = (
-        LearntFile(STORED / "learnt_v2.npz"),
-        np.array([scene(0, 32) | 1, scene(5, 32)]),
-    )
-    split = Split.of(images, [0, 0])
-    seen = with_copies(record.read_seen(), record.read("sketches"), split)
-    assert np.isin(split.digests(), seen).tolist() == [True, False]
+    split = Split.of(np.array([scene(0, 32) | 1, scene(5, 32)]), [0, 0])
+    assert Manifest.read(STORED / "learnt_v2.npz").has_seen(split).tolist() == [True, False]
 
 
 def test_a_run_with_several_targets_and_a_rule(tmp_path):
@@ -152,6 +146,14 @@ def test_a_version_1_table_of_decisions(tmp_path):
     shutil.copy(STORED / "labelled_v1.csv", tmp_path / "labelled.csv")
     for number in range(6):
         write_image(tmp_path / f"{number}.png", scene(number, 8))
-    files = list_images(tmp_path, DataConfig())["train"]
-    assert files.labels == ["cat", "+ve", "cat", "cat"]
-    assert {path[-5] for path in files.picked} == {"1", "3"}
+    found = list_images(tmp_path, DataConfig()).examples
+    assert [each.label for each in found] == ["cat", "+ve", "cat", "cat"]
+    assert [each.is_picked for each in found] == [False, True, False, True]
+
+
+def test_a_stopped_run_with_folds_groups_and_targets_ends_as_it_would_have(tmp_path, capsys):
+    run = shutil.copytree(STORED / "half_run_v3", tmp_path / "run")
+    data, stored = (dict(np.load(STORED / f"half_run_v3_{n}.npz")) for n in ("data", "outcome"))
+    ensemble = dre_jax.fit(run / "config.json", run, data=data)
+    assert "Resuming after step 4 of 12" in capsys.readouterr().out
+    assert_allclose(ensemble.member_logits(data["x_train"][:8]), stored["logits"], atol=1e-3)

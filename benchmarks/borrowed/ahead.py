@@ -10,7 +10,7 @@ from dre_jax.cli.tuning import tune_for_training
 
 def main():
     tune_for_training()
-    from dre_jax.config.loading import given_fields
+    from dre_jax.config.fields import given_fields
     from dre_jax.runs.planning.plan import make_plan
     from dre_jax.runs.planning.resolve import requested_config
 

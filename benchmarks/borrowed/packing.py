@@ -56,7 +56,7 @@ def _fetch_network(folder):
     import numpy as np
     import safetensors.numpy
 
-    from dre_jax.config.loading import read_config
+    from dre_jax.config.fields import read_config
     from dre_jax.models.pretrained import hub
 
     files = hub.locate(read_config("photos").model.pretrained)

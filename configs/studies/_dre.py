@@ -42,7 +42,6 @@ SMALL = {
     "model.stem": "strided",
     "method.allocation": "erk",
     "method.score_scale": 0.3,
-    "method.rounds": 2,
     "train.epochs": 4,
     "train.batch_size": 64,
     "train.learning_rate": 0.1,
@@ -53,7 +52,9 @@ def config(small, data, model, density, method="DRE", **changes):
     """A run's config. Keywords are dotted field names."""
     values = {"model.name": model, "method.density": density} | METHODS[method]
     if (data, method) == ("cifar100", "CigL"):
-        values["method.random_drop"] = 0.1
+        values["method.options"] = "random_drop=0.1"
+    if small and method == "LTH":
+        values["method.options"] = "rounds=2"
     result = dre_jax.get_config(data)
     result.update_from_flattened_dict(values | (SMALL if small else {}) | changes)
     return result
@@ -91,4 +92,6 @@ def study(small, rows, **settings):
 
 def shift_study(small, chosen, corrupted):
     rows = method_rows(small, 0.09, {}, ("Dense", "EP", "SNE", "DRE"), chosen)
-    return study(small, rows, shift="synthetic" if small else corrupted, open_set="svhn")
+    return study(
+        small, rows, shift="synthetic" if small else corrupted, open_set="svhn", open_set_share=0.2
+    )

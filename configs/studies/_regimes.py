@@ -8,7 +8,6 @@ _COMMON = {
     "model.name": "resnet8",
     "model.width": 32,
     "train.validate_every": 0,
-    "eval.open_set_share": 0.2,
 }
 _SMALL = {"train.epochs": 2, "data.test_size": 1000}
 MEMBER_DENSITY = 0.1
@@ -60,7 +59,13 @@ def study(small, regime, open_set, lam=10.0):
     }
     both = [default, config(small, regime, "auto", **robust)]
     rows.append({"name": "Default with one robust member", "configs": both, "members": (0, 2, 3)})
-    return {"rows": rows, "seeds": seeds(small), "corrupted": 5000, "open_set": open_set}
+    return {
+        "rows": rows,
+        "seeds": seeds(small),
+        "corrupted": 5000,
+        "open_set": open_set,
+        "open_set_share": 0.2,
+    }
 
 
 def seeds(small):

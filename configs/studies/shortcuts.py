@@ -11,13 +11,12 @@ import dre_jax
 DATA = {"data.name": "mnist", "data.channels": 3, "data.shortcut": "colour", "data.classes": 3}
 RUN = {"model.name": "resnet8", "model.width": 16, "augment.pad": 1, "train.validate_every": 0}
 PAPER = {"method.name": "dre", "method.lams": (1.0, 10.0, 500.0)}
-SLICES = {"method.robust_over": "slices", "method.balance": "weights"}
+SLICES = {"method.robust_over": "slices"}
 METHODS = {
     "The mean loss": {},
     "The paper's loss": PAPER,
-    "Balanced slices": SLICES,
-    "The softmax over slices": SLICES | PAPER | {"method.lams": (0.1, 1.0, 10.0)},
-    "Offsets by slice": {"method.robust_over": "slices"},
+    "Offsets by slice": SLICES,
+    "With the softmax over slices": SLICES | PAPER | {"method.lams": (0.1, 1.0, 10.0)},
     "Offsets by cluster": {"method.robust_over": "clusters"},
 }
 
@@ -29,5 +28,4 @@ def get_config(small=False):
         config = dre_jax.get_config("auto")
         config.update_from_flattened_dict(DATA | RUN | size | {"data.val_size": 1000} | fields)
         rows.append({"name": name, "config": config})
-    rows.append({**rows[0], "name": "A refitted last layer", "refit": True, "order": "pool"})
     return {"rows": rows, "seeds": (0,) if small else (0, 1, 2)}

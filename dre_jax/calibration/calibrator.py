@@ -2,18 +2,16 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from dre_jax.calibration.class_shares import assumed_shares, checked_shares, estimated_shares
-from dre_jax.calibration.held_out import HeldOut
-from dre_jax.calibration.maps import MAPS, Map
+from dre_jax.calibration.maps import MAPS, Map, fit_wrong_labels
 from dre_jax.calibration.query import Query
-from dre_jax.calibration.stage import AnyAnswers, Recipe, Settings
+from dre_jax.calibration.stage import AnyAnswers, HeldOut, Recipe, Settings
 from dre_jax.calibration.temperature import (
     floored,
     minimise_over_temperature,
@@ -21,9 +19,8 @@ from dre_jax.calibration.temperature import (
     prior_deviation,
     tail_depth,
 )
-from dre_jax.calibration.wrong_labels import fit_wrong_labels
 from dre_jax.errors import DreWarning, UserError
-from dre_jax.files import PathLike, read_json, write_json
+from dre_jax.files import PathLike, read_versioned, write_versioned
 from dre_jax.metrics.inputs import (
     AnyArray,
     as_array,
@@ -36,7 +33,7 @@ from dre_jax.metrics.inputs import (
 from dre_jax.metrics.sampling import numbered_groups
 from dre_jax.pooling import log_softmax, pool_transformed
 
-FORMAT_VERSION = 3  # 2 adds stated class shares, and 3 the depth. A file gets the least it needs.
+FORMAT_VERSION = 3
 _TINY_SHARE = 1e-30
 
 
@@ -44,7 +41,9 @@ _TINY_SHARE = 1e-30
 class Calibrator:
     """A fitted way from members' logits to one probability vector. It is plain data."""
 
-    recipe: Recipe
+    pooling: str
+    order: str
+    calibrator: str
     members: int
     classes: int
     before: tuple[Map, ...] = ()  # One for each member, or none.
@@ -54,24 +53,25 @@ class Calibrator:
     shares: list[float] | None = None  # Stated in their place.
     depth: float | None = None  # The furthest that a member's logit counts below its top one.
 
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(self.pooling, self.order, self.calibrator)
+
     @classmethod
     def fit(cls, held: HeldOut, settings: Settings) -> "Calibrator":
         """The published method, then the share of wrong labels and the classes' shares."""
         if held.weights is not None:  # A repeated mistake would pass for many wrong labels.
-            held, settings = held.weighed(), settings._replace(wrong_labels="ignore")
-        fitted, is_discounted = (
-            fit_recipe(settings.recipe, held),
-            settings.wrong_labels == "discount",
-        )
+            held = held.weighed()
+            settings = settings._replace(wrong_labels="ignore")
+        fitted = fit_recipe(settings.recipe, held)
+        is_discounted = settings.wrong_labels == "discount"
         log_probs = fitted.log_probs(held.logits)
         is_wanted = settings.wrong_labels != "ignore" and settings.recipe.can_fit_wrong_labels
         if is_wanted and (noise := fit_wrong_labels(log_probs, held.labels, is_discounted)):
             further = noise.as_map(fitted.classes, is_discounted)
             after = further._replace(temperature=fitted.after.temperature * noise.temperature)
-            fitted, log_probs = (
-                replace(fitted, after=after, wrong_share=noise.share),
-                further(log_probs),
-            )
+            fitted = replace(fitted, after=after, wrong_share=noise.share)
+            log_probs = further(log_probs)
         return replace(
             fitted, assumed_shares=assumed_shares(np.exp(log_probs), held.labels).tolist()
         )
@@ -94,13 +94,14 @@ class Calibrator:
                 f"logits has {logits.shape[0]} members and {logits.shape[2]} classes, but the "
                 f"calibrator was fitted on {self.members} and {self.classes}."
             )
-        if message := mistaken_probs(logits):  # A stored model may well end in a softmax.
+        message = mistaken_probs(logits)
+        if message:  # A stored model may well end in a softmax.
             warnings.warn(message, DreWarning, stacklevel=3)
         return logits
 
     def log_probs(self, logits: np.ndarray) -> np.ndarray:
         """Pool, calibrate, shift the class shares, and mix in the wrong labels."""
-        pooled = pool_transformed(logits, self.recipe.pooling, self._each_member)
+        pooled = pool_transformed(logits, self.pooling, self._each_member)
         if self.shares is None:
             return self.after(pooled)
         offsets = np.log(np.maximum(np.array(self.shares), _TINY_SHARE) / self._assumed())
@@ -126,42 +127,15 @@ class Calibrator:
     @property
     def temperature(self) -> float | list[float] | None:
         """One temperature, one a member for ``calibrate_then_pool``, or None if none is fitted."""
-        if self.recipe.order == "pool" or self.recipe.calibrator == "irova":
+        if self.order == "pool" or self.calibrator == "irova":
             return None
-        if self.recipe.order == "calibrate_then_pool":
+        if self.order == "calibrate_then_pool":
             return [each.temperature for each in self.before]
         return (self.before[0] if self.before else self.after).temperature
 
     def save(self, path: PathLike) -> None:
         """Write a JSON file for `load_calibrator`."""
-        version = FORMAT_VERSION if self.depth else 1 if self.shares is None else 2
-        write_json(Path(path), {"format_version": version, **self.to_dict()})
-
-    def to_dict(self) -> dict[str, Any]:
-        return self.recipe._asdict() | {
-            "members": self.members,
-            "classes": self.classes,
-            "before": [each._asdict() for each in self.before],
-            "after": self.after._asdict(),
-            "wrong_share": self.wrong_share,
-            "assumed_shares": self.assumed_shares,
-            "shares": self.shares,
-            "depth": self.depth,
-        }
-
-    @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> "Calibrator":
-        return cls(
-            Recipe(*(stored[field] for field in Recipe._fields)),
-            stored["members"],
-            stored["classes"],
-            tuple(Map(**each) for each in stored["before"]),
-            Map(**stored["after"]),
-            stored.get("wrong_share", 0.0),
-            stored.get("assumed_shares"),
-            stored.get("shares"),
-            stored.get("depth"),
-        )
+        write_versioned(path, self, FORMAT_VERSION)
 
     def _assumed(self) -> np.ndarray:
         if self.assumed_shares is None:
@@ -177,7 +151,8 @@ class Calibrator:
 
     def _each_member(self, logits: np.ndarray) -> np.ndarray:
         logits = floored(logits, self.depth)
-        if not (maps := self.before[: len(logits)]):  # Out of fold they are all the same.
+        maps = self.before[: len(logits)]
+        if not (maps):  # Out of fold they are all the same.
             return logits
         if not any(each.mixture or each.knots for each in maps):
             return (
@@ -221,10 +196,12 @@ def fit_calibrator(
 
 def fit_recipe(recipe: Recipe, held: HeldOut) -> Calibrator:
     """The published method alone."""
-    (pooling, order, calibrator), labels = recipe, held.labels
+    (pooling, order, calibrator) = recipe
+    labels = held.labels
     depth = None if order == "pool" else tail_depth(held.logits, labels)
-    logits, has_prior = floored(held.logits, depth), calibrator == "shrunk_ts"
-    unfitted = Calibrator(recipe, held.members, logits.shape[2], depth=depth)
+    logits = floored(held.logits, depth)
+    has_prior = calibrator == "shrunk_ts"
+    unfitted = Calibrator(*recipe, held.members, logits.shape[2], depth=depth)
 
     def can_fit(scores: np.ndarray) -> bool:
         return has_prior or _has_mistakes(scores, labels)
@@ -254,10 +231,7 @@ def fit_recipe(recipe: Recipe, held: HeldOut) -> Calibrator:
 def load_calibrator(path: PathLike) -> Calibrator:
     """Read a ``calibrator.json``, or the one in a folder that ``dre-jax calibrate`` wrote."""
     file = Path(path) / "calibrator.json" if Path(path).is_dir() else Path(path)
-    try:
-        return Calibrator.from_dict(read_json(file, FORMAT_VERSION))
-    except (KeyError, TypeError) as error:
-        raise UserError(f"{file} is not a calibrator file: it lacks {error}.") from None
+    return read_versioned(file, Calibrator, FORMAT_VERSION)
 
 
 def as_member_logits(logits: AnyArray) -> np.ndarray:

@@ -7,7 +7,8 @@ import numpy as np
 
 from dre_jax.errors import UserError, abbreviated, unknown_name
 
-_MOST_ROUNDS, _TOLERANCE = 1000, 1e-5
+_MOST_ROUNDS = 1000
+_TOLERANCE = 1e-5
 
 
 def assumed_shares(probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -43,9 +44,11 @@ def estimated_shares(probs: np.ndarray, assumed: np.ndarray) -> np.ndarray:
 
 def shares_by_name(shares: Mapping[Any, float], classes: Sequence[str]) -> list[float]:
     named = {str(name): share for name, share in shares.items()}
-    if unknown := sorted(named.keys() - set(classes)):
+    unknown = sorted(named.keys() - set(classes))
+    if unknown:
         raise unknown_name("class", unknown[0], classes)
-    if missing := [repr(name) for name in classes if name not in named]:
+    missing = [repr(name) for name in classes if name not in named]
+    if missing:
         raise UserError(f"The class shares lack {abbreviated(missing)}. Give 0 for none.")
     return [named[name] for name in classes]
 

@@ -3,17 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dre_jax.calibration.calibrator import Calibrator, checked_held_out
-from dre_jax.calibration.held_out import HeldOut
 from dre_jax.calibration.query import Query
-from dre_jax.calibration.stage import AnyAnswers, Settings
+from dre_jax.calibration.stage import AnyAnswers, HeldOut, Settings
 from dre_jax.errors import UserError, collected_warnings, unknown_name
-from dre_jax.files import PathLike, read_json, write_json
+from dre_jax.files import PathLike, read_versioned, write_versioned
 from dre_jax.metrics.inputs import AnyArray
 
 FORMAT_VERSION = 1
@@ -59,20 +57,7 @@ class ConformalSets:
 
     def save(self, path: PathLike) -> None:
         """Write a JSON file for `load_conformal`."""
-        write_json(Path(path), {"format_version": FORMAT_VERSION, **self.to_dict()})
-
-    def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"calibrator": self.calibrator.to_dict()}
-
-    @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> "ConformalSets":
-        limits = {kind: np.array(limit, float).tolist() for kind, limit in stored["limits"].items()}
-        return cls(
-            Calibrator.from_dict(stored["calibrator"]),
-            stored["coverage"],
-            limits,
-            stored.get("ordered", False),
-        )
+        write_versioned(path, self, FORMAT_VERSION)
 
 
 def fit_conformal(
@@ -103,14 +88,16 @@ def fit_conformal(
 
 
 def _fitted(held: HeldOut, settings: Settings, seed: int) -> ConformalSets:
-    random, coverage = np.random.default_rng([seed, 0]), settings.coverage
+    random = np.random.default_rng([seed, 0])
+    coverage = settings.coverage
     units = _units(held)
     halves = np.array_split(random.permutation(units.max(initial=-1) + 1), 2)
     place = np.argsort(np.concatenate(halves))[units]
     order = np.argsort(place, kind="stable")
     first, second = map(held.take, np.split(order, [np.sum(place < len(halves[0]))]))
     calibrator = Calibrator.fit(first, settings)
-    true_scores, labels = dict.fromkeys(KINDS, np.empty(0)), second.labels
+    true_scores = dict.fromkeys(KINDS, np.empty(0))
+    labels = second.labels
     if len(labels):
         probs = np.exp(calibrator.log_probs(second.logits))
         true_scores = {
@@ -136,11 +123,7 @@ def _units(held: HeldOut) -> np.ndarray:
 
 def load_conformal(path: PathLike) -> ConformalSets:
     """Read what `ConformalSets.save` wrote."""
-    stored = read_json(Path(path), FORMAT_VERSION)
-    try:
-        return ConformalSets.from_dict(stored)
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
-        raise UserError(f"{path} is not a file of conformal sets: {error!r}.") from None
+    return read_versioned(path, ConformalSets, FORMAT_VERSION)
 
 
 def conformal_limit(scores: np.ndarray, coverage: float, groups: np.ndarray | None = None) -> float:

@@ -6,17 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from dre_jax.calibration.abstention import Thresholds
 from dre_jax.calibration.calibrator import Calibrator
-from dre_jax.calibration.catching import Catching, check_examples
 from dre_jax.calibration.conformal import ConformalSets
-from dre_jax.calibration.costs import expected_costs
-from dre_jax.calibration.held_out import Answers, HeldOut
-from dre_jax.calibration.query import Query
-from dre_jax.calibration.softening import Softening
-from dre_jax.calibration.stage import AnyAnswers, Recipe, Settings, Stage
-from dre_jax.calibration.unknown import Clusters, Detector
+from dre_jax.calibration.query import Query, expected_costs
+from dre_jax.calibration.stage import Answers, AnyAnswers, HeldOut, Recipe, Settings, Stage
+from dre_jax.calibration.thresholds import Catching, Thresholds, check_examples
+from dre_jax.calibration.unknown import Clusters, Detector, Softening
 from dre_jax.errors import UserError, unknown_name
+from dre_jax.files import from_plain, to_plain
 
 # In the order in which they are fitted and applied.
 STAGES: Mapping[str, type[Stage]] = {
@@ -46,7 +43,7 @@ class Decision:
 
     @classmethod
     def unfitted(cls, members: int, classes: int, pooling: str = "logit_mean") -> "Decision":
-        return cls(Calibrator(Recipe(pooling, "pool"), members, classes))
+        return cls(Calibrator(*Recipe(pooling, "pool"), members, classes))
 
     def fitted(
         self, held: HeldOut, settings: Settings, stages: Collection[str] = tuple(STAGES)
@@ -55,8 +52,10 @@ class Decision:
         decision = self
         for name in list(STAGES)[: max(map(list(STAGES).index, stages)) + 1]:
             new = STAGES[name].fit(held, settings) if name in stages else None
-            if stage := new or getattr(self, name):
-                decision, held = replace(decision, **{name: stage}), stage.apply(held, Query())  # type: ignore[arg-type]
+            stage = new or getattr(self, name)
+            if stage:
+                decision = replace(decision, **{name: stage})
+                held = stage.apply(held, Query())  # type: ignore[arg-type]
         return decision
 
     def refitted(
@@ -68,10 +67,13 @@ class Decision:
         settings: Settings,
     ) -> "Decision":
         """On the members' outputs for other examples. Half of them make any missing clusters."""
-        decision, unclustered = self, np.arange(len(labels))
+        decision = self
+        unclustered = np.arange(len(labels))
         if not self.clusters:
-            order, classes = np.argsort(labels, kind="stable"), logits.shape[2]
-            half, unclustered = order[::2], order[1::2] if len(order) > 1 else order
+            order = np.argsort(labels, kind="stable")
+            classes = logits.shape[2]
+            half = order[::2]
+            unclustered = order[1::2] if len(order) > 1 else order
             clusters = [Clusters.fit(member[half], labels[half], classes) for member in features]
             decision = replace(self, clusters=clusters)
         held = HeldOut(**vars(decision.observe(logits, features)), labels=labels, groups=groups)
@@ -95,7 +97,8 @@ class Decision:
 
     def checked(self, query: Query, classes: Sequence[str]) -> Query:
         """With the rule and the defaults. What cannot be answered is refused, before any work."""
-        query, has_shares = query.over(self.rule), self.calibrator.shares is not None
+        query = query.over(self.rule)
+        has_shares = self.calibrator.shares is not None
         if query.asks_unsure:
             if query.costs:
                 raise UserError(COSTS_AND_RISK)
@@ -115,7 +118,8 @@ class Decision:
                     "dre-jax calibrate MODEL --data PATH."
                 )
             check_examples(catch, self.catching.recalls[catch.label].examples, classes)
-        if (kind := query.set_kind or _SET_KINDS[has_shares]) not in _SET_KINDS:
+        kind = query.set_kind or _SET_KINDS[has_shares]
+        if (kind) not in _SET_KINDS:
             raise unknown_name("kind of set", kind, _SET_KINDS)
         return query._replace(set_kind=kind)
 
@@ -123,13 +127,12 @@ class Decision:
         """Each stage's plain data, and the clusters' arrays with a leading member axis."""
         parts = zip(Clusters._fields, zip(*self.clusters, strict=True), strict=False)
         arrays = {name: np.ascontiguousarray(part) for name, part in parts}
-        stages = {name: stage.to_dict() for name, stage in self._stages().items()}
-        return stages | ({} if self.rule.is_empty else {"rule": self.rule._asdict()}), arrays
+        return to_plain(self._stages() | {"rule": self.rule}), arrays
 
     @classmethod
     def from_stored(cls, stages: Mapping[str, Any], arrays: Mapping[str, Any]) -> "Decision":
-        read: dict[str, Any] = {n: STAGES[n].from_dict(stages[n]) for n in STAGES if stages.get(n)}
-        read |= {"rule": Query.from_dict(stages["rule"])} if stages.get("rule") else {}
+        kinds: dict[str, Any] = {**STAGES, "rule": Query}
+        read = {name: from_plain(kinds[name], stages[name]) for name in kinds if stages.get(name)}
         parts = (arrays[name] for name in Clusters._fields if "detector" in read)
         return cls(clusters=[Clusters(*member) for member in zip(*parts, strict=True)], **read)
 

@@ -1,16 +1,14 @@
 """Split-conformal intervals for regression, from the members' predictions."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from dre_jax.calibration.conformal import conformal_limit
 from dre_jax.calibration.stage import Settings
 from dre_jax.errors import UserError
-from dre_jax.files import PathLike, read_json, write_json
+from dre_jax.files import PathLike, read_versioned, write_versioned
 from dre_jax.metrics.inputs import AnyArray, as_array
 
 FORMAT_VERSION = 1
@@ -41,13 +39,14 @@ class ConformalIntervals:
                 f"These intervals were fitted for {self.members} members, but predictions has the "
                 f"shape {predictions.shape}. It must be (members, examples)."
             )
-        mean, spread = predictions.mean(axis=0), predictions.std(axis=0)
+        mean = predictions.mean(axis=0)
+        spread = predictions.std(axis=0)
         half_width = self.limit * (1 + self.spread_weight * spread)
         return mean - half_width, mean + half_width
 
     def save(self, path: PathLike) -> None:
         """Write a JSON file for `load_intervals`."""
-        write_json(Path(path), {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)})
+        write_versioned(path, self, FORMAT_VERSION)
 
 
 def fit_intervals(
@@ -77,24 +76,21 @@ def fit_intervals(
             f"predictions has the shape {predictions.shape}, but there are {len(targets):,} "
             "targets. It must be (members, examples)."
         )
-    errors, spread = abs(targets - predictions.mean(axis=0)), predictions.std(axis=0)
+    errors = abs(targets - predictions.mean(axis=0))
+    spread = predictions.std(axis=0)
     weight = 0.0
     if len(targets) >= _FEWEST_TO_ADAPT and len(predictions) > 1:
         fitting, held = np.array_split(np.random.default_rng(seed).permutation(len(targets)), 2)
         weight = _narrowest_weight(errors[fitting], spread[fitting], coverage)
-        errors, spread = errors[held], spread[held]
+        errors = errors[held]
+        spread = spread[held]
     limit = conformal_limit(errors / (1 + weight * spread), coverage)
     return ConformalIntervals(float(coverage), len(predictions), limit, weight)
 
 
 def load_intervals(path: PathLike) -> ConformalIntervals:
     """Read what `ConformalIntervals.save` wrote."""
-    stored = read_json(Path(path), FORMAT_VERSION)
-    try:
-        coverage, limit, weight = (float(stored[k]) for k in ("coverage", "limit", "spread_weight"))
-        return ConformalIntervals(coverage, int(stored["members"]), limit, weight)
-    except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{path} is not a file of conformal intervals: {error!r}.") from None
+    return read_versioned(path, ConformalIntervals, FORMAT_VERSION)
 
 
 def _narrowest_weight(errors: np.ndarray, spread: np.ndarray, coverage: float) -> float:

@@ -4,6 +4,8 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from dre_jax.errors import UserError, unknown_name
 
 # By class, by (true class, answer), or as the flags write them: "cracked=20,good:cracked=2".
@@ -51,11 +53,6 @@ class Query(NamedTuple):
         priced = [_cost(classes, *pair) for pair in named_numbers(costs).items()]
         return cls(risk, coverage, None if risk is None else guarantee, set_kind, caught, priced)
 
-    @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> "Query":
-        catch, costs = map(Catch._make, stored["catch"]), map(Cost._make, stored["costs"])
-        return cls(**{**stored, "catch": [*catch], "costs": [*costs]})
-
     @property
     def asks_unsure(self) -> bool:
         return self.risk is not None or self.coverage is not None
@@ -76,7 +73,8 @@ def named_numbers(given: Numbers | None) -> Mapping[Any, float]:
         if given is not None and not isinstance(given, Mapping):
             raise UserError(f"Give a number for each class, as in {{'cat': 0.9}}; got {given!r}.")
         return given or {}
-    found, name = {}, ""
+    found = {}
+    name = ""
     for part in given.split(","):
         start, equals, number = part.rpartition("=")
         if not equals:
@@ -86,7 +84,8 @@ def named_numbers(given: Numbers | None) -> Mapping[Any, float]:
             value = float(number.removesuffix("%")) / (100 if number.endswith("%") else 1)
         except ValueError:
             raise UserError(f"In {given!r}, {number!r} is not a number.") from None
-        found[(name + start).strip()], name = value, ""
+        found[(name + start).strip()] = value
+        name = ""
     if name:
         raise UserError(f"Write {given!r} as CLASS=NUMBER,CLASS=NUMBER.")
     return found
@@ -115,3 +114,19 @@ def _cost(classes: Sequence[str], mistake: Any, cost: float) -> Cost:
     if len(mistake) != 2 or str(mistake[0]) == str(mistake[1]):
         raise UserError(f"A mistake is a true class and another answer; got {mistake}.")
     return Cost(_label(classes, mistake[0]), _label(classes, mistake[1]), float(cost))
+
+
+def expected_costs(probs: Any, costs: Sequence[Cost]) -> Any:
+    """Of each answer, shape (examples, classes). A mistake that is not listed costs 1."""
+    classes = probs.shape[1]
+    of_miss = np.ones(classes)
+    for truth, answer, cost in costs:
+        if answer is None:
+            of_miss[truth] = cost
+    weighed = probs * of_miss[None]
+    expected = weighed.sum(axis=1, keepdims=True) - weighed
+    for truth, answer, cost in costs:
+        if answer is not None:
+            extra = (cost - of_miss[truth]) * np.eye(1, classes, answer)
+            expected = expected + probs[:, truth : truth + 1] * extra
+    return expected

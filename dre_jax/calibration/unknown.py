@@ -6,16 +6,16 @@ the two. docs/unknown.md says how the constants were chosen.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dre_jax.calibration.held_out import HeldOut
 from dre_jax.calibration.query import Query
-from dre_jax.calibration.stage import AnyAnswers, Settings
+from dre_jax.calibration.stage import AnyAnswers, HeldOut, Settings
 from dre_jax.metrics.inputs import namespace
+from dre_jax.pooling import log_add
 
 _RANK = 32  # Directions of the covariance that are kept. All others share one variance.
 _SHRINKAGE = 0.05
@@ -36,15 +36,18 @@ class Clusters(NamedTuple):
     def fit(cls, features: np.ndarray, labels: np.ndarray, classes: int) -> "Clusters":
         from sklearn.utils.extmath import randomized_svd
 
-        points, width = features.astype(np.float32), features.shape[1]
+        points = features.astype(np.float32)
+        width = features.shape[1]
         sums = np.zeros((classes, width), np.float32)
         np.add.at(sums, labels, points)
         counts = np.bincount(labels, minlength=classes)[:, None]
         # A class without examples gets another's place, and so adds none.
         means = (sums / np.maximum(counts, 1))[np.where(counts[:, 0], range(classes), labels[0])]
-        residuals, rank = points - means[labels], min(_RANK, width // 2)
+        residuals = points - means[labels]
+        rank = min(_RANK, width // 2)
         _, singular, directions = randomized_svd(residuals, max(rank, 1), random_state=0)
-        total, kept = np.square(residuals).sum() + _TINY, singular[:rank] ** 2
+        total = np.square(residuals).sum() + _TINY
+        kept = singular[:rank] ** 2
         floor = _SHRINKAGE * total / width
         rest = (1 - _SHRINKAGE) * max(total - kept.sum(), 0) / (width - len(kept)) + floor
         reach = np.sqrt(np.maximum(1 - rest / ((1 - _SHRINKAGE) * kept + floor), 0))
@@ -55,7 +58,8 @@ class Clusters(NamedTuple):
     def signals(self, logits: Any, features: Any) -> Any:
         """Columns of the log distance, the entropy and the log length."""
         xp = namespace(logits)
-        points, axes = features - self.means[:1], self.axes.astype(np.float32)
+        points = features - self.means[:1]
+        axes = self.axes.astype(np.float32)
         means = self.means - self.means[:1]  # Near the origin, less is lost to rounding.
         squared = _squared_distances(points, means) - _squared_distances(
             points @ axes, means @ axes
@@ -79,16 +83,19 @@ class Detector(NamedTuple):
     @classmethod
     def fit(cls, held: HeldOut, settings: Settings) -> "Detector | None":
         """The clusters must not have seen these examples either."""
-        if (signals := held.signals) is None:
+        signals = held.signals
+        if (signals) is None:
             return None
         centre = signals.mean(axis=0)
         weights = (
             _SIGNAL_WEIGHTS * (1, not settings.is_shared, 1) / np.maximum(signals.std(axis=0), 1e-3)
         )
         # A new known example is as likely to take any place among these.
-        scores, places = np.sort((signals - centre) @ weights[:, None], None), len(signals) + 1
+        scores = np.sort((signals - centre) @ weights[:, None], None)
+        places = len(signals) + 1
         above = max(1, math.floor(round(places * settings.false_alarms, 9)))
-        threshold, examples = float(scores[-above]), held.independent_examples
+        threshold = float(scores[-above])
+        examples = held.independent_examples
         return cls(centre.tolist(), weights.tolist(), threshold, above / places, examples)
 
     def apply(self, answers: AnyAnswers, query: Query) -> AnyAnswers:
@@ -98,14 +105,28 @@ class Detector(NamedTuple):
         score = (answers.signals - np.array([self.centre])) @ np.array(self.weights)[:, None]
         return replace(answers, unknown_score=score[:, 0], unknown=(score > self.threshold)[:, 0])
 
-    def to_dict(self) -> dict[str, Any]:
-        return self._asdict()
-
-    @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> "Detector":
-        return cls(*(stored[field] for field in cls._fields))
-
 
 def _squared_distances(points: Any, means: np.ndarray) -> Any:
     lengths = (points * points).sum(axis=1, keepdims=True) + np.square(means).sum(axis=1)[None]
     return lengths - 2 * (points @ means.T)
+
+
+class Softening(NamedTuple):
+    """A temperature that rises as an image grows unfamiliar. Stored models may hold one."""
+
+    offset: float
+    slopes: list[float]  # One for each signal.
+
+    @classmethod
+    def fit(cls, held: HeldOut, settings: Settings) -> None:
+        """No run makes one."""
+
+    def apply(self, answers: AnyAnswers, query: Query) -> AnyAnswers:
+        """It uses up the signals, so that no logit is softened twice."""
+        if answers.signals is None:
+            return answers
+        reach = answers.signals @ np.array(self.slopes)[:, None] + self.offset
+        factors = namespace(reach).exp(-log_add(0, 4 * reach) / 4)[None]
+        return replace(
+            answers, logits=answers.logits * factors.astype(answers.logits.dtype), signals=None
+        )

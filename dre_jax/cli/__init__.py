@@ -1,40 +1,13 @@
-"""The command line: one thin module a command. Each imports its job only when it runs."""
+"""The command line."""
 
 import argparse
 from typing import NoReturn
 
 import dre_jax
-from dre_jax.cli import (
-    audit,
-    calibrate,
-    compare,
-    distill,
-    evaluate,
-    explain,
-    export,
-    finish,
-    label,
-    predict,
-    serve,
-    train,
-)
+from dre_jax.cli import commands
+from dre_jax.cli.flags import FLAGS, WITH_FIELDS
 from dre_jax.cli.tuning import exit_quickly
 from dre_jax.errors import UserError, unknown_name
-
-_COMMANDS = {
-    "label": label,
-    "audit": audit,
-    "train": train,
-    "finish": finish,
-    "evaluate": evaluate,
-    "calibrate": calibrate,
-    "predict": predict,
-    "explain": explain,
-    "export": export,
-    "serve": serve,
-    "distill": distill,
-    "compare": compare,
-}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,31 +18,40 @@ class _Parser(argparse.ArgumentParser):
 def run_command(arguments: list[str]) -> None:
     parser = _Parser(prog="dre-jax", description="Without a command, it means train.")
     parser.add_argument("--version", action="version", version=dre_jax.__version__)
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    for name, command in _COMMANDS.items():
-        text = command.__doc__
-        command.add_arguments(
-            commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+    parsers = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, flags in FLAGS.items():
+        text = getattr(commands, name).__doc__
+        epilog = (
+            "Set any config field with a flag such as --config.train.epochs=3."
+            if name in WITH_FIELDS
+            else None
         )
+        command = parsers.add_parser(
+            name, help=text, description=text, epilog=epilog, allow_abbrev=False
+        )
+        for spellings, settings in flags.items():
+            command.add_argument(*spellings.split(), **settings)
     if not arguments:
         parser.print_help()
         return
-    if not arguments[0].startswith("-") and arguments[0] not in _COMMANDS:
-        raise unknown_name("command", arguments[0], _COMMANDS)
-    if arguments[0] not in (*_COMMANDS, "-h", "--help", "--version"):
+    if not arguments[0].startswith("-") and arguments[0] not in FLAGS:
+        raise unknown_name("command", arguments[0], FLAGS)
+    if arguments[0] not in (*FLAGS, "-h", "--help", "--version"):
         arguments = ["train", *arguments]
     arguments, overrides = _split_overrides(arguments)
     options = parser.parse_args(arguments)
-    if overrides and not hasattr(options, "overrides"):
+    if overrides and options.command not in WITH_FIELDS:
         raise UserError(f"{options.command} takes no --config.FIELD flags.")
-    options.overrides = overrides
+    options.fields = overrides
     exit_quickly()
-    _COMMANDS[options.command].run(options)
+    getattr(commands, options.command)(options)
 
 
 def _split_overrides(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
     """Take out ``--config.a.b=v``, ``--config.a.b v``, and ``--config.a.b`` for true."""
-    rest, overrides, waiting = [], {}, list(arguments)
+    rest = []
+    overrides = {}
+    waiting = list(arguments)
     while waiting:
         argument = waiting.pop(0)
         if not argument.startswith("--config."):

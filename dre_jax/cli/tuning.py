@@ -12,8 +12,11 @@ import tempfile
 
 import platformdirs
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
-_OLD_GLIBC_LIMIT, _LARGEST_INT = 1 << 25, (1 << 31) - 1
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
+_OLD_GLIBC_LIMIT = 1 << 25
+_LARGEST_INT = (1 << 31) - 1
 _KEPT_BLOCK_SHARE = 0.1  # Of the machine's memory. Holes of a few such blocks may stay unused.
 _CACHE_BYTES = 1 << 30
 

@@ -1,34 +1,35 @@
-"""Between a checked `Config` and flat dictionaries such as ``{"train.epochs": 3}``."""
+"""Reading configs: from files, presets and flat dictionaries such as ``{"train.epochs": 3}``."""
 
 import dataclasses
-import numbers
+import functools
 import os
 import re
-import typing
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, Literal
+import runpy
+import sys
+import traceback
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+import pydantic
+from ml_collections import ConfigDict
 
-from dre_jax.config.schema import Config
+from dre_jax import migrations
+from dre_jax.config.schema import Config, stage_of
 from dre_jax.errors import UserError, unknown_name
+from dre_jax.files import PathLike, check_version, parse_json
 
-AnyConfig = typing.TypeVar("AnyConfig", bound=Config)
-
-_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-
-
-def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field]]:
-    for field in dataclasses.fields(section):
-        if dataclasses.is_dataclass(field.type):
-            yield from _walk(field.type, f"{prefix}{field.name}.")
-        else:
-            yield prefix + field.name, field
-
-
-FIELDS = dict(_walk(Config))
+AnyConfig = TypeVar("AnyConfig", bound=Config)
+_PLAINER = {
+    "a valid integer": "a whole number",
+    "a valid boolean": "true or false",
+    "a valid tuple": "a list of at least one value",
+}
 STAGES = ("training", "scoring", "calibration", "evaluation")
+CONFIG_FILE_VERSION = 3
+
+ConfigLike: TypeAlias = ConfigDict | Mapping[str, Any] | PathLike | None
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -42,11 +43,16 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def values_of(config: Config) -> dict[str, Any]:
+    return flatten(dataclasses.asdict(config))
+
+
+DEFAULTS = values_of(Config())
+
+
 def updated(config: AnyConfig, values: Mapping[str, Any]) -> AnyConfig:
     """``config`` with the named fields set. Values may be text, as on the command line."""
     for name, value in values.items():
-        if name not in FIELDS:
-            raise _unknown_field(name)
         section, _, leaf = name.rpartition(".")
         change = {leaf: checked(name, value)}
         if section:
@@ -55,86 +61,149 @@ def updated(config: AnyConfig, values: Mapping[str, Any]) -> AnyConfig:
     return config
 
 
-def values_of(config: Config) -> dict[str, Any]:
-    return flatten(dataclasses.asdict(config))
-
-
 def differences(
     first: Config, second: Config, stages: Collection[str] = STAGES
 ) -> dict[str, tuple[Any, Any]]:
-    """The fields of those stages that differ."""
-    old, new = values_of(first), values_of(second)
+    """The fields of those stages that differ, with both values."""
+    new = values_of(second)
     return {
-        name: (old[name], new[name])
-        for name, field in FIELDS.items()
-        if field.metadata["stage"] in stages and old[name] != new[name]
+        name: (old, new[name])
+        for name, old in values_of(first).items()
+        if old != new[name] and stage_of(name) in stages
     }
 
 
 def checked(name: str, value: Any) -> Any:
     """``value`` in the type of the field ``name``, if it is in the field's range."""
-    field = FIELDS[name]
-    is_union = typing.get_origin(field.type) not in (None, Literal, tuple)
-    kinds = list(typing.get_args(field.type)) if is_union else [field.type]
-    if type(None) in kinds:
-        if value is None or (isinstance(value, str) and value.lower() in ("none", "null")):
-            return None
-        kinds.remove(type(None))
-    if kinds == [int, float] and str(value).rstrip("0") == "1.":  # A share of all, not one example.
-        return 1.0
-    if tuple[str, ...] in kinds:  # Paths, which may hold commas.
-        paths = tuple(_convert(name, v, [str]) for v in (value if np.ndim(value) else [value]))
+    return validated(name, _type_of(name), _as_meant(name, value))
+
+
+def validated(name: str, kind: Any, value: Any) -> Any:
+    try:
+        return _adapter(kind).validate_python(value)
+    except pydantic.ValidationError as failure:
+        errors = failure.errors()
+    choices = re.findall(r"'(\w+)'", str(errors[-1].get("ctx", {}).get("expected", "")))
+    if choices and (len(errors) == 1 or str(value).isalpha()):
+        raise unknown_name(name, value, choices)
+    wanted = re.sub(r"^(Value error,|Input should be) |, (unable|got) .*", "", errors[0]["msg"])
+    raise UserError(f"{name} must be {_PLAINER.get(wanted, wanted)}; got {value!r}.")
+
+
+def _as_meant(name: str, value: Any) -> Any:
+    """Of what the command line, NumPy and pathlib give."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if value is None or (isinstance(value, str) and value.lower() in ("none", "null")):
+        return None
+    if name == "data.corrections":  # Paths may hold commas.
+        paths = tuple(map(str, value if np.ndim(value) else [value]))
         return paths[0] if len(paths) == 1 else paths or None
-    converted = _convert(name, value, kinds)
-    within = field.metadata["within"]
-    items = converted if isinstance(converted, tuple) else (converted,)
-    if within and not all(map(within.holds, items)):
-        raise UserError(f"{name} must be {within.description}; got {value}.")
-    return converted
+    kind = str(_type_of(name))
+    if isinstance(value, os.PathLike) or (isinstance(value, bool) and "bool" not in kind):
+        return str(value)
+    if "tuple" in kind and value not in ("full", "balanced"):
+        items = (
+            re.findall(r"[^][(),\s]+", value)
+            if isinstance(value, str)
+            else np.ravel(value).tolist()
+        )
+        return items or value
+    if "int | float" in kind:  # A size of 1.0 is all examples, and 1 is one.
+        return 1.0 if str(value).rstrip("0") == "1." else str(value)
+    return value
 
 
-def _convert(name: str, value: Any, kinds: list[Any]) -> Any:
-    if typing.get_origin(kinds[-1]) is Literal and isinstance(value, str) and value.isalpha():
-        kinds = kinds[-1:]
-    if typing.get_origin(kinds[0]) is Literal:
-        if not isinstance(value, str) or value not in typing.get_args(kinds[0]):
-            raise unknown_name(name, value, typing.get_args(kinds[0]))
-        return value
-    if typing.get_origin(kinds[0]) is tuple:
-        return tuple(_convert(name, item, [float]) for item in _items(name, value))
-    for kind in kinds:
-        try:
-            return _scalar(value, kind)
-        except (ValueError, KeyError, OverflowError):
-            continue
-    raise UserError(f"{name} must be {_KIND_NAMES[kinds[-1]]}; got {value!r}.")
+def _type_of(name: str) -> Any:
+    if name not in DEFAULTS:
+        section, _, leaf = name.rpartition(".")
+        elsewhere = [known for known in DEFAULTS if known.endswith(f".{leaf}")]
+        siblings = [known for known in DEFAULTS if known.startswith(f"{section}.")]
+        raise unknown_name("config field", name, elsewhere or siblings or DEFAULTS)
+    return functools.reduce(lambda kind, part: kind.__annotations__[part], name.split("."), Config)
 
 
-def _items(name: str, value: Any) -> list[Any]:
-    if isinstance(value, str):
-        items = [item for item in re.split(r"[,\s]+", value.strip("()[] ")) if item]
-    else:
-        items = list(value) if np.ndim(value) else [value]
-    if not items:
-        raise UserError(f"{name} needs at least one number.")
-    return items
+_adapter = functools.cache(pydantic.TypeAdapter)
 
 
-def _scalar(value: Any, kind: type) -> Any:
-    if kind is bool:
-        return _BOOLEANS[str(value).lower()]
-    if kind is str:
-        if isinstance(value, str | os.PathLike):
-            return os.fspath(value)
-    elif isinstance(value, str | numbers.Real) and not isinstance(value, bool):
-        number = float(value)
-        if kind is float or number == int(number):
-            return kind(number)
-    raise ValueError(value)
+def get_config(source: ConfigLike = None) -> ConfigDict:
+    """A config with every field, to edit and then pass to `fit` or return from a config file.
+
+    Args:
+        source: A preset's name, a config file, a run's ``config.json``, or a dictionary of some
+            fields. Fields that it leaves out take their defaults, which make a DRE. The preset
+            ``auto`` is the recipe that `fit` uses when no method is chosen.
+
+    >>> config = get_config("cifar10")
+    >>> config.method.lams
+    (inf, 10.0, 500.0)
+    """
+    return ConfigDict(dataclasses.asdict(read_config(source)), type_safe=False)
 
 
-def _unknown_field(name: str) -> UserError:
-    section = name.partition(".")[0]
-    elsewhere = [known for known in FIELDS if known.endswith("." + name.rpartition(".")[2])]
-    siblings = [known for known in FIELDS if known.startswith(section + ".")]
-    return unknown_name("config field", name, elsewhere or siblings or FIELDS)
+def read_config(source: ConfigLike, overrides: Mapping[str, Any] | None = None) -> Config:
+    return updated(Config(), given_fields(source) | dict(overrides or {}))
+
+
+def given_fields(source: ConfigLike) -> dict[str, Any]:
+    """The fields that ``source`` sets, by dotted name and not yet checked."""
+    values: Any = {} if source is None else source
+    if isinstance(values, str | os.PathLike):
+        values = _read_file(locate(os.fspath(values), presets(), "preset"))
+    if not hasattr(values, "items"):
+        raise UserError(
+            f"A config is a ConfigDict, a dictionary, a preset's name or a file; got {values!r}."
+        )
+    return flatten(values)
+
+
+def presets(subfolder: str = "") -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    # The wheel holds configs/ as presets/; a checkout has it beside the package.
+    folder = package / "presets" if (package / "presets").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted((folder / subfolder).glob("[!_]*.py"))}
+
+
+def locate(name: str, known: Mapping[str, Path], kind: str) -> Path:
+    """The file of a known name, or the path itself."""
+    path = Path(name).expanduser()
+    if name in known:
+        return known[name]
+    if path.is_file():
+        return path
+    if path.stem in known and not path.is_dir():
+        raise UserError(f"There is no config file {name}. For the {kind}, write {path.stem}.")
+    if path.suffix or len(path.parts) > 1:
+        raise UserError(f"There is no config file {name}. Built in are: {', '.join(known)}.")
+    raise unknown_name(kind, name, known)
+
+
+def call_config_file(path: Path, **arguments: Any) -> Any:
+    """What the file's ``get_config`` returns. Like a script, it may import its neighbours."""
+    neighbours = str(path.absolute().parent)
+    sys.path.insert(0, neighbours)
+    try:
+        function = runpy.run_path(str(path)).get("get_config")
+        values = function(**arguments) if callable(function) else None
+    except Exception as error:  # It is the user's code, and may raise anything.
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        place = f"{path}, line {lines[-1]}" if lines else path
+        raise UserError(f"The config {place} failed: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(neighbours)
+    if values is None:
+        raise UserError(f"The config {path} must define get_config() and return a config from it.")
+    return values
+
+
+def _read_file(path: Path) -> Any:
+    if path.suffix.lower() != ".json":
+        return call_config_file(path)
+    content = parse_json(path)
+    if not (isinstance(content, dict) and "format_version" in content):
+        return content  # The fields themselves.
+    check_version(path, content["format_version"], CONFIG_FILE_VERSION)
+    if "config" not in content:
+        raise UserError(f"{path} is not a run's config.json.")
+    return migrations.run_config(content)["config"]

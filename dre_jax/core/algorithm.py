@@ -112,7 +112,8 @@ def ensemble_algorithm(
     optimizer = optax.with_extra_args_support(optimizer)
 
     def init(key: Array, params: Any, model_state: Any = None) -> State:
-        structure, arrays = Structure.of(params), jax.tree.map(jnp.asarray, named_arrays(params))
+        structure = Structure.of(params)
+        arrays = jax.tree.map(jnp.asarray, named_arrays(params))
 
         keys = [p for p, a in arrays.items() if jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key)]
         if keys and not with_key:

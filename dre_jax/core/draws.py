@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from dre_jax.core.allocation import Shapes
 from dre_jax.core.leaves import Arrays
+from dre_jax.core.masks import Shapes
 
 DISTRIBUTIONS = ("signed_constant", "kaiming_normal")
 
@@ -58,7 +58,8 @@ def _total_size(shapes: Shapes) -> int:
 def _deal(draws: Array, shapes: Shapes, gain: float, output_axis: int) -> Arrays:
     # One draw cut into pieces compiles far faster than a draw for each layer.
     draws = jax.lax.optimization_barrier(draws)
-    arrays, start = {}, 0
+    arrays = {}
+    start = 0
     for path in sorted(shapes):
         shape = shapes[path]
         size = math.prod(shape)

@@ -15,7 +15,6 @@ import optax
 from jax import Array
 
 from dre_jax.core.algorithm import Algorithm, Context, Losses, Member, Rule, ensemble_algorithm
-from dre_jax.core.allocation import ALLOCATIONS, kept_counts
 from dre_jax.core.draws import (
     DISTRIBUTIONS,
     Stream,
@@ -25,9 +24,15 @@ from dre_jax.core.draws import (
     positive_scores,
 )
 from dre_jax.core.leaves import Arrays, Filter, Structure, named_arrays
-from dre_jax.core.masks import keep_cut, keep_positive
+from dre_jax.core.masks import (
+    ALLOCATIONS,
+    Search,
+    joint_search,
+    keep_cut,
+    keep_positive,
+    kept_counts,
+)
 from dre_jax.core.robust_loss import dro_loss, slice_means
-from dre_jax.core.search import Search, joint_search
 from dre_jax.errors import unknown_name
 
 _PAPER_LAMS = (math.inf, 10.0, 500.0)

@@ -82,7 +82,8 @@ def dro_loss(
         where = _counted(where, weights.shape) & (weights > 0)
     if slices is not None or num_slices is not None:
         losses, totals = slice_means(losses, slices, num_slices, where, weights)
-        where, weights = totals > 0, None
+        where = totals > 0
+        weights = None
     maximum, gaps, counted = _gaps_to_maximum(losses, where)
     q = _weights(gaps, counted, lam, 1.0 if weights is None else weights)
     if stop_gradient:
@@ -120,7 +121,8 @@ def dro_cross_entropy(
     >>> round(float(dro_cross_entropy(logits, jnp.array([0, 0]), lam=10.0)), 4)
     0.7552
     """
-    logits, labels = _at_least_float32(logits), jnp.asarray(labels)
+    logits = _at_least_float32(logits)
+    labels = jnp.asarray(labels)
     if logits.ndim < 2:
         raise ValueError(f"logits must have shape (..., examples, classes), got {logits.shape}")
     targets = _target_probabilities(labels, logits)
@@ -146,13 +148,15 @@ def slice_means(
         raise ValueError(
             "slices needs num_slices, a plain whole number of 1 or more, and vice versa"
         )
-    losses, slices = _at_least_float32(losses), jnp.asarray(slices)
+    losses = _at_least_float32(losses)
+    slices = jnp.asarray(slices)
     if jnp.issubdtype(slices.dtype, jnp.floating) or slices.shape[-1:] != losses.shape[-1:]:
         raise ValueError(
             f"slices must be integers, one for each of the losses {losses.shape}; got "
             f"{slices.dtype} of shape {slices.shape}"
         )
-    counted, slices = _counted(where, losses.shape), jnp.broadcast_to(slices, losses.shape)
+    counted = _counted(where, losses.shape)
+    slices = jnp.broadcast_to(slices, losses.shape)
     shares = jnp.where(counted, 1.0 if weights is None else weights, 0.0)
     members = (
         jax.nn.one_hot(slices.astype(jnp.int32), count, dtype=losses.dtype) * shares[..., None]
@@ -180,7 +184,8 @@ def _warn_of_slips(losses: ArrayLike, where: ArrayLike | None) -> None:
 
 
 def _target_probabilities(labels: Array, logits: Array) -> Array:
-    rows, classes = logits.shape[:-1], logits.shape[-1]
+    rows = logits.shape[:-1]
+    classes = logits.shape[-1]
     if jnp.issubdtype(labels.dtype, jnp.floating) and labels.shape == logits.shape:
         return labels
     if jnp.issubdtype(labels.dtype, jnp.integer) and labels.shape in (rows, rows[-1:]):

@@ -1,9 +1,11 @@
-"""The one kind of cache on disk: rows by key, such as decoded images or a trunk's outputs."""
+"""Where data lives on disk, and the one kind of cache: rows by key, such as decoded images."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import shutil
+import tempfile
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from typing import Any
 
 import filelock
 import numpy as np
+import platformdirs
 
 from dre_jax import terminal
 from dre_jax.errors import UserError, byte_size, counted
@@ -20,6 +23,35 @@ from dre_jax.files import atomic_write, errors_naming
 _FORMAT_VERSION = 2
 # From the places of the missing keys, blocks of (some of those places, their rows).
 Compute = Callable[[np.ndarray], Iterable[tuple[np.ndarray, np.ndarray]]]
+
+
+def cache_dir() -> Path:
+    return platformdirs.user_cache_path("dre_jax")
+
+
+def data_dir(setting: str | None) -> Path:
+    folder = Path(setting or os.environ.get("DRE_DATA_DIR") or cache_dir()).expanduser().absolute()
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"data.dir must be a folder, but {folder} is a file.")
+    return folder
+
+
+def writable(root: Path) -> Path:
+    """``root``; if that is read-only, the user's cache folder; or else one for this process."""
+    return next(filter(_is_writable, (root, cache_dir())), None) or Path(_scratch().name)
+
+
+def _is_writable(root: Path) -> bool:
+    existing = next(each for each in (root, *root.absolute().parents) if os.path.exists(each))  # noqa: PTH110
+    # The system lets root write anywhere, also where the owner did not mean it to.
+    return (
+        existing.is_dir() and os.access(existing, os.W_OK) and existing.stat().st_mode & 0o222 > 0
+    )
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="dre_jax-", ignore_cleanup_errors=True)
 
 
 @dataclass(frozen=True)
@@ -47,7 +79,8 @@ class Cache:
             self.path.touch()  # Marks it as lately used.
             distinct, places = np.unique(keys, return_index=True)
             sound = self._sound_rows(distinct)
-            if len(missing := np.sort(places[~np.isin(distinct, self._records()["key"][sound])])):
+            missing = np.sort(places[~np.isin(distinct, self._records()["key"][sound])])
+            if len(missing):
                 sound = self._make_room(len(missing) * self.record.itemsize, sound)
                 start = len(self._records())
                 self._append((keys[done], rows) for done, rows in compute(missing))
@@ -58,7 +91,8 @@ class Cache:
         return records["row"], rows[np.searchsorted(distinct, keys)]
 
     def _records(self) -> np.ndarray:
-        if count := self.path.stat().st_size // self.record.itemsize:
+        count = self.path.stat().st_size // self.record.itemsize
+        if count:
             return np.memmap(self.path, self.record, "r", shape=count)
         return np.empty(0, self.record)
 
@@ -66,7 +100,8 @@ class Cache:
         records = np.asarray(self._records())
         rows = np.flatnonzero(np.isin(records["key"], keys))
         sound = rows[_checksums(records, rows) == records["checksum"][rows]]
-        if damaged := len(np.setdiff1d(records["key"][rows], records["key"][sound])):
+        damaged = len(np.setdiff1d(records["key"][rows], records["key"][sound]))
+        if damaged:
             terminal.say(f"Note: {counted(damaged, 'damaged row')} of {self.path} will be redone.")
         return sound
 
@@ -75,7 +110,8 @@ class Cache:
             file.seek(len(self._records()) * self.record.itemsize)  # Over a torn record.
             for keys, rows in blocks:
                 records = np.empty(len(keys), self.record)
-                records["row"], records["key"] = rows, keys
+                records["row"] = rows
+                records["key"] = keys
                 records["checksum"] = _checksums(records, range(len(records)))
                 file.write(records.tobytes())
             file.flush()
@@ -101,7 +137,8 @@ class Cache:
                     file.write(records[row].tobytes())
                 del records
             wanted = np.arange(len(wanted))
-        if size > (free := shutil.disk_usage(self.folder).free):
+        free = shutil.disk_usage(self.folder).free
+        if size > (free):
             raise UserError(
                 f"The cache needs {byte_size(size)} more, and {self.folder} has {byte_size(free)} "
                 "free. Lower data.image_size, or point data.dir at a larger disk."

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
@@ -14,11 +13,13 @@ import numpy as np
 from dre_jax import terminal
 from dre_jax.data.dataset import Dataset, Split
 from dre_jax.data.findings import ISSUES
-from dre_jax.data.labels import tidy
 from dre_jax.data.listing.csv_table import read_columns
+from dre_jax.data.targets import rule_names, tidy
 from dre_jax.errors import UserError, counted, unknown_name
+from dre_jax.files import content_of
 
-DROP, RELABEL = "drop", "relabel"
+DROP = "drop"
+RELABEL = "relabel"
 _ACTIONS = ("keep", DROP, RELABEL)
 _DROPPED = -2  # Beside the label that is unknown.
 # By an image's row and issue: its new label, if any, and the file that says so.
@@ -26,7 +27,7 @@ _Decided = dict[tuple[int, str], tuple[int | None, str]]
 
 
 class Line(NamedTuple):
-    """Of audit.csv. Version 1 ends with the action."""
+    """Of audit.csv."""
 
     input: str
     label: str
@@ -44,15 +45,6 @@ class Line(NamedTuple):
         return self.audited_label not in ("", self.label)
 
 
-def content_of(name: str) -> str:
-    """A file's size and a digest of its bytes. Nothing, if there is no such file."""
-    if not os.path.isfile(name):  # noqa: PTH113 (a Path refuses very long names)
-        return ""
-    with Path(name).open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-        return f"{file.tell()}-{digest[:16]}"
-
-
 def read_lines(paths: str | Sequence[str] | None) -> Iterator[tuple[str, int, Line]]:
     """With the file and the line's number."""
     for path in [paths] if isinstance(paths, str) else paths or ():
@@ -64,22 +56,16 @@ def read_lines(paths: str | Sequence[str] | None) -> Iterator[tuple[str, int, Li
 
 def corrected(dataset: Dataset, paths: str | Sequence[str]) -> Dataset:
     """Decisions add up. Where two files differ on an image's issue, the later one counts."""
-    images, lines = _Images(dataset.examples["input"].tolist()), list(read_lines(paths))
-    if len(dataset.targets) < 2:
-        labels = _corrected_labels(dataset.labels, dataset.class_names, images, lines)[:, None]
-    else:
-        table = np.hstack([split.label_columns for split in dataset.splits().values()])
-        columns = []
-        for spec, given in zip(dataset.targets, table, strict=True):
-            others = set(dataset.logit_names) - set(spec.qualified_names)
-            own = [
-                e
-                for e in lines
-                if e[2].action == DROP or others.isdisjoint((e[2].label, e[2].other))
-            ]
-            columns.append(_corrected_labels(given, spec.qualified_names, images, own))
-        labels = np.stack(columns, axis=1)
-    parts = dataset.by_split(labels)
+    images = _Images(dataset.examples["input"].tolist())
+    lines = list(read_lines(paths))
+    columns = []
+    for given, names in zip(dataset.label_columns, rule_names(dataset.targets), strict=True):
+        others = set(dataset.logit_names) - set(names)
+        own = [
+            e for e in lines if e[2].action == DROP or others.isdisjoint((e[2].label, e[2].other))
+        ]
+        columns.append(_corrected_labels(given, names, images, own))
+    parts = dataset.by_split(np.stack(columns, axis=1))
     return dataset.changed(lambda name, split: _changed(name, split, parts[name]))
 
 
@@ -89,12 +75,15 @@ def _corrected_labels(
     images: "_Images",
     lines: Sequence[tuple[str, int, Line]],
 ) -> np.ndarray:
-    decided, lost, applied = _Decided(), collections.Counter[str](), set()
+    decided = _Decided()
+    lost = collections.Counter[str]()
+    applied = set()
     for path, number, line in lines:
         if not (line.input or line.action):
             continue
         try:
-            label, rows = _new_label(line, names), images.rows(line)
+            label = _new_label(line, names)
+            rows = images.rows(line)
             for row in rows if line.action or line.is_retyped else ():
                 _decide(decided, (row, line.issue), label, path)
         except UserError as error:
@@ -111,7 +100,11 @@ def _corrected_labels(
         terminal.say(f"Note: the images of {counted(count, 'line')} of {path} are no longer there.")
 
     labels = labels.copy()
-    for (row, _), (label, _) in decided.items():
+    # Two copies under two labels are both set to drop. Relabelling one settles that.
+    relabelled = {row for (row, _), (label, _) in decided.items() if label not in (None, _DROPPED)}
+    for (row, issue), (label, _) in decided.items():
+        if issue == "conflicting_labels" and label == _DROPPED and row in relabelled:
+            continue
         if label is not None and labels[row] != _DROPPED:
             labels[row] = label
     return labels
@@ -120,10 +113,15 @@ def _corrected_labels(
 def _new_label(line: Line, class_names: tuple[str, ...]) -> int | None:
     if line.action and line.action not in _ACTIONS:
         raise unknown_name("action", line.action, _ACTIONS)
-    if line.action == DROP or not (line.action == RELABEL or line.is_retyped):
-        return _DROPPED if line.action == DROP else None
+    # The audit itself set this drop, so a class that was typed in is the later word.
+    is_settled = line.issue == "conflicting_labels" and line.is_retyped
+    if line.action == DROP and not is_settled:
+        return _DROPPED
+    if not (line.action == RELABEL or line.is_retyped):
+        return None
     column, name = ("label", line.label) if line.is_retyped else ("other", line.other)
-    if (name := name if name in class_names else name.removeprefix("'")) not in class_names:
+    name = name if name in class_names else name.removeprefix("'")
+    if (name) not in class_names:
         raise unknown_name(f"class in the column {column}", name, class_names)
     return class_names.index(name)
 
@@ -155,14 +153,16 @@ class _Images:
     """Finds a line's image by its content, so that the data may have moved or been renamed."""
 
     def __init__(self, inputs: list[str]) -> None:
-        self._inputs, self._by_name = inputs, collections.defaultdict(list)
+        self._inputs = inputs
+        self._by_name = collections.defaultdict(list)
         paths = list(map(_parts, inputs))
         shared = len(os.path.commonprefix([parts[:-1] for parts in paths]))  # noqa: RUF071
         for row, parts in enumerate(paths):
             self._by_name[parts[-1]].append((parts[shared:], row))
 
     def rows(self, line: Line) -> list[int]:
-        if not (parts := _parts(line.input)):
+        parts = _parts(line.input)
+        if not (parts):
             raise UserError("it names no image.")
         namesakes = self._by_name.get(parts[-1], [])
         fitting = [(len(end), row) for end, row in namesakes if parts[-len(end) :] == end]

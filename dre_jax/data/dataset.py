@@ -1,4 +1,4 @@
-"""Labelled images in memory or in a mapped file."""
+"""The table of examples, and their images in memory or in a mapped file."""
 
 import functools
 import hashlib
@@ -9,11 +9,34 @@ from typing import Any, Self
 
 import numpy as np
 
-from dre_jax.data.examples import new_table
-from dre_jax.data.targets import UNKNOWN, Spec, qualified_names
+from dre_jax.data.decoding.images import ImageForm
+from dre_jax.data.targets import UNKNOWN, Target, qualified_names, strata
 from dre_jax.files import errors_naming
 
+# The numbers are shared by all splits of a data set, and are 0 until `groups.grouped` sets them.
+COLUMNS = np.dtype(
+    [
+        ("input", object),  # Its path, or its place in an array.
+        ("subject", object),  # The group that the user named, such as a patient, or None.
+        ("slice", object),  # The part of the population, such as a camera or a site, or None.
+        ("is_picked", bool),  # Chosen for being hard, or labelled by a guess. It only trains.
+        ("digest", "<u8"),  # Its identity, from its pixels. Caches and records of runs go by it.
+        ("picture", np.int64),  # Equal for copies and near-copies.
+        ("group", np.int64),  # Equal for all that a chain of look-alikes and subjects joins.
+    ]
+)
 _BLOCK_BYTES = 1 << 24
+
+
+def new_table(inputs: Sequence[str], **named: Sequence[object] | None) -> np.ndarray:
+    table = np.zeros(len(inputs), COLUMNS)
+    for name, column in ({"input": inputs, "subject": None, "slice": None} | named).items():
+        table[name] = column
+    return table
+
+
+def array_table(name: str, count: int, **named: Sequence[object]) -> np.ndarray:
+    return new_table([f"{name}[{row}]" for row in range(count)], **named)
 
 
 @dataclass(frozen=True)
@@ -28,6 +51,7 @@ class Split:
     examples: np.ndarray  # Its rows of the table of examples.
     weights: np.ndarray | None = None  # How much each example counts in the loss.
     # With several targets: their labels, a column each. `labels` then only says how to stratify.
+    # Read either through `label_columns`.
     targets: np.ndarray | None = None
 
     @classmethod
@@ -105,20 +129,32 @@ class Dataset:
     train: Split | None = None
     val: Split | None = None
     test: Split | None = None
-    pixel_range: tuple[float, ...] | None = None  # That images of over 8 bits were read with.
-    targets: tuple[Spec, ...] = ()  # Unless there is just one plain class.
+    form: ImageForm | None = None  # How its images were read.
+    targets: tuple[Target, ...] = ()  # By default the classes are the one target.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "targets", self.targets or (Target("", self.class_names),))
+
+    @classmethod
+    def labelled(
+        cls, splits: Mapping[str, Split], targets: Sequence[Target], table: np.ndarray
+    ) -> "Dataset":
+        """With the labels (examples, targets) of all splits, one after another."""
+        names, classes = strata(targets, table)
+        bare = replace(cls.of(names, splits), targets=tuple(targets))
+        labels = bare.by_split(classes)
+        columns = bare.by_split(table) if len(targets) > 1 else {}
+        return bare.changed(
+            lambda n, split: replace(split, labels=labels[n], targets=columns.get(n))
+        )
 
     @classmethod
     def of(cls, class_names: tuple[str, ...], splits: Mapping[str, Split | None]) -> "Dataset":
         return cls(class_names, splits.get("train"), splits.get("val"), splits.get("test"))
 
     @property
-    def specs(self) -> tuple[Spec, ...]:
-        return self.targets or (Spec("", self.class_names),)
-
-    @property
     def logit_names(self) -> tuple[str, ...]:
-        return qualified_names(self.targets) if len(self.targets) > 1 else self.class_names
+        return qualified_names(self.targets)
 
     def of_target(self, at: int) -> Self:
         """As data with that target alone, and without the examples for which it is unknown."""
@@ -130,8 +166,8 @@ class Dataset:
             labels = split.targets[:, at]
             return replace(split, labels=labels, targets=None).take(labels != UNKNOWN)
 
-        spec = self.targets[at]
-        return replace(self.changed(alone), class_names=spec.class_names, targets=(spec,))
+        target = self.targets[at]
+        return replace(self.changed(alone), class_names=target.class_names, targets=(target,))
 
     def splits(self) -> dict[str, Split]:
         named = {"train": self.train, "val": self.val, "test": self.test}
@@ -145,6 +181,19 @@ class Dataset:
     @functools.cached_property
     def labels(self) -> np.ndarray:
         return np.concatenate([split.labels for split in self.splits().values()])
+
+    @property
+    def label_columns(self) -> np.ndarray:
+        return np.hstack([split.label_columns for split in self.splits().values()])
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A digest of every image, label, weight, subject and split, and of the targets."""
+        parts = [ascii((self.targets, self.examples[["subject", "is_picked"]].tolist())).encode()]
+        for name, split in self.splits().items():
+            arrays = (split.digests(), split.label_columns.astype("<i4"), split.weights)
+            parts += [name.encode(), *(each.tobytes() for each in arrays if each is not None)]
+        return hashlib.sha256(b"".join(parts)).hexdigest()
 
     @functools.cached_property
     def split_names(self) -> np.ndarray:
@@ -169,15 +218,29 @@ class Dataset:
     def whole(self) -> Split:
         """All splits as one."""
         first, *_ = parts = list(self.splits().values())
+        table = None if first.targets is None else self.label_columns.T
+        joined = Split(
+            first.store,
+            np.concatenate([p.rows for p in parts]),
+            self.labels,
+            self.examples,
+            None,
+            table,
+        )
         # Files are decoded into one store, which may be too large to copy.
         if all(part.store is first.store for part in parts):
-            store, rows = first.store, np.concatenate([part.rows for part in parts])
-        else:
-            store, rows = np.concatenate([p.images() for p in parts]), np.arange(len(self.labels))
-        tables = [part.targets for part in parts if part.targets is not None]
-        return Split(
-            store, rows, self.labels, self.examples, None, np.vstack(tables) if tables else None
-        )
+            return joined
+        return joined.with_store(np.concatenate([part.images() for part in parts]))
+
+    def identified(self) -> Self:
+        """With each example's digest in the table."""
+
+        def with_digests(_: str, split: Split) -> Split:
+            table = split.examples.copy()
+            table["digest"] = split.digests()
+            return replace(split, examples=table)
+
+        return self.changed(with_digests)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,7 +255,8 @@ class TrainingData(Dataset):
     is_split_at_random: bool = False  # Whether the test examples are drawn like the others.
 
     def of_target(self, at: int) -> Self:
-        alone, known = super().of_target(at), self.train.targets
+        alone = super().of_target(at)
+        known = self.train.targets
         if known is None or self.folds is None:
             return alone
         return replace(alone, folds=self.folds[known[:, at] != UNKNOWN])
@@ -225,24 +289,3 @@ class TrainingData(Dataset):
     @property
     def calibration_examples(self) -> int:
         return len(self.calibration_rows)
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        """A digest of every pixel, label, weight and class name."""
-        digest = hashlib.sha256(ascii(self.class_names).encode())
-        for split in (self.train, self.val, self.test):
-            shape = None if split is None else (len(split), *split.image_shape)
-            digest.update(ascii(shape).encode())
-            if split is not None:
-                digest.update(split.labels.astype("<i4").tobytes())
-                for block in split.blocks():
-                    digest.update(block.tobytes())
-        for table in (split.targets for split in self.splits().values()):
-            if table is not None:
-                digest.update(ascii(self.targets).encode() + table.astype("<i4").tobytes())
-        groups = self.train.groups
-        if self.folds is not None and groups is not None and len(set(groups)) < len(groups):
-            digest.update(self.folds.astype("<i4").tobytes())
-        if self.train.weights is not None:
-            digest.update(self.train.weights.astype("<f4").tobytes())
-        return digest.hexdigest()

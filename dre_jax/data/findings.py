@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dre_jax.calibration.decision import Decision
-from dre_jax.calibration.held_out import HeldOut
-from dre_jax.calibration.stage import Recipe, Settings
+from dre_jax.calibration.stage import HeldOut, Recipe, Settings
 from dre_jax.data.dataset import Dataset
 from dre_jax.data.decoding.formats import UnreadableImage, read_header
 from dre_jax.data.splitting.copies import Thumbnails, sharpness
@@ -21,7 +20,9 @@ _USUAL_WRONG_SHARE = 0.02  # Assumed of labels that show no share of their own.
 _SUSPECT_CHANCE = 0.25  # Looking at a right label costs less than missing a wrong one.
 _OUTLIER_SCORE = 4.0
 _BLANK_RANGE = 6  # Grey levels in a thumbnail, which averages a sensor's noise away.
-_FEWEST_IN_CLASS, _RARE_SHARE = 10, 0.1  # Of the median class.
+# Of the median class.
+_FEWEST_IN_CLASS = 10
+_RARE_SHARE = 0.1
 
 
 class Finding(NamedTuple):
@@ -52,7 +53,9 @@ def _is_searched(data: Dataset) -> bool:
 
 def _copy_findings(data: Dataset) -> Iterator[Finding]:
     """Of a picture's copies the best stays, and among equals the last, which favours the test's."""
-    pictures, digests, labels = data.examples["picture"], data.examples["digest"], data.labels
+    pictures = data.examples["picture"]
+    digests = data.examples["digest"]
+    labels = data.labels
     order = np.argsort(pictures, kind="stable")
     for places in np.split(order, np.flatnonzero(np.diff(pictures[order])) + 1):
         rows = places.tolist()
@@ -61,7 +64,8 @@ def _copy_findings(data: Dataset) -> Iterator[Finding]:
         by_label = {labels[row]: row for row in rows}
         exact = {(digests[row], labels[row]): row for row in rows}
         for row in rows:
-            if others := [label for label in by_label if label != labels[row]]:
+            others = [label for label in by_label if label != labels[row]]
+            if others:
                 same = (exact[digests[row], n] for n in others if (digests[row], n) in exact)
                 yield Finding(row, "conflicting_labels", len(rows), next(same, by_label[others[0]]))
             elif (twin := exact[digests[row], labels[row]]) != row:
@@ -72,9 +76,11 @@ def _copy_findings(data: Dataset) -> Iterator[Finding]:
 
 def _quality(data: Dataset, row: int) -> tuple[float, ...]:
     try:
-        header = read_header(path := data.examples["input"][row])
+        path = data.examples["input"][row]
+        header = read_header(path)
     except UnreadableImage:  # It came as an array.
-        return 0, sharpness(image := next(data.images([row])), min(image.shape[:2]))
+        image = next(data.images([row]))
+        return 0, sharpness(image, min(image.shape[:2]))
     return header.height * header.width, Path(path).stat().st_size
 
 
@@ -86,15 +92,18 @@ def _blank_findings(data: Dataset) -> Iterator[Finding]:
 
 
 def _model_findings(held: HeldOut, rows: np.ndarray) -> Iterator[Finding]:
-    labels, classes = held.labels, held.logits.shape[2]
+    labels = held.labels
+    classes = held.logits.shape[2]
     held = held.of_members([0]) if held.out_of_fold else held  # No pool judges them.
     with collected_warnings():
         decision = Decision.unfitted(held.members, classes).fitted(
             held, _JUDGING, ("detector", "calibrator")
         )
-    held, share = decision.apply(held), decision.calibrator.wrong_share or _USUAL_WRONG_SHARE
+    held = decision.apply(held)
+    share = decision.calibrator.wrong_share or _USUAL_WRONG_SHARE
     # Bayes' rule, if labels err at random.
-    given, said = held.probs[np.arange(len(labels)), labels], held.log_probs.argmax(axis=1)
+    given = held.probs[np.arange(len(labels)), labels]
+    said = held.log_probs.argmax(axis=1)
     wrong = share * (1 - given) / (classes - 1)
     chances = wrong / (wrong + (1 - share) * given)
     for place in np.flatnonzero((chances > _SUSPECT_CHANCE) & (said != labels)):

@@ -7,11 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from dre_jax.data.dataset import Split
-from dre_jax.data.decoding.images import Form, conform_batch
+from dre_jax.data.decoding.images import ImageForm, conform_batch
+from dre_jax.data.targets import UNKNOWN
 
 MOST_CELLS = 10_000
 PARTS = 3  # Into which a found slice is split again, to look for a weak one.
-_MOST_CLUSTERS, _FEWEST_IN_CLUSTER, _MOST_CLUSTERED = 20, 10, 10_000
+_MOST_CLUSTERS = 20
+_FEWEST_IN_CLUSTER = 10
+_MOST_CLUSTERED = 10_000
 _SMALLEST_CELL = 5  # Fewer examples count as so many, or a stray one would weigh as much as a cell.
 _THUMBNAIL_SIDE = 2
 
@@ -20,16 +23,19 @@ class Slicing(NamedTuple):
     slices: np.ndarray  # Each example's, numbered from 0.
     labels: np.ndarray
     counts: np.ndarray  # (slices, classes), of the training examples.
-    shifts_logits: bool = True  # Or else cells are balanced by weights.
 
     @classmethod
     def of(cls, slices: np.ndarray, labels: np.ndarray, classes: int, count: int = 0) -> "Slicing":
         counts = np.zeros((count or slices.max() + 1, classes))
-        np.add.at(counts, (slices, labels), 1)
+        np.add.at(counts, (slices, labels), labels != UNKNOWN)
         return cls(slices, labels, counts)
 
     def take(self, rows: np.ndarray) -> "Slicing":
         return self._replace(slices=self.slices[rows], labels=self.labels[rows])
+
+    @property
+    def known(self) -> "Slicing":
+        return self.take(self.labels != UNKNOWN)
 
     @property
     def cells(self) -> np.ndarray:
@@ -52,7 +58,8 @@ class Slicing(NamedTuple):
 
     def worst(self, losses: np.ndarray) -> float:
         """The largest mean of a cell. A small cell's is drawn towards the mean of all cells."""
-        sizes, sums = np.bincount(self.cells), np.bincount(self.cells, losses)
+        sizes = np.bincount(self.cells)
+        sums = np.bincount(self.cells, losses)
         usual = np.average(losses, weights=self.weights)
         return float(((sums + _SMALLEST_CELL * usual) / (sizes + _SMALLEST_CELL))[sizes > 0].max())
 
@@ -69,7 +76,8 @@ def telling_clusters(views: Sequence[np.ndarray], labels: np.ndarray) -> tuple[i
         clusters = nearest(views[view], centres[view])
         return Slicing.of(clusters, labels, labels.max() + 1).counts.max(axis=1).sum()
 
-    return (best := max(range(len(views)), key=purity)), centres[best]
+    best = max(range(len(views)), key=purity)
+    return (best), centres[best]
 
 
 def k_means(points: np.ndarray, count: int, starts: int = 4) -> np.ndarray:
@@ -87,7 +95,8 @@ def nearest(features: np.ndarray, centres: np.ndarray) -> np.ndarray:
 
 def found_slices(features: np.ndarray, split: Split) -> np.ndarray:
     """Each example's cluster times `PARTS`, plus its part of that cluster."""
-    view, centres = telling_clusters(views := (features, coarse_looks(split)), split.labels)
+    views = (features, coarse_looks(split))
+    view, centres = telling_clusters(views, split.labels)
     clusters = nearest(views[view], centres)
     found = PARTS * clusters
     for rows in (np.flatnonzero(clusters == each) for each in np.unique(clusters)):
@@ -98,7 +107,7 @@ def found_slices(features: np.ndarray, split: Split) -> np.ndarray:
 
 def coarse_looks(split: Split) -> np.ndarray:
     """The colour of each part of an image, which is easy to learn and seldom what is meant."""
-    form = Form((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE, split.image_shape[-1]), "box", stretch=True)
+    form = ImageForm((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE, split.image_shape[-1]), "box", stretch=True)
     small = np.concatenate([conform_batch(block, form) for block in split.blocks()])
     looks = small.reshape(len(small), -1).astype(np.float32)
     return looks / (np.linalg.norm(looks, axis=1, keepdims=True) + 1)

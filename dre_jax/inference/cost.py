@@ -37,7 +37,8 @@ def sparsity(ensemble: Ensemble) -> dict[str, Any]:
 
 def cost(ensemble: Ensemble) -> dict[str, Any]:
     """Counts for one dense network, and kept counts summed over members, for one image."""
-    network, members = ensemble.network, ensemble.members
+    network = ensemble.network
+    members = ensemble.members
     dense = sum(leaf.size for leaf in network.shapes.params.values())
     dropped = sum(np.sum(m.params[path] == 0) for m in members for path in network.multiply_adds)
     by_engine = {ensemble.engine_name: ensemble}

@@ -1,6 +1,5 @@
 """Choosing what computes the members' logits: XLA, or the sparse CPU engine."""
 
-import contextlib
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
@@ -12,9 +11,8 @@ import numpy as np
 from dre_jax import xla
 from dre_jax.errors import UserError, unknown_name
 from dre_jax.inference.graph import Unsupported
-from dre_jax.inference.sparse_engine import SparseEngine
-from dre_jax.kernels import has_numba, works
 from dre_jax.models.network import Network, Outputs, Variables
+from dre_jax.optional import cpu_kernels
 
 ENGINES = ("auto", "xla", "sparse")
 # The sparse engine wins below this share of kept multiply-adds. See docs/performance.md.
@@ -30,24 +28,20 @@ class Engine(NamedTuple):
 def check_engine(name: str) -> None:
     if name not in ENGINES:
         raise unknown_name("engine", name, ENGINES)
-    if name == "sparse" and not has_numba():
-        raise UserError("The sparse engine needs Numba: pip install numba.")
 
 
 def make_engine(name: str, network: Network, members: Sequence[Variables]) -> Engine:
     check_engine(name)
-    if name == "sparse":
+    if name == "sparse" or (name == "auto" and _sparse_would_win(network, members)):
+        cpu = cpu_kernels()
+        cause = "needs Numba: pip install numba"
         try:
-            return Engine("sparse", SparseEngine(network, members))
-        except Unsupported as error:
-            raise UserError(
-                f"The sparse engine does not cover this model, which uses {error}. Use the "
-                "engine xla or auto."
-            ) from None
-    if name == "auto" and _sparse_would_win(network, members):
-        with contextlib.suppress(Unsupported):
-            if works((sparse := SparseEngine(network, members)).warm_up, "The sparse engine"):
+            if cpu and (sparse := cpu.skipping_engine(network, members)):
                 return Engine("sparse", sparse)
+        except Unsupported as error:
+            cause = f"does not cover this model, which uses {error}"
+        if name == "sparse":
+            raise UserError(f"The sparse engine {cause}. Use the engine xla or auto.")
     return Engine("xla", functools.partial(network.member_outputs, jax.device_put(list(members))))
 
 
@@ -62,7 +56,7 @@ def _sparse_would_win(network: Network, members: Sequence[Variables]) -> bool:
     if not xla.on_cpu():
         return False
     kept = sum(kept_multiply_adds(network, member) for member in members)
-    return kept < _BREAK_EVEN * len(members) * sum(network.multiply_adds.values()) and has_numba()
+    return kept < _BREAK_EVEN * len(members) * sum(network.multiply_adds.values())
 
 
 def remembering(engine: Engine) -> Engine:

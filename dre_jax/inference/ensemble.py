@@ -12,22 +12,18 @@ from dre_jax.arrays import to_numpy
 from dre_jax.calibration import Calibrator, ConformalSets, load_calibrator
 from dre_jax.calibration.class_shares import shares_by_name
 from dre_jax.calibration.decision import Decision
-from dre_jax.calibration.held_out import Answers
 from dre_jax.calibration.query import Numbers, Query, named_numbers
-from dre_jax.calibration.stage import Settings
+from dre_jax.calibration.stage import Answers, Settings
 from dre_jax.calibration.unknown import Detector
 from dre_jax.data.dataset import Split
 from dre_jax.data.decoding.images import conform_batch
 from dre_jax.data.decoding.inputs import NamedBatch, named_batches
-from dre_jax.data.labels import as_numbers
-from dre_jax.data.targets import Spec
+from dre_jax.data.targets import as_numbers, rule_names
 from dre_jax.errors import UserError, unknown_name
 from dre_jax.files import PathLike, check_output
 from dre_jax.inference.engines import Engine, make_engine, remembering
-from dre_jax.inference.importing import imported_model
-from dre_jax.inference.model_file import FORMAT, RUN_MODEL_NAME, Model, save_model
-from dre_jax.inference.prediction import Prediction, watched
-from dre_jax.inference.targets import Target, answers, queries, rule_names
+from dre_jax.inference.model_file import FORMAT, RUN_MODEL_NAME, Model, imported_model, save_model
+from dre_jax.inference.prediction import FittedTarget, Prediction, answers, queries, watched
 from dre_jax.metrics.inputs import checked_labels
 from dre_jax.metrics.sampling import numbered_groups
 from dre_jax.models.adapters import OwnModule
@@ -83,13 +79,10 @@ class Ensemble(Model):
     def detector(self) -> Detector | None:
         return self.targets[0].decision.detector
 
-    @property
-    def specs(self) -> list[Spec]:
-        return [target.spec for target in self.targets]
-
     def target(self, name: str) -> "Ensemble":
         """With only that one of several targets, and so like any model of one class."""
-        if name not in (names := [target.name for target in self.targets]):
+        names = [target.name for target in self.targets]
+        if name not in (names):
             raise unknown_name("target", name, names)
         return self.with_targets([self.targets[names.index(name)]])
 
@@ -115,7 +108,7 @@ class Ensemble(Model):
             **recipe: As in `calibration.fit_calibrator`. The default is the ensemble's own pooling,
                 then ``shrunk_ts``, and ``keep`` for wrong labels.
         """
-        defaults = {"pooling": self.calibrator.recipe.pooling, "calibrator": "shrunk_ts"}
+        defaults = {"pooling": self.calibrator.pooling, "calibrator": "shrunk_ts"}
         fields = defaults | {"wrong_labels": "keep"} | recipe
         settings = Settings.of(**fields, coverage=coverage, false_alarms=false_alarms)
         labels = as_numbers(to_numpy(labels), self.class_names)
@@ -136,10 +129,10 @@ class Ensemble(Model):
 
         Every prediction, saved file and export then follows them.
         """
-        rules = queries(self.specs, risk=risk, guarantee=guarantee, catch=catch, costs=costs)
+        rules = queries(self.targets, risk=risk, guarantee=guarantee, catch=catch, costs=costs)
         pairs = zip(self.targets, rules, strict=True)
         return self.with_targets(
-            [t._replace(decision=replace(t.decision, rule=r)) for t, r in pairs]
+            [replace(t, decision=replace(t.decision, rule=r)) for t, r in pairs]
         )
 
     def with_class_shares(self, shares: Numbers | Sequence[float]) -> "Ensemble":
@@ -180,9 +173,9 @@ class Ensemble(Model):
         return self.with_decision(replace(self.decision, **changes))
 
     def with_decision(self, decision: Decision) -> "Ensemble":
-        return self.with_targets([self.targets[0]._replace(decision=decision)])
+        return self.with_targets([replace(self.targets[0], decision=decision)])
 
-    def with_targets(self, targets: Sequence[Target]) -> "Ensemble":
+    def with_targets(self, targets: Sequence[FittedTarget]) -> "Ensemble":
         changed = replace(self, targets=targets, results=None)
         changed.checked_queries()  # Its rules must still hold.
         if "_engine" in vars(self):  # It takes seconds to build, and knows only the members.
@@ -196,7 +189,9 @@ class Ensemble(Model):
 
     def checked_queries(self, **asked: Any) -> list[Query]:
         """Each target's, from the arguments of `predict` and the stored rules."""
-        parts = zip(self.targets, queries(self.specs, **asked), rule_names(self.specs), strict=True)
+        parts = zip(
+            self.targets, queries(self.targets, **asked), rule_names(self.targets), strict=True
+        )
         return [target.decision.checked(query, names) for target, query, names in parts]
 
     def save(self, path: PathLike) -> None:
@@ -213,7 +208,7 @@ class Ensemble(Model):
 
     def predict_proba(self, images: Any) -> np.ndarray:
         """Pooled, calibrated probabilities, with a column for each of ``class_names``."""
-        shown = [spec.shown if len(self.targets) > 1 else slice(None) for spec in self.specs]
+        shown = [target.shown if len(self.targets) > 1 else slice(None) for target in self.targets]
         blocks = [
             np.hstack([a.probs[:, at] for a, at in zip(each, shown, strict=True)], dtype=np.float32)
             for _, each in self._answers(images)
@@ -263,30 +258,17 @@ class Ensemble(Model):
         options: dict[str, Any] = {"risk": risk, "coverage": coverage, "guarantee": guarantee}
         options |= {"set_kind": set_kind, "catch": catch, "costs": costs}
         stream = self.predict_batches(images, skip_unreadable=skip_unreadable, **options)
-        if not (batches := list(stream)):
+        batches = list(stream)
+        if not (batches):
             raise UserError("There are no images to predict on.")
         if len(self.targets) == 1:
             return Prediction.joined(batches)
         return {name: Prediction.joined([each[name] for each in batches]) for name in batches[0]}
 
-    def predict_batches(
-        self,
-        images: Any,
-        *,
-        risk: float | None = None,
-        coverage: float | None = None,
-        guarantee: float | None = None,
-        set_kind: str | None = None,
-        catch: Numbers | None = None,
-        costs: Numbers | None = None,
-        skip_unreadable: bool = False,
-    ) -> Iterator[Any]:
+    def predict_batches(self, images: Any, **options: Any) -> Iterator[Any]:
         """`predict` a batch at a time, for more inputs than fit in memory."""
-        asked: dict[str, Any] = {"risk": risk, "coverage": coverage, "guarantee": guarantee}
-        batches = self.predictions(
-            images, skip_unreadable, set_kind=set_kind, catch=catch, costs=costs, **asked
-        )
         names = [target.name for target in self.targets]
+        batches = self.predictions(images, **options)
         return (b[0] if len(b) == 1 else dict(zip(names, b, strict=True)) for b in batches)
 
     def predictions(
@@ -324,7 +306,8 @@ class Ensemble(Model):
         )
 
     def _outputs(self, images: Any) -> Outputs:
-        if not (blocks := [self._engine.outputs(batch) for _, batch in self._batches(images)]):
+        blocks = [self._engine.outputs(batch) for _, batch in self._batches(images)]
+        if not (blocks):
             raise UserError("There are no images.")
         return self._own(Outputs(*(np.concatenate(p, axis=1) for p in zip(*blocks, strict=True))))
 

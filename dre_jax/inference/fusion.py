@@ -44,15 +44,19 @@ def _is_open(node: Node, user: Node) -> bool:
 def _as_linear(node: Node, through_flattening: bool) -> Node | None:
     if node.op not in ("conv_general_dilated", "dot_general"):
         return None
-    (source, kernel), params = node.inputs, node.params
+    (source, kernel) = node.inputs
+    params = node.params
     if not isinstance(source, Node) or isinstance(kernel, Node) or node.dtype != np.float32:
         return None
-    rank, numbers = len(source.shape), params["dimension_numbers"]
+    rank = len(source.shape)
+    numbers = params["dimension_numbers"]
     if node.op == "dot_general":
         if rank not in (2, 4) or kernel.ndim != 2 or numbers != (((rank - 1,), (0,)), ((), ())):
             return None
         skipping = _subsampling(source)
-        kernel, strides, padding = kernel[None, None], skipping or (1, 1), ((0, 0), (0, 0))
+        kernel = kernel[None, None]
+        strides = skipping or (1, 1)
+        padding = ((0, 0), (0, 0))
         if skipping:
             source = source.inputs[0]
         elif through_flattening and is_flattening(source):
@@ -60,7 +64,8 @@ def _as_linear(node: Node, through_flattening: bool) -> Node | None:
             kernel = kernel.reshape(*source.shape[1:], -1)
     else:
         plain = (*params["lhs_dilation"], *params["rhs_dilation"], params["feature_group_count"])
-        strides, padding = params["window_strides"], params["padding"]
+        strides = params["window_strides"]
+        padding = params["padding"]
         if tuple(numbers) != _CHANNELS_LAST or set(plain) != {1} or np.min(padding) < 0:
             return None
     return _linear(source, node.shape, kernel, strides, padding)
@@ -83,7 +88,8 @@ def _absorbed_by_identity(node: Node) -> Node | None:
     index = next((i for i, value in enumerate(node.inputs) if isinstance(value, Node)), None)
     if node.op not in _ABSORBED or index is None or node.inputs[index].shape != node.shape:
         return None
-    inputs, kernel = list(node.inputs), np.eye(node.shape[-1], dtype=np.float32)[None, None]
+    inputs = list(node.inputs)
+    kernel = np.eye(node.shape[-1], dtype=np.float32)[None, None]
     inputs[index] = _linear(inputs[index], node.shape, kernel, (1, 1), ((0, 0), (0, 0)))
     return _absorbed(dataclasses.replace(node, inputs=inputs), index)
 
@@ -112,7 +118,8 @@ def _absorbed(node: Node, index: int) -> Node | None:
     """The layer ``node.inputs[index]`` with ``node`` done as part of it, if that can be."""
     if node.op not in _ABSORBED:
         return None
-    layer, other = node.inputs[index], node.inputs[1 - index]
+    layer = node.inputs[index]
+    other = node.inputs[1 - index]
     assert isinstance(layer, Node)
 
     def changed(inputs: list[Value] = layer.inputs, **params: object) -> Node:
@@ -127,7 +134,9 @@ def _absorbed(node: Node, index: int) -> Node | None:
         return changed([*layer.inputs, other]) if is_residual else None
     if other.size != (other.shape[-1] if other.ndim else 1):  # Not one value a channel.
         return None
-    values, kernel, bias = other.ravel(), layer.params["kernel"], layer.params["bias"]
+    values = other.ravel()
+    kernel = layer.params["kernel"]
+    bias = layer.params["bias"]
     if node.op == "mul":
         return changed(kernel=kernel * values, bias=bias * values)
     if node.op == "add":

@@ -81,8 +81,10 @@ def _inline(closed: Any, arguments: Sequence[Value], nodes: list[Node]) -> list[
         return values[variable]
 
     for equation in jaxpr.eqns:
-        name, params = equation.primitive.name, equation.params
-        inputs, aval = [read(variable) for variable in equation.invars], equation.outvars[0].aval
+        name = equation.primitive.name
+        params = equation.params
+        inputs = [read(variable) for variable in equation.invars]
+        aval = equation.outvars[0].aval
         is_batched = any(length % BATCH == 0 for length in aval.shape)
         outputs: Sequence[Value]
         if name in _CALLS:
@@ -99,7 +101,8 @@ def _inline(closed: Any, arguments: Sequence[Value], nodes: list[Node]) -> list[
 
 
 def _fold(equation: Any, inputs: Sequence[Any]) -> list[np.ndarray]:
-    primitive, shape = equation.primitive, equation.outvars[0].aval.shape
+    primitive = equation.primitive
+    shape = equation.outvars[0].aval.shape
     # JAX would compile these anew for each kernel's shape.
     if primitive.name in ("squeeze", "slice", "broadcast_in_dim") and inputs[0].size == math.prod(
         shape

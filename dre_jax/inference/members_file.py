@@ -34,10 +34,12 @@ def save_members(path: PathLike, algorithm: Algorithm, state: State) -> None:
     """
     check_output(Path(path), is_replaceable=FORMAT.describes(Path(path)))
     params = _without_keys(algorithm.params(state))
-    masks, model_state = _without_keys(algorithm.masks(state)), state.members.model_state
+    masks = _without_keys(algorithm.masks(state))
+    model_state = state.members.model_state
     tensors = {f"state/{name}": array for name, array in _without_keys(model_state).items()}
     for name, stacked in params.items():
-        shared, mask = state.frozen.get(name), masks.get(name)
+        shared = state.frozen.get(name)
+        mask = masks.get(name)
         # A rule may make more of a frozen array than a masked copy.
         if shared is None or not (stacked == _spread(shared, mask, len(stacked))).all():
             tensors[f"member/{name}"] = stacked

@@ -7,27 +7,35 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
+from dre_jax import migrations
 from dre_jax.calibration.decision import Decision
+from dre_jax.core.leaves import take
 from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.errors import UserError, abbreviated
 from dre_jax.files import atomic_write
-from dre_jax.inference.packing import common_array, kept_places, pack, unpack
-from dre_jax.inference.targets import Target
-from dre_jax.inference.tensor_file import DamagedFile, TensorFormat
-from dre_jax.models.adapters import OwnModule
+from dre_jax.inference.prediction import FittedTarget
+from dre_jax.inference.tensor_file import (
+    DamagedFile,
+    TensorFormat,
+    common_array,
+    kept_places,
+    pack,
+    unpack,
+)
+from dre_jax.models.adapters import Function, OwnModule
 from dre_jax.models.backbones import BACKBONES, Backbone
 from dre_jax.models.behaviour import OTHER_OUTPUTS, behaves_alike, module_outputs
 from dre_jax.models.network import LOGIT_SCALE, Network, Variables
 from dre_jax.models.pretrained.backbone import FAMILIES, Pretrained
 
-# Version 2 adds trunks, pretrained networks, other ways to read images, the detector and more.
-# Version 3 adds mirrored views, the rules of decoding, a calibrator's depth, rules and targets.
-FORMAT = TensorFormat("model file", "dre_jax", version=3)
+FORMAT = TensorFormat("model file", "dre_jax", version=4)
 RUN_MODEL_NAME = "model.safetensors"
-_OF_A_TARGET = ("name", "kind", "start")
-_TRUNK, _COMMON, _DETECTOR = "trunk", "common", "detector"
+_TRUNK = "trunk"
+_COMMON = "common"
+_DETECTOR = "detector"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -37,14 +45,14 @@ class Model:
     network: Network
     backbone: Backbone | Pretrained | None  # None for a user's own module.
     members: Sequence[Variables]
-    targets: Sequence[Target]  # They share one detector.
+    targets: Sequence[FittedTarget]  # They share one detector.
 
     @property
     def class_names(self) -> tuple[str, ...]:
         """Of the probabilities' columns. Beside other targets, a yes or no has only the one."""
         if len(self.targets) == 1:
             return self.targets[0].class_names
-        return tuple(name for t in self.targets for name in t.spec.qualified_names[t.spec.shown])
+        return tuple(name for t in self.targets for name in t.qualified_names[t.shown])
 
     @property
     def decision(self) -> Decision:
@@ -63,7 +71,8 @@ def save_model(model: Model, path: Path) -> None:
 
 
 def serialise(model: Model) -> bytes:
-    trunk, is_pretrained = model.network.trunk, isinstance(model.backbone, Pretrained)
+    trunk = model.network.trunk
+    is_pretrained = isinstance(model.backbone, Pretrained)
     members = [_named(member) for member in model.members]
     common = common_arrays(model.members) if is_pretrained else {}
     owners = dict(enumerate(members)) | {
@@ -91,39 +100,17 @@ def serialise(model: Model) -> bytes:
         "trunk_shapes": trunk and _shapes(trunk.variables),
         "preprocessing": dataclasses.asdict(model.network.preprocess),
         "logits": model.network.classes,
-        "other_targets": [*map(_header_of, model.targets[1:])],
+        "targets": [
+            {**vars(t), "decision": None, **t.decision.to_stored()[0]} for t in model.targets
+        ],
     }
-    return FORMAT.serialise(header | _header_of(model.targets[0]), tensors)
-
-
-def _header_of(target: Target) -> dict[str, Any]:
-    """The file keeps the softening inside the detector, and the thresholds' curves apart."""
-    stages = target.decision.to_stored()[0]
-    curves, detector = stages.get("thresholds", {}), stages.get("detector")
-    softening = list(stages["softening"].values()) if "softening" in stages else None
-    return {
-        **{name: getattr(target, name) for name in ("class_names", *_OF_A_TARGET)},
-        "calibrator": stages["calibrator"],
-        **{name: stages.get(name) for name in ("conformal", "catching", "rule")},
-        "abstention": curves.get("of_all"),
-        "abstention_if_known": curves.get("of_known"),
-        "detector": detector and detector | {"softening": softening},
-    }
-
-
-def _stages_of(header: dict[str, Any]) -> dict[str, Any]:
-    curves = {"of_all": header["abstention"], "of_known": header.get("abstention_if_known")}
-    softening = (header.get("detector") or {}).get("softening")
-    return header | {
-        "thresholds": header["abstention"] and curves,
-        "softening": softening and {"offset": softening[0], "slopes": softening[1]},
-    }
+    return FORMAT.serialise(header, tensors)
 
 
 def read_model(path: Path, module: OwnModule | None = None) -> Model:
     header, tensors = FORMAT.read(path)
     try:
-        return _model(path, header, tensors, module)
+        return _model(path, migrations.model_header(header), tensors, module)
     except UserError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, zlib.error) as error:
@@ -134,17 +121,13 @@ def _model(
     path: Path, header: dict[str, Any], tensors: dict[str, np.ndarray], module: OwnModule | None
 ) -> Model:
     backbone = _backbone(path, header, module)
-    stored = header["preprocessing"]
-    shape, mean, std = (tuple(stored[key]) for key in ("image_shape", "mean", "std"))
-    levels = stored.get("pixel_range") and tuple(stored["pixel_range"])
-    reading = (stored.get("resample", "bilinear"), levels, stored.get("stretch", False))
-    mirror = stored.get("mirror", False)
-    preprocess = Preprocessing(
-        shape, mean, std, stored["crop_size"], *reading, stored.get("decoding", 1), mirror
-    )
-    classes, parts = header.get("logits", len(header["class_names"])), _parts(tensors)
+    stored = header["preprocessing"].items()
+    fields: Any = {name: tuple(v) if type(v) is list else v for name, v in stored}
+    preprocess = Preprocessing(**fields)
+    classes = header["logits"]
+    parts = _parts(tensors)
     members = [_variables(i, header["shapes"], parts) for i in range(header["members"])]
-    trunk = _variables(_TRUNK, header.get("trunk_shapes") or {}, parts)
+    trunk = _variables(_TRUNK, header["trunk_shapes"] or {}, parts)
     if isinstance(backbone, Pretrained):
         network = backbone.network(preprocess, classes, trunk)
     elif module is None:
@@ -157,24 +140,23 @@ def _model(
         check_shapes(
             network.trunk.variables if network.trunk else Variables({}, {}), trunk, mistake
         )
-        if not behaves_alike(header.get("module_outputs"), network):
+        if not behaves_alike(header["module_outputs"], network):
             raise UserError(f"{mistake} {OTHER_OUTPUTS}")
     if network.trunk:
         network = dataclasses.replace(network, trunk=network.trunk._replace(variables=trunk))
-    targets = [
-        _target(each, parts[_DETECTOR]) for each in (header, *header.get("other_targets", ()))
-    ]
+    targets = [_target(each, parts[_DETECTOR]) for each in header["targets"]]
     return Model(dataclasses.replace(network, example=members[0]), backbone, members, targets)
 
 
-def _target(header: dict[str, Any], clusters: Mapping[str, np.ndarray]) -> Target:
-    decision = Decision.from_stored(_stages_of(header), clusters)
-    named = {name: header[name] for name in _OF_A_TARGET if name in header}
-    return Target(tuple(header["class_names"]), decision, **named)
-
-
-def read_image_shape(path: Path) -> tuple[int, ...]:
-    return tuple(FORMAT.read(path)[0]["preprocessing"]["image_shape"])
+def _target(header: dict[str, Any], clusters: Mapping[str, np.ndarray]) -> FittedTarget:
+    decision = Decision.from_stored(header, clusters)
+    return FittedTarget(
+        header["name"],
+        tuple(header["class_names"]),
+        header["kind"],
+        decision=decision,
+        start=header["start"],
+    )
 
 
 def is_whole(path: Path) -> bool:
@@ -185,9 +167,11 @@ def is_whole(path: Path) -> bool:
 
 
 def check_shapes(expected: Variables, given: Variables, mistake: str) -> None:
-    ours, theirs = _shapes(expected), _shapes(given)
+    ours = _shapes(expected)
+    theirs = _shapes(given)
     names = {*ours, *theirs} - {f"params/{LOGIT_SCALE}"}
-    if differing := sorted(name for name in names if ours.get(name) != theirs.get(name)):
+    differing = sorted(name for name in names if ours.get(name) != theirs.get(name))
+    if differing:
         raise UserError(
             f"{mistake} These arrays are missing or have another shape: "
             f"{abbreviated(differing, 5)}."
@@ -197,7 +181,7 @@ def check_shapes(expected: Variables, given: Variables, mistake: str) -> None:
 def _backbone(
     path: Path, header: Mapping[str, Any], module: OwnModule | None
 ) -> Backbone | Pretrained | None:
-    if header.get("pretrained"):
+    if header["pretrained"]:
         published = Pretrained(**header["pretrained"])
         if published.family not in FAMILIES:
             raise UserError(f"{path} holds a {published.family}. Upgrade dre_jax to open it.")
@@ -234,7 +218,8 @@ def _variables(owner: object, shapes: Mapping[str, Any], parts: Mapping[str, Any
     variables = Variables({}, {})
     for name, shape in shapes.items():
         collection, _, path = name.partition("/")
-        stored, common = parts[f"{owner}/{name}"], parts[f"{_COMMON}/{name}"]
+        stored = parts[f"{owner}/{name}"]
+        common = parts[f"{_COMMON}/{name}"]
         if common and owner != _TRUNK:
             array = unpack(common, tuple(shape)) * kept_places(stored, tuple(shape))
         else:
@@ -253,3 +238,41 @@ def _named(member: Variables) -> dict[str, Any]:
         for collection, arrays in member._asdict().items()
         for path in arrays
     }
+
+
+def imported_model(
+    module: OwnModule,
+    params: Any,
+    class_names: Sequence[Any],
+    image_shape: Sequence[int],
+    mean: Any,
+    std: Any,
+) -> Model:
+    if len(image_shape) != 3 or image_shape[-1] not in (1, 3):
+        raise UserError(f"image_shape must be (height, width, 1 or 3); got {image_shape}.")
+    mean, std = (
+        tuple(np.resize(each, image_shape[-1]).astype(float).tolist()) for each in (mean, std)
+    )
+    names = tuple(map(str, class_names))
+    network = Network.of_own(module, Preprocessing(tuple(image_shape), mean, std), len(names))
+    stacked = jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), _flat(network, params))
+    counts = {leaf.shape[:1] for leaf in jax.tree.leaves(stacked)}
+    mistake = "params must be like the module's variables, with a leading member axis."
+    if len(counts) != 1 or () in counts:
+        raise UserError(mistake)
+    members = [take(stacked, slot) for slot in range(counts.pop()[0])]
+    check_shapes(network.shapes, members[0], mistake)
+    return Model(
+        network,
+        None,
+        members,
+        [FittedTarget("", names, decision=Decision.unfitted(len(members), len(names)))],
+    )
+
+
+def _flat(network: Network, params: Any) -> Variables:
+    if isinstance(network.module, Function):
+        return Variables(network.module.parameters(params), {})
+    if not isinstance(params, Mapping):
+        raise UserError("A Linen module's params are a dictionary. For others, use as_module.")
+    return Variables.of(params if "params" in params else {"params": params})

@@ -1,23 +1,79 @@
-"""What `Ensemble.predict` gives."""
+"""A model's targets, each with its decision, and what `Ensemble.predict` gives for each."""
 
+import csv
+import io
+import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dre_jax.calibration.held_out import Answers
+from dre_jax.calibration.decision import Decision
+from dre_jax.calibration.query import Query
+from dre_jax.calibration.stage import Answers
 from dre_jax.calibration.unknown import Detector
+from dre_jax.data.targets import Target, qualified_names
 from dre_jax.errors import DreWarning, UserError
-from dre_jax.metrics.diversity import example_disagreement
+from dre_jax.metrics.scores import example_disagreement
 from dre_jax.pooling import softmax
 
+PARTS = "targets"  # The folder of a run that has each target's own files.
 NO_DETECTOR = (
     "This model holds no detector of unknown inputs: it is from an earlier release, or was never "
     "calibrated. Train it again, or fit one with ensemble.calibrate(images, labels)."
 )
-_FAR_MORE, _BY_CHANCE = 2, 1e-3
-_EXTRAS = ("unknown", "unknown_score", "flagged")
+_FAR_MORE = 2
+_BY_CHANCE = 1e-3
+_DETECTED = ("unknown", "unknown_score")
+_EXTRAS = (*_DETECTED, "flagged")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FittedTarget(Target):
+    """With its part of the logits, and how those become answers."""
+
+    decision: Decision
+    start: int = 0  # Its first logit.
+
+    @property
+    def columns(self) -> slice:
+        return slice(self.start, self.start + len(self.class_names))
+
+
+def answers(
+    targets: Sequence[FittedTarget],
+    logits: np.ndarray,
+    features: np.ndarray,
+    asked: Sequence[Query],
+) -> list[Answers]:
+    """Each target's, from the members' outputs."""
+    each: list[Answers] = []
+    for target, query in itertools.zip_longest(targets, asked):
+        own = target.decision.calibrator.checked(logits[..., target.columns])
+        # The first target's signals serve all, since a shared detector reads no logits.
+        seen = Answers(own, each[0].signals) if each else target.decision.observe(own, features)
+        each.append(target.decision.apply(seen, query or Query()))
+    return each
+
+
+def queries(targets: Sequence[Target], **asked: Any) -> list[Query]:
+    """Each target's part of what is asked. With several, a class goes by its qualified name."""
+    whole = Query.of(qualified_names(targets), **asked)
+    owners = [(at, label) for at, s in enumerate(targets) for label in range(len(s.class_names))]
+    parts = [whole._replace(catch=[], costs=[]) for _ in targets]
+    for catch in whole.catch:
+        at, label = owners[catch.label]
+        parts[at] = parts[at]._replace(catch=[*parts[at].catch, catch._replace(label=label)])
+    for cost in whole.costs:
+        (at, truth) = owners[cost.truth]
+        (other, answer) = owners[cost.answer or 0]
+        if cost.answer is not None and other != at:
+            raise UserError("A mistake is a true class and another answer of the same target.")
+        cost = cost._replace(truth=truth, answer=None if cost.answer is None else answer)
+        parts[at] = parts[at]._replace(costs=[*parts[at].costs, cost])
+    return parts
 
 
 class Columns(NamedTuple):
@@ -92,9 +148,11 @@ def watched(batches: Iterable[list[Prediction]], detector: Detector) -> Iterator
     """The batches, and after them a warning if far more inputs were unknown than expected."""
     inputs = unknown = 0
     for batch in batches:
-        inputs, unknown = inputs + len(batch[0].input), unknown + int(batch[0].unknown.sum())
+        inputs = inputs + len(batch[0].input)
+        unknown = unknown + int(batch[0].unknown.sum())
         yield batch
-    if message := unknown_warning(unknown, inputs, detector):
+    message = unknown_warning(unknown, inputs, detector)
+    if message:
         warnings.warn(message, DreWarning, stacklevel=2)
 
 
@@ -119,3 +177,45 @@ def _are_far_more(unknown: int, inputs: int, detector: Detector) -> bool:
         detector.examples + 1
     )
     return bool(betabinom.sf(unknown - 1, inputs, above, below) < _BY_CHANCE)
+
+
+def prediction_columns(
+    batch: Sequence[Prediction], targets: Sequence[Target], extras: Collection[str]
+) -> dict[str, np.ndarray]:
+    """Of a table with a row an input. ``extras`` may name set, disagreement and probs."""
+    is_alone = len(targets) == 1
+    detected = {name: batch[0]._extras[name] for name in _DETECTED if name in batch[0]._extras}
+    table = {"input": batch[0].input}
+    probs: dict[str, np.ndarray] = {}
+    for found, target in zip(batch, targets, strict=True):
+        own = {
+            "label": found.label,
+            "confidence": found.confidence,
+            "flagged": found.flagged,
+            "unsure": found.unsure,
+            "set": _sets(found, target) if "set" in extras else None,
+            "disagreement": found.disagreement if "disagreement" in extras else None,
+        }
+        prefix = f"{target.name}_target" if target.name in ("input", *_DETECTED) else target.name
+        for name, column in own.items():
+            if column is not None:
+                table[name if is_alone else prefix + f"_{name}" * (name != "label")] = column
+        names = target.class_names if is_alone else target.qualified_names
+        shown = list(zip(names, found.probs.T, strict=True))[
+            slice(None) if is_alone else target.shown
+        ]
+        probs |= {f"p_{name}": column for name, column in shown if "probs" in extras}
+    return table | detected | probs
+
+
+def _sets(found: Any, target: Target) -> np.ndarray:
+    """With bars between. A name that has one is quoted, as in a CSV."""
+    cells = []
+    for probs, is_in in zip(found.probs, found.sets, strict=True):
+        order = np.argsort(-probs * (target.kind != "grade"), kind="stable")
+        text = io.StringIO()
+        csv.writer(text, delimiter="|").writerow(
+            target.class_names[at] for at in order[is_in[order]]
+        )
+        cells.append(text.getvalue().removesuffix("\r\n"))
+    return np.array(cells)

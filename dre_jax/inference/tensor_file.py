@@ -1,8 +1,10 @@
-"""A safetensors file with a JSON header, a format version and a checksum."""
+"""Safetensors files with a header, a version and a checksum, and arrays packed for them."""
 
 import hashlib
 import json
-from collections.abc import Mapping
+import math
+import zlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,3 +66,55 @@ def checksum(header: str, tensors: Mapping[str, np.ndarray]) -> str:
         digest.update(f"{name} {array.dtype} {array.size}".encode())
         digest.update(array.tobytes())
     return digest.hexdigest()
+
+
+def pack(array: np.ndarray, may_halve: bool = False) -> dict[str, np.ndarray]:
+    """Lossless parts: ``positions`` if some values are 0, then ``values`` or their ``signs``."""
+    values: np.ndarray = np.asarray(array, np.float32).ravel()
+    parts = {}
+    if not values.all():
+        # The bits are independent, so Huffman codes alone beat looking for repeats.
+        deflate = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)
+        bits = np.packbits(values != 0).tobytes()
+        parts["positions"] = np.frombuffer(deflate.compress(bits) + deflate.flush(), np.uint8)
+        values = values[values != 0]
+    if values.size > 1 and np.all(np.abs(values) == np.abs(values[0])):
+        return parts | {"magnitude": np.abs(values[:1]), "signs": np.packbits(values < 0)}
+    if may_halve and np.abs(values).max(initial=0) <= np.finfo(np.float16).max:
+        halved = values.astype(np.float16)
+        values = halved if np.array_equal(halved, values) else values
+    return parts | {"values": values}
+
+
+def common_array(arrays: Sequence[np.ndarray]) -> np.ndarray | None:
+    """An array without zeros of which all these are masked copies, if there is one."""
+    common = np.ones_like(arrays[0])
+    for array in arrays:
+        common = np.where(array != 0, array, common)
+    is_common = all(np.all((array == 0) | (array == common)) for array in arrays)
+    return common if is_common else None
+
+
+def kept_places(parts: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    if "positions" not in parts:
+        return np.ones(shape, bool)
+    size = math.prod(shape)
+    bits = zlib.decompressobj().decompress(parts["positions"].tobytes(), size // 8 + 1)
+    return np.unpackbits(np.frombuffer(bits, np.uint8), count=size).view(bool).reshape(shape)
+
+
+def unpack(parts: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    array = np.zeros(shape, np.float32)
+    kept = kept_places(parts, shape)
+    if "signs" in parts:
+        negative = np.unpackbits(parts["signs"], count=int(kept.sum()))
+        array[kept] = np.where(negative, -parts["magnitude"], parts["magnitude"])
+    else:
+        array[kept] = parts["values"]
+    return array
+
+
+def in_8_bits(kernel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Whole steps, and each output's scale. Their product is near the kernel."""
+    scales = np.abs(kernel).max(axis=tuple(range(kernel.ndim - 1)), keepdims=True) / 127
+    return np.round(kernel / np.where(scales, scales, 1)).astype(np.int8), scales

@@ -1,4 +1,4 @@
-"""Methods that train densely and then prune: L1, lottery tickets, and dual lottery tickets."""
+"""Methods that train the weights: densely, and with pruning."""
 
 import math
 from collections.abc import Callable
@@ -6,29 +6,25 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
-from dre_jax.core.algorithm import Context, Losses, Member
-from dre_jax.core.allocation import kept_counts
-from dre_jax.core.leaves import Arrays
-from dre_jax.core.masks import kept_count
+from dre_jax.core.algorithm import Context, Losses, Member, Rule
+from dre_jax.core.draws import Stream, fold_in, initial_scores
+from dre_jax.core.leaves import Arrays, Structure
+from dre_jax.core.masks import Shapes, keep_largest, kept_count, kept_counts
 from dre_jax.errors import UserError
-from dre_jax.methods.dense import (
-    MASK,
-    apply_masks,
-    largest_overall,
-    masked,
-    under_masks,
-    with_copy,
-)
-from dre_jax.methods.extras import group, with_group
 from dre_jax.methods.interface import (
     Method,
     Phase,
     Setup,
     clock_of,
     each_member,
+    group,
+    named,
+    with_group,
 )
 
+MASK = "mask"
 _GENTLE_RATE = 1e-3
 _FINE_TUNING_SHARE = 1 / 4
 _KEPT_A_ROUND = 0.8
@@ -39,6 +35,77 @@ _RISING_SHARE = 5 / 9
 REWIND = "rewind"
 
 
+def dense(setup: Setup) -> Method:
+    """With several members it is a deep ensemble."""
+
+    def init_member(key: Array, _: Structure, __: Arrays, member: Array) -> tuple[Arrays, Arrays]:
+        return setup.network.init(fold_in(key, Stream.MEMBER, member)).params, {}
+
+    rule = Rule(
+        init_frozen=lambda key, structure, arrays: {},
+        init_member=init_member,
+        weights=lambda frozen, member, context: member.trained,
+        objective=setup.objective,
+    )
+    return Method(rule, (setup.phase,))
+
+
+def masked(setup: Setup, counts: dict[str, int] | None = None) -> Rule:
+    """Trained weights under masks, which keep ``counts`` weights at random, or start full."""
+
+    def first_masks(key: Array, member_id: Array, trained: Arrays) -> Arrays:
+        masks = {path: jnp.ones(shape, bool) for path, shape in setup.shapes.items()}
+        if counts:
+            masks |= _random_masks(fold_in(key, Stream.MASK, member_id), setup.shapes, counts)
+        return named(MASK, masks)
+
+    rule = with_extras(dense(setup).rule, first_masks)
+    return rule._replace(weights=lambda frozen, member, context: under_masks(member))
+
+
+def with_extras(rule: Rule, first: Callable[[Array, Array, Arrays], Arrays]) -> Rule:
+    """The rule with more extras, which start as ``first(key, member id, trained)``."""
+
+    def init_member(
+        key: Array, structure: Structure, arrays: Arrays, member_id: Array
+    ) -> tuple[Arrays, Arrays]:
+        trained, extras = rule.init_member(key, structure, arrays, member_id)
+        return trained, extras | first(key, member_id, trained)
+
+    return rule._replace(init_member=init_member)
+
+
+def with_copy(rule: Rule, name: str) -> Rule:
+    """The rule with a copy of each member's initial weights among its extras."""
+    return with_extras(rule, lambda key, member_id, trained: named(name, trained))
+
+
+def under_masks(member: Member) -> Arrays:
+    return apply_masks(member.trained, group(member, MASK))
+
+
+def apply_masks(arrays: Arrays, masks: Arrays) -> Arrays:
+    return arrays | {path: arrays[path] * mask for path, mask in masks.items()}
+
+
+def largest_among(values: Array, candidates: Array, count: int | Array) -> Array:
+    """Booleans: the ``count`` largest ``|values|`` where ``candidates`` is true."""
+    # A candidate of 0 must still beat those that are none.
+    sizes = jnp.where(candidates, jnp.maximum(abs(values), jnp.finfo(values.dtype).tiny), 0)
+    return keep_largest(sizes, count) > 0
+
+
+def largest_overall(values: Arrays, candidates: Arrays, count: int) -> Arrays:
+    """`largest_among` for the arrays of ``candidates`` as one."""
+    flat, unravel = ravel_pytree(candidates)
+    return unravel(largest_among(ravel_pytree({p: values[p] for p in candidates})[0], flat, count))
+
+
+def _random_masks(key: Array, shapes: Shapes, counts: dict[str, int]) -> Arrays:
+    scores = initial_scores(key, shapes, 1.0)
+    return {path: keep_largest(scores[path], count) > 0 for path, count in counts.items()}
+
+
 def l1(setup: Setup) -> Method:
     """Train, keep the largest weights of the whole network, and fine-tune."""
     first = setup.phase._replace(finish=each_member(pruning(setup, setup.density)))
@@ -47,8 +114,9 @@ def l1(setup: Setup) -> Method:
 
 def lth(setup: Setup) -> Method:
     """Train, prune, rewind the surviving weights, and repeat (Frankle and Carbin 2019)."""
-    settings = setup.settings
-    rounds = settings.rounds or max(1, math.ceil(math.log(setup.density, _KEPT_A_ROUND) - 1e-9))
+    rounds = int(setup.option("rounds", 0, 1000)) or max(
+        1, math.ceil(math.log(setup.density, _KEPT_A_ROUND) - 1e-9)
+    )
 
     def pruning_round(number: int) -> Phase:
         prune = pruning(setup, setup.density ** (number / rounds))
@@ -60,7 +128,7 @@ def lth(setup: Setup) -> Method:
         return setup.phase._replace(finish=each_member(finish))
 
     def update(member: Member, gradients: Arrays, context: Context) -> Member:
-        is_early = context.step < round(settings.rewind * setup.steps)
+        is_early = context.step < round(setup.option("rewind", 0) * setup.steps)
         kept = jax.lax.cond(is_early, lambda: member.trained, lambda: group(member, REWIND))
         return with_group(member, REWIND, kept)
 

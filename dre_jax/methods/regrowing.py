@@ -8,32 +8,38 @@ import jax.numpy as jnp
 from jax import Array
 
 from dre_jax.core.algorithm import Context, Member
-from dre_jax.core.allocation import kept_counts
 from dre_jax.core.leaves import Arrays
-from dre_jax.methods.dense import (
-    MASK,
-    apply_masks,
-    largest_among,
-    masked,
-    under_masks,
-    with_copy,
-)
-from dre_jax.methods.extras import group, with_group
+from dre_jax.core.masks import kept_counts
 from dre_jax.methods.interface import (
     Method,
     Phase,
     Setup,
     each_member,
+    group,
+    with_group,
 )
-from dre_jax.methods.pruning import pruning
+from dre_jax.methods.pruning import (
+    MASK,
+    apply_masks,
+    largest_among,
+    masked,
+    pruning,
+    under_masks,
+    with_copy,
+)
 
 # The papers' intervals of 100 and 1,000 steps, as shares of 200 CIFAR epochs at batch 128.
-_RIGL_INTERVAL, _DST_INTERVAL = 100 / 78_200, 1000 / 78_200
+_RIGL_INTERVAL = 100 / 78_200
+_DST_INTERVAL = 1000 / 78_200
 # In a short run, grown weights still need some steps to show their worth.
-_LEAST_INTERVAL, _LEAST_UPDATES = 20, 4
+_LEAST_INTERVAL = 20
+_LEAST_UPDATES = 4
 _MOVING_SHARE = 0.75
 _AVERAGED_SHARE = 0.2
-_CYCLES, _CYCLES_SHARE, _CYCLE_RATES, _CYCLE_DROP = 3, 0.1, (0.001, 0.005), 0.5
+_CYCLES = 3
+_CYCLES_SHARE = 0.1
+_CYCLE_RATES = (0.001, 0.005)
+_CYCLE_DROP = 0.5
 AVERAGE = "average"
 
 
@@ -42,9 +48,10 @@ def rigl(
 ) -> Method:
     """Now and then, swap the smallest weights for those with most gradient (Evci et al. 2020)."""
     steps = steps or setup.steps
-    counts, last = kept_counts(setup.shapes, setup.density, "erk"), _MOVING_SHARE * steps
-    every = round((setup.settings.update_every or interval) * steps)
-    if setup.settings.update_every is None:
+    counts = kept_counts(setup.shapes, setup.density, "erk")
+    last = _MOVING_SHARE * steps
+    every = round((setup.option("update_every", 0) or interval) * steps)
+    if not setup.option("update_every", 0):
         every = max(every, min(_LEAST_INTERVAL, int(last / _LEAST_UPDATES)))
     every = max(every, 1)
 
@@ -71,7 +78,7 @@ def cigl(setup: Setup) -> Method:
             return under_masks(member)
         # The loss has used the first three of these keys.
         keys = jax.random.split(jax.random.split(context.key, 4)[3], len(setup.shapes))
-        kept = 1 - setup.settings.random_drop
+        kept = 1 - setup.option("random_drop", 0.01)
         layers = zip(keys, setup.shapes.items(), strict=True)
         masks = {path: jax.random.bernoulli(key, kept, shape) for key, (path, shape) in layers}
         return apply_masks(under_masks(member), masks)
@@ -93,10 +100,12 @@ def sup_tickets(setup: Setup) -> Method:
     """RigL, then short cycles whose sub-networks are averaged and pruned (Yin et al. 2022)."""
     length = max(1, round(_CYCLES_SHARE * setup.steps / _CYCLES))
     start = max(1, setup.steps - _CYCLES * length)
-    base, prune = with_copy(rigl(setup, steps=start).rule, AVERAGE), pruning(setup, setup.density)
+    base = with_copy(rigl(setup, steps=start).rule, AVERAGE)
+    prune = pruning(setup, setup.density)
 
     def learning_rate(by_step: float, by_epoch: float) -> float:
-        step, (low, high) = round(by_step * setup.steps), _CYCLE_RATES
+        step = round(by_step * setup.steps)
+        (low, high) = _CYCLE_RATES
         if step < start:
             return setup.phase.learning_rate(step / start, by_epoch * setup.steps / start)
         return high - (high - low) * abs(2 * ((step - start) % length + 0.5) / length - 1)
@@ -122,7 +131,8 @@ def sup_tickets(setup: Setup) -> Method:
 
 def regrown(member: Member, gradients: Arrays, share: Array) -> Member:
     """Each layer drops ``share`` of its kept weights, and grows as many others, at 0."""
-    survivors, masks = {}, {}
+    survivors = {}
+    masks = {}
     for path, mask in group(member, MASK).items():
         kept = mask.sum()
         moved = jnp.minimum(

@@ -5,13 +5,6 @@
 concrete ones are checked and computed in NumPy.
 """
 
-from dre_jax.metrics.binned import (
-    classwise_ece,
-    confidence_gap,
-    ece,
-    max_calibration_error,
-    reliability,
-)
 from dre_jax.metrics.detection import (
     auroc,
     average_precision,
@@ -19,17 +12,26 @@ from dre_jax.metrics.detection import (
     fpr_at_95_tpr,
     median_entropy_gap,
 )
-from dre_jax.metrics.diversity import disagreement, entropy, mask_overlap, mutual_information
 from dre_jax.metrics.sampling import bootstrap_intervals, ece_if_calibrated
 from dre_jax.metrics.scores import (
     accuracy,
+    aurc,
     brier,
+    classwise_ece,
+    confidence_gap,
     deviation_decomposition,
     deviation_from_calibration,
+    disagreement,
+    ece,
+    entropy,
+    mask_overlap,
+    max_calibration_error,
+    mutual_information,
     nll,
+    reliability,
+    risk_coverage,
     top_k_accuracy,
 )
-from dre_jax.metrics.selective import aurc, risk_coverage
 
 __all__ = [
     "accuracy",

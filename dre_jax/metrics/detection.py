@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from dre_jax.errors import UserError, unknown_name
-from dre_jax.metrics.diversity import entropy
 from dre_jax.metrics.inputs import AnyArray, as_array
+from dre_jax.metrics.scores import entropy
 
 
 class FScoreCurve(NamedTuple):
@@ -50,7 +50,8 @@ def fpr_at_95_tpr(
         raise unknown_name("positive class", positive, ("unknown", "known"))
     truth, scores = _joined(known, unknown)
     if positive == "known":
-        truth, scores = ~truth, -scores
+        truth = ~truth
+        scores = -scores
     false_rate, true_rate, _ = roc_curve(truth, scores, drop_intermediate=False)
     return float(false_rate[np.argmax(true_rate >= 0.95)])
 

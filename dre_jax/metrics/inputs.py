@@ -59,7 +59,8 @@ def checked_logits(logits: AnyArray, name: str = "logits", ndim: int = 2) -> np.
         _refuse(name, "has an infinite value", np.isposinf(logits) | np.isinf(top))
     if logits.min() > _MASKED:
         return logits
-    is_masked, depth = logits <= _MASKED, -np.log(SMALLEST_PROBABILITY)
+    is_masked = logits <= _MASKED
+    depth = -np.log(SMALLEST_PROBABILITY)
     spread = float(np.max(top - np.where(is_masked, top, logits)))
     # Among log-probabilities, -inf is only an underflow.
     with np.errstate(over="ignore"):
@@ -87,7 +88,8 @@ def mistaken_probs(logits: np.ndarray, name: str = "logits") -> str | None:
 
 
 def refuse_probs(logits: np.ndarray, name: str = "logits") -> np.ndarray:
-    if message := mistaken_probs(logits, name):
+    message = mistaken_probs(logits, name)
+    if message:
         raise UserError(message)
     return logits
 

@@ -1,12 +1,14 @@
 """How much of a figure is sampling noise. These take concrete arrays only."""
 
+from typing import NamedTuple
+
 import numpy as np
+import scipy
 
 from dre_jax.arrays import to_numpy
 from dre_jax.errors import UserError
-from dre_jax.metrics.binned import Binning, bin_index
 from dre_jax.metrics.inputs import AnyArray, checked_probs, top_label
-from dre_jax.metrics.scores import example_brier, example_nll
+from dre_jax.metrics.scores import Binning, bin_index, example_brier, example_nll
 
 _DRAWS = 200
 _Z_95 = 1.959964
@@ -28,21 +30,24 @@ def bootstrap_intervals(
     subject, whole groups are resampled, and a group's examples count as one.
     """
     confidence, correct = top_label(probs, labels)
-    gaps, index = confidence - correct, bin_index(confidence, bins, "equal_width")
+    gaps = confidence - correct
+    index = bin_index(confidence, bins, "equal_width")
     means = {
         "accuracy": correct,
         "nll": example_nll(probs, labels),
         "brier": example_brier(probs, labels),
         "confidence_gap": gaps,
     }
-    columns, count = np.stack(list(means.values())).astype(float), len(gaps)
+    columns = np.stack(list(means.values())).astype(float)
+    count = len(gaps)
 
     def measure(repeats: np.ndarray) -> np.ndarray:
         error = abs(np.bincount(index, repeats * gaps)).sum()
         return np.append(np.einsum("fn,n->f", columns, repeats), error) / repeats.sum()
 
     random = np.random.default_rng(seed)
-    units = (unit := numbered_groups(groups, count)).max() + 1
+    unit = numbered_groups(groups, count)
+    units = (unit).max() + 1
     draws = (random.integers(units, size=units) for _ in range(resamples))
     samples = np.stack([measure(np.bincount(draw, minlength=units)[unit] * 1.0) for draw in draws])
     inflation = samples[:, -1].mean() - measure(np.ones(count))[-1]
@@ -57,7 +62,8 @@ def numbered_groups(groups: AnyArray, count: int) -> np.ndarray:
     """From 0. Without any, each of so many examples is its own."""
     if groups is None:
         return np.arange(count)
-    if (groups := to_numpy(groups)).shape != (count,):
+    groups = to_numpy(groups)
+    if (groups).shape != (count,):
         raise UserError(f"groups needs one value for each of the {count:,} examples.")
     return np.unique(groups, return_inverse=True)[1]
 
@@ -120,6 +126,31 @@ def _luck(groups: AnyArray, count: int) -> np.ndarray | None:
 def _simulate(
     chances: np.ndarray, index: np.ndarray, units: np.ndarray | None, draws: int, seed: int
 ) -> np.ndarray:
-    random, shared = np.random.default_rng(seed), slice(None) if units is None else units
+    random = np.random.default_rng(seed)
+    shared = slice(None) if units is None else units
     outcomes = (random.random(len(chances))[shared] < chances for _ in range(draws))
     return np.array([abs(np.bincount(index, chances - o)).sum() for o in outcomes]) / len(chances)
+
+
+class Change(NamedTuple):
+    mean: float
+    low: float  # With `high`, its 95% interval.
+    high: float
+    p_value: float
+
+
+def paired_change(before: np.ndarray, after: np.ndarray, groups: np.ndarray | None) -> Change:
+    """Of booleans that say which are right. The test is McNemar's exact one, over the groups."""
+    units = numbered_groups(groups, len(before))
+    changes = 1.0 * after - before
+    sums = np.bincount(units, changes)
+    sizes = np.bincount(units)
+    # Half a group more that was mended, and half a one that broke (Agresti and Min 2005).
+    variance = np.square(sums - sizes * changes.mean()).sum() + np.square(sizes).mean()
+    reach = 1.96 * np.sqrt(variance) / len(changes)
+    gained = int(np.sum(sums > 0))
+    changed = int(np.sum(sums != 0))
+    p_value = scipy.stats.binomtest(gained, changed).pvalue if changed else 1.0
+    return Change(
+        changes.mean(), max(changes.mean() - reach, -1), min(changes.mean() + reach, 1), p_value
+    )

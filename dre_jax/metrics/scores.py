@@ -1,16 +1,25 @@
-"""Accuracy and proper scores."""
+"""Scores of probabilities: accuracy, proper scores, calibration, selective risk, diversity."""
 
-from typing import NamedTuple
+import itertools
+import numbers
+from typing import Any, Literal, NamedTuple
 
+import jax
+import numpy as np
+
+from dre_jax.errors import UserError, unknown_name
 from dre_jax.metrics.inputs import (
     SMALLEST_PROBABILITY,
     AnyArray,
+    as_array,
     checked_labels,
     checked_probs,
     namespace,
     prepared,
     top_label,
 )
+
+Binning = Literal["equal_width", "equal_mass"]
 
 
 def accuracy(probs: AnyArray, labels: AnyArray) -> AnyArray:
@@ -69,8 +78,169 @@ def deviation_decomposition(member_probs: AnyArray, labels: AnyArray) -> Decompo
     """The deviation from calibration of the mean probabilities is ``members - diversity``."""
     member_probs = checked_probs(member_probs, "member_probs", ndim=3)
     labels = checked_labels(labels, member_probs, scores_name="member_probs")
-    xp, mean = namespace(member_probs, labels), member_probs.mean(axis=0)
+    xp = namespace(member_probs, labels)
+    mean = member_probs.mean(axis=0)
     deviations = [deviation_from_calibration(probs, labels) for probs in member_probs]
     # The mean of (p_i - p_j)² over all pairs is twice the variance.
     spreads = [2 * ((probs - mean) ** 2).sum(axis=-1).mean() for probs in member_probs]
     return Decomposition(xp.stack(deviations).mean(), xp.stack(spreads).mean())
+
+
+class RiskCoverage(NamedTuple):
+    """Answering at ``confidence >= threshold`` covers this share of examples at this error rate."""
+
+    threshold: AnyArray
+    coverage: AnyArray
+    risk: AnyArray
+
+
+def risk_coverage(probs: AnyArray, labels: AnyArray) -> RiskCoverage:
+    """The curve, with a point for each example from the most confident down.
+
+    No threshold can part equal confidences, so they share one point.
+    """
+    confidence, correct = top_label(probs, labels)
+    xp = namespace(confidence, correct)
+    order = xp.argsort(-confidence)
+    threshold = confidence[order]
+    answered = xp.searchsorted(-threshold, -threshold, side="right")
+    errors = xp.cumsum(~correct[order])[answered - 1]
+    return RiskCoverage(threshold, answered / len(order), errors / answered)
+
+
+def aurc(probs: AnyArray, labels: AnyArray) -> AnyArray:
+    """The area under the risk-coverage curve. Lower is better."""
+    return risk_coverage(probs, labels).risk.mean()
+
+
+def entropy(probs: AnyArray) -> AnyArray:
+    """Each example's entropy in nats, shape (examples,)."""
+    probs = checked_probs(probs)
+    xp = namespace(probs)
+    return -(probs * xp.log(xp.maximum(probs, SMALLEST_PROBABILITY))).sum(axis=-1)
+
+
+def mutual_information(member_probs: AnyArray) -> AnyArray:
+    """The entropy of the mean minus the members' mean entropy, shape (examples,)."""
+    member_probs = checked_probs(member_probs, "member_probs", ndim=3)
+    members_mean = sum(entropy(probs) for probs in member_probs) / len(member_probs)
+    return namespace(member_probs).maximum(entropy(member_probs.mean(axis=0)) - members_mean, 0)
+
+
+def disagreement(member_probs: AnyArray) -> AnyArray:
+    """The share of examples on which two members' labels differ, averaged over pairs.
+
+    It is NaN for a single member.
+    """
+    return example_disagreement(member_probs).mean()
+
+
+def example_disagreement(member_probs: AnyArray) -> AnyArray:
+    """For each example, the share of member pairs whose labels differ."""
+    votes = checked_probs(member_probs, "member_probs", ndim=3).argmax(axis=-1)
+    differing = sum((votes != member[None]).sum(axis=0) for member in votes)
+    return differing / (len(votes) * (len(votes) - 1) or np.nan)
+
+
+def mask_overlap(masks: Any) -> AnyArray:
+    """The weights that two members both keep over those that either keeps, averaged over pairs.
+
+    ``masks`` is non-zero where a weight is kept. It has an array or a pytree for each member, or is
+    a pytree with a leading member axis, as `Algorithm.masks` gives. It is NaN for one member.
+    """
+    members = [_leaves(each) for each in masks] if isinstance(masks, list | tuple) else []
+    if len({tuple(leaf.shape for leaf in member) for member in members}) != 1:
+        members = list(map(list, zip(*_leaves(masks), strict=True)))
+    xp = namespace(*itertools.chain(*members))
+    kept = [xp.concatenate([leaf.ravel() != 0 for leaf in member]) for member in members]
+    ratios = [(a & b).sum() / (a | b).sum() for a, b in itertools.combinations(kept, 2)]
+    return xp.stack(ratios).mean() if ratios else np.nan
+
+
+def _leaves(tree: Any) -> list[AnyArray]:
+    def is_array(node: Any) -> bool:  # As nested lists.
+        return isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))
+
+    return [as_array(leaf, "masks") for leaf in jax.tree.leaves(tree, is_array)]
+
+
+class Reliability(NamedTuple):
+    """One value a bin. An empty bin has 0 in all three."""
+
+    count: AnyArray  # type: ignore[assignment]
+    confidence: AnyArray
+    accuracy: AnyArray
+
+
+def ece(
+    probs: AnyArray, labels: AnyArray, *, bins: int = 15, binning: Binning = "equal_width"
+) -> AnyArray:
+    """The expected calibration error: the mean over examples of their bin's gap.
+
+    A bin's gap is ``|mean confidence - accuracy|``. Equal-width bins are ``(a, b]``. Equal-mass
+    bins never part equal confidences, so the order of the rows does not matter.
+
+    >>> round(float(ece([[0.95, 0.05], [1.0, 0.0]], [0, 1], bins=10)), 3)
+    0.475
+    """
+    return _mean_gap(reliability(probs, labels, bins=bins, binning=binning))
+
+
+def max_calibration_error(
+    probs: AnyArray, labels: AnyArray, *, bins: int = 15, binning: Binning = "equal_width"
+) -> AnyArray:
+    """The largest gap of any bin, however few examples it has."""
+    table = reliability(probs, labels, bins=bins, binning=binning)
+    return abs(table.confidence - table.accuracy).max()
+
+
+def classwise_ece(probs: AnyArray, labels: AnyArray, *, bins: int = 15) -> AnyArray:
+    """The ECE of each class's probability against that class's frequency, averaged over classes."""
+    xp, probs, labels = prepared(probs, labels)
+    classes = xp.arange(probs.shape[-1])[None]
+    index = bin_index(probs, bins, "equal_width") + bins * classes
+    hits = classes == labels[:, None]
+    return _mean_gap(_table(index.ravel(), probs.ravel(), hits.ravel(), bins * classes.size))
+
+
+def confidence_gap(probs: AnyArray, labels: AnyArray) -> AnyArray:
+    """Mean confidence minus accuracy: positive is over-confident, negative under-confident."""
+    confidence, correct = top_label(probs, labels)
+    return confidence.mean() - correct.mean()
+
+
+def reliability(
+    probs: AnyArray, labels: AnyArray, *, bins: int = 15, binning: Binning = "equal_width"
+) -> Reliability:
+    """Each bin's number of examples, mean confidence and accuracy."""
+    confidence, correct = top_label(probs, labels)
+    return _table(bin_index(confidence, bins, binning), confidence, correct, bins)
+
+
+def bin_index(confidence: AnyArray, bins: int, binning: Binning) -> AnyArray:
+    if not isinstance(bins, numbers.Integral) or bins < 1:
+        raise UserError(f"bins must be a whole number, 1 or more; got {bins!r}.")
+    xp = namespace(confidence)
+    if binning == "equal_width":
+        edges = (np.arange(1, bins) / bins).astype(confidence.dtype)
+    elif binning == "equal_mass":
+        last_of_bin = -(-np.arange(1, bins) * len(confidence) // bins) - 1
+        edges = xp.sort(confidence)[last_of_bin]
+    else:
+        raise unknown_name("binning", binning, ("equal_width", "equal_mass"))
+    return xp.searchsorted(edges, confidence, side="left") if bins > 1 else 0 * (confidence > 0)
+
+
+def _table(index: AnyArray, confidence: AnyArray, correct: AnyArray, bins: int) -> Reliability:
+    xp = namespace(index, confidence, correct)
+    length = {"minlength" if xp is np else "length": bins}
+    count = xp.bincount(index, **length)
+    means = (
+        xp.bincount(index, values.astype(confidence.dtype), **length) / xp.maximum(count, 1)
+        for values in (confidence, correct)
+    )
+    return Reliability(count, *means)
+
+
+def _mean_gap(table: Reliability) -> AnyArray:
+    return (table.count * abs(table.confidence - table.accuracy)).sum() / table.count.sum()

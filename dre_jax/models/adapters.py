@@ -31,7 +31,8 @@ class Function(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: Array, train: bool) -> Array:
-        constants, arrays = dict(self.structure.constants), {}
+        constants = dict(self.structure.constants)
+        arrays = {}
         for path in self.structure.paths:
             if path not in constants:
                 arrays[path] = start = self.start(path)

@@ -6,12 +6,17 @@ from typing import Any, NamedTuple
 
 import flax.linen as nn
 
+from dre_jax.models.convolutional import (
+    FastResNet,
+    MnistNet,
+    ResNet,
+    ResNet9,
+    RetinopathyNet,
+    WhitenedNet,
+    WideResNet,
+)
 from dre_jax.models.layers import pytorch_default
-from dre_jax.models.resnet import ResNet
-from dre_jax.models.small import FastResNet, MnistNet, ResNet9, RetinopathyNet
 from dre_jax.models.vit import ViT
-from dre_jax.models.whitened import WhitenedNet
-from dre_jax.models.wide_resnet import WideResNet
 
 BACKBONES: Mapping[str, partial[Any]] = {
     "resnet8": partial(ResNet, blocks=(1, 1, 1), width=32),
@@ -35,7 +40,7 @@ BACKBONES: Mapping[str, partial[Any]] = {
 
 def has_stem(name: str) -> bool:
     """Whether ``model.stem`` means anything to the backbone."""
-    return BACKBONES[name].func in (ResNet, WhitenedNet)
+    return name in BACKBONES and BACKBONES[name].func in (ResNet, WhitenedNet)
 
 
 def learns_affine(name: str) -> bool:
@@ -43,7 +48,7 @@ def learns_affine(name: str) -> bool:
 
     With biases, ``mnist_net`` is the paper's network, which lacks the BatchNorm that masks need.
     """
-    return BACKBONES[name].func is not MnistNet
+    return name not in BACKBONES or BACKBONES[name].func is not MnistNet
 
 
 class Backbone(NamedTuple):

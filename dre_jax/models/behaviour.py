@@ -10,7 +10,8 @@ import numpy as np
 from dre_jax.models.network import Network, Variables
 
 OTHER_OUTPUTS = "It has the same arrays, but gives other outputs, as another activation would."
-_IMAGES, _KEPT = 4, 32
+_IMAGES = 4
+_KEPT = 32
 _TOLERANCE = 0.02  # Of the largest output. It lets a bfloat16 module move to another device.
 
 
@@ -33,7 +34,8 @@ def _made_up_logits(network: Network) -> np.ndarray:
             lambda path, leaf: _array(random, str(path[-1].key), leaf.shape), like
         )
 
-    top, trunk = made_up(network.shapes), network.trunk and made_up(network.trunk.variables)
+    top = made_up(network.shapes)
+    trunk = network.trunk and made_up(network.trunk.variables)
     images = random.randint(256, size=(_IMAGES, *network.preprocess.image_shape)).astype(np.uint8)
 
     def logits(top: Variables, trunk: Variables | None, images: jax.Array) -> jax.Array:
@@ -47,7 +49,8 @@ def behaves_alike(stored: Sequence[float | str | None] | None, network: Network)
     """True too if nothing was stored."""
     if stored is None:
         return True
-    old, new = np.array(stored, float), np.array(module_outputs(network))
+    old = np.array(stored, float)
+    new = np.array(module_outputs(network))
     scale = np.abs(old[np.isfinite(old)]).max(initial=0)
     return old.shape == new.shape and np.allclose(old, new, 0, _TOLERANCE * scale, equal_nan=True)
 

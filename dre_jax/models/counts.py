@@ -47,7 +47,8 @@ def _count(jaxpr: Jaxpr, origins: dict[Any, str], totals: collections.Counter[st
 
 def _terms_per_output(equation: JaxprEqn) -> int:
     right = equation.invars[1]
-    shape, numbers = _shape(right), equation.params["dimension_numbers"]
+    shape = _shape(right)
+    numbers = equation.params["dimension_numbers"]
     if equation.primitive.name == "dot_general":
         return math.prod(shape[axis] for axis in numbers[0][1])
     return _size(right) // shape[numbers.rhs_spec[0]]

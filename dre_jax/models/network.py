@@ -18,10 +18,10 @@ from dre_jax.core.leaves import Arrays
 from dre_jax.data.dataset import Split
 from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.errors import UserError
-from dre_jax.kernels import pointwise
-from dre_jax.kernels.threads import pool
 from dre_jax.models.adapters import OwnModule, SharedTrunk
 from dre_jax.models.counts import kernel_shapes, multiply_adds
+from dre_jax.optional import cpu_kernels
+from dre_jax.threads import pool
 
 # An optional parameter outside the module, by which boosting weighs its members.
 LOGIT_SCALE = "dre_jax_logit_scale"
@@ -158,7 +158,8 @@ class Network:
 
     def encode(self, batch: np.ndarray) -> Array:
         """`inputs` of up to `batch_size` images, filled up as by `padded`."""
-        batch, trunk = padded(batch), self.trunk and self._placed_trunk
+        batch = padded(batch)
+        trunk = self.trunk and self._placed_trunk
         parts = min(len(batch), 1 << (xla.cores().bit_length() - 1))
         if parts == 1 or not self._splits_batches:
             return self.compiled_inputs(batch, trunk)
@@ -174,7 +175,8 @@ class Network:
         return Outputs(*(np.stack(part)[:, : len(batch)] for part in parts))
 
     def split_logits(self, members: Sequence[Variables], split: Split) -> np.ndarray:
-        members, batches = jax.device_put(list(members)), split.blocks(self.batch_size)
+        members = jax.device_put(list(members))
+        batches = split.blocks(self.batch_size)
         return np.concatenate([self.member_logits(members, batch) for batch in batches], axis=1)
 
     @functools.cached_property
@@ -247,9 +249,8 @@ class Network:
         return xla.tuned_jit(tuned, self.on_cpu and self.has_convolutions)
 
     def _tuned_layers(self) -> contextlib.AbstractContextManager[Any]:
-        return (
-            nn.intercept_methods(pointwise.intercept) if self.on_cpu else contextlib.nullcontext()
-        )
+        cpu = cpu_kernels() if self.on_cpu else None
+        return nn.intercept_methods(cpu.prediction_layers) if cpu else contextlib.nullcontext()
 
     @property
     def _splits_batches(self) -> bool:
@@ -278,7 +279,8 @@ class Network:
                 f"{name} cannot be called as module(images, train=...) on inputs of shape "
                 f"{self.input_shape}: {error}"
             ) from error
-        if others := set(collections) - set(Variables._fields):
+        others = set(collections) - set(Variables._fields)
+        if others:
             raise UserError(f"{name} may use only params and batch_stats, not {sorted(others)}.")
 
     def _check_logits(self) -> None:

@@ -15,16 +15,19 @@ from dre_jax.models.pretrained.family import HEAD
 from dre_jax.pooling import log_softmax
 from dre_jax.runs.planning.plan import Plan
 from dre_jax.runs.scoring import fold_outputs, split_outputs
-from dre_jax.training.probes import Probe
-from dre_jax.training.slicing import Correction, worst_slice_error
+from dre_jax.training.heads import Probe, worst_slice_error
+from dre_jax.training.slicing import Correction, Slices
 from dre_jax.training.trainer import Trainer
 
-_KERNEL, _BIAS = f"{HEAD}/kernel", f"{HEAD}/bias"
+_KERNEL = f"{HEAD}/kernel"
+_BIAS = f"{HEAD}/bias"
 
 
 def kept_members(plan: Plan, members: Sequence[Variables]) -> tuple[Sequence[Variables], str]:
     """With what they are: trained, corrected or the first heads."""
-    trainer, data, kept = plan.trainer, plan.trainer.inputs, "trained"
+    trainer = plan.trainer
+    data = plan.trainer.inputs
+    kept = "trained"
     may_choose = plan.config.train.keep == "best"
     is_open = (
         trainer.network.pretrained and trainer.config.model.depth and data.calibration_examples
@@ -32,12 +35,13 @@ def kept_members(plan: Plan, members: Sequence[Variables]) -> tuple[Sequence[Var
     if not (is_open and (may_choose or trainer.is_sliced)) or trainer.soft_targets:
         return members, kept
     logits, features = _held_out_outputs(plan, members)
-    if slicing := trainer.slices and trainer.slices.held_out(data.folds):
+    if trainer.slices:
         # Members that memorise leave no training loss to weigh, and drift back to a shortcut.
-        correction = Correction.fit(logits, features, slicing)
+        correction = Correction.of_targets(logits, features, trainer.slices.held_out)
         members = [_with_head(each, correction.of_head(_head(each))) for each in members]
-        logits, kept = correction(logits, features), "corrected"
-    if not may_choose or _is_better(logits, _probed_logits(trainer), data, slicing):
+        logits = correction(logits, features)
+        kept = "corrected"
+    if not may_choose or _is_better(logits, _probed_logits(trainer), data, trainer.slices):
         return members, kept
     terminal.say(
         "On held-out images the trained members do not beat their first heads, which stay."
@@ -46,13 +50,16 @@ def kept_members(plan: Plan, members: Sequence[Variables]) -> tuple[Sequence[Var
 
 
 def _is_better(
-    logits: np.ndarray, rival: np.ndarray, data: TrainingData, slicing: Slicing | None
+    logits: np.ndarray, rival: np.ndarray, data: TrainingData, slices: Slices | None
 ) -> bool:
-    if slicing:  # At one scale of logits, so that neither wins by being surer.
-        errors = [
-            worst_slice_error(2 * z / (z.std(axis=1).mean() or 1), slicing) for z in (logits, rival)
-        ]
-        return errors[0] <= errors[1]
+    def worst_error(logits: np.ndarray, place: slice, slicing: Slicing) -> float:
+        own = logits[slicing.labels != UNKNOWN, place]
+        # At one scale of logits, so that neither wins by being surer.
+        return worst_slice_error(2 * own / (own.std(axis=1).mean() or 1), slicing.known)
+
+    if slices:
+        pairs = list(zip(columns(data.targets), slices.held_out, strict=True))
+        return sum(worst_error(logits, *each) - worst_error(rival, *each) for each in pairs) <= 0
     # By a standard error, since masks that gain nothing are harder to calibrate than heads.
     gains = _losses(rival, data) - _losses(logits, data)
     return bool(gains.mean() > gains.std() / np.sqrt(len(gains)))
@@ -60,9 +67,12 @@ def _is_better(
 
 def _losses(logits: np.ndarray, data: TrainingData) -> np.ndarray:
     """Of each calibration example, summed over its targets, each at its best temperature."""
-    held, losses = data.calibration_split, np.zeros(len(logits))
-    for place, labels in zip(columns(data.specs), held.label_columns, strict=True):
-        own, labels = logits[is_known := labels != UNKNOWN, place], labels[labels != UNKNOWN]
+    held = data.calibration_split
+    losses = np.zeros(len(logits))
+    for place, labels in zip(columns(data.targets), held.label_columns, strict=True):
+        is_known = labels != UNKNOWN
+        own = logits[is_known, place]
+        labels = labels[labels != UNKNOWN]
         with collected_warnings():
             temperature = most_probable_temperature(own, labels, fold_deviation)
         losses[is_known] -= log_softmax(own / temperature)[np.arange(len(labels)), labels]
@@ -71,7 +81,8 @@ def _losses(logits: np.ndarray, data: TrainingData) -> np.ndarray:
 
 def _probed_logits(trainer: Trainer) -> np.ndarray:
     """The first heads', for the calibration examples."""
-    if (folds := trainer.data.folds) is None:
+    folds = trainer.data.folds
+    if (folds) is None:
         return trainer.probes[0](trainer.head_inputs("val"))
     logits = np.zeros((len(folds), trainer.network.classes))
     for slot, probe in enumerate(trainer.probes):
@@ -80,7 +91,8 @@ def _probed_logits(trainer: Trainer) -> np.ndarray:
 
 
 def _held_out_outputs(plan: Plan, members: Sequence[Variables]) -> tuple[np.ndarray, np.ndarray]:
-    ensemble, data = plan.ensemble(members), plan.trainer.inputs
+    ensemble = plan.ensemble(members)
+    data = plan.trainer.inputs
     if data.val is not None:
         logits, features = split_outputs(ensemble, data.val, "Choosing")
         return logits.mean(axis=0), features.mean(axis=0)

@@ -3,49 +3,48 @@
 import contextlib
 import dataclasses
 import importlib.metadata
-import json
-import os
 import platform
 import shutil
+import warnings
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import filelock
-import jax
 import numpy as np
 
-from dre_jax import xla
+from dre_jax import migrations, xla
 from dre_jax.calibration.stage import Recipe
-from dre_jax.config.fields import differences, updated, values_of
-from dre_jax.config.loading import CONFIG_FILE_VERSION, read_config
-from dre_jax.config.resolved import Resolved
-from dre_jax.config.schema import Config, EvalConfig
-from dre_jax.errors import UserError
-from dre_jax.evaluation.assessment import SEVERAL_TARGETS_VERSION
+from dre_jax.config.fields import CONFIG_FILE_VERSION, differences, read_config, updated, values_of
+from dre_jax.config.schema import Config, EvalConfig, Resolved
+from dre_jax.errors import DreWarning, UserError
 from dre_jax.files import (
     PathLike,
-    errors_naming,
     read_json,
+    read_json_lines,
     remove_partial,
     to_json,
     write_json,
     write_text,
 )
+from dre_jax.inference.engines import check_engine
 from dre_jax.inference.ensemble import Ensemble
-from dre_jax.inference.model_file import RUN_MODEL_NAME, is_whole, read_image_shape, read_model
-from dre_jax.inference.targets import PARTS
+from dre_jax.inference.model_file import RUN_MODEL_NAME, is_whole, read_model
+from dre_jax.inference.prediction import PARTS
 from dre_jax.models.adapters import OwnModule
 from dre_jax.models.behaviour import OTHER_OUTPUTS, behaves_alike
 from dre_jax.models.network import Network
-from dre_jax.runs.learnt_file import LearntFile
-from dre_jax.training import hardware
+from dre_jax.optional import reports
+from dre_jax.runs.manifest import Manifest
 from dre_jax.version import __version__
+
+RESULTS_VERSION = 2
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 _CODE = {
+    "data": "data",
     "module": "Flax module",
     "optimizer": "optimizer",
     "loss": "loss",
@@ -54,19 +53,8 @@ _CODE = {
 }
 # Resolving may change these even when they are given.
 _REWRITTEN = ("data.mean", "data.std", "model.stem")
-# What runs did before they had these fields.
-_EARLIER = {
-    "data.keep_copies_together": False,
-    "data.layout": "folders",
-    "data.pixel_range": "full",
-    "data.decoding": 1,
-    "data.splitting": 1,
-    "model.tokens": "all",
-    "model.trunk_precision": "float32",
-    "train.keep": "trained",
-}
 RECORDED = (  # In the results.
-    *("discount_wrong_labels", "false_alarms", "soften_unfamiliar"),
+    *("discount_wrong_labels", "false_alarms"),
     *("risk", "catch", "costs", "guarantee"),
 )
 _ELSEWHERE = "Choose another folder with --workdir."
@@ -76,18 +64,10 @@ class OtherData(UserError):
     """The data, or its splits, are not those of the run."""
 
 
-class StoredConfig(NamedTuple):
-    config: Resolved
-    chosen: list[str]  # The fields that the run chose. Version 1 does not say, so they are derived.
-
-    @property
-    def choices(self) -> dict[str, Any]:
-        return {name: values_of(self.config)[name] for name in self.chosen}
-
-
 class _File:
     def __init__(self, name: str, is_of_target: bool = False) -> None:
-        self.name, self.is_of_target = name, is_of_target
+        self.name = name
+        self.is_of_target = is_of_target
 
     def __get__(self, folder: "RunFolder", owner: type) -> Path:
         is_apart = self.is_of_target and folder.part is not None
@@ -106,7 +86,8 @@ class RunFolder:
     mistakes = _File("mistakes.npz", is_of_target=True)
     examples = _File("examples.csv", is_of_target=True)
     model = _File(RUN_MODEL_NAME)
-    first_model = _File("first_model.safetensors")  # Only while the masks train.
+    manifest = _File("learnt.npz")
+    log = _File("log.txt")
     report = _File("report.html", is_of_target=True)
     tensorboard = _File("tensorboard")
     results = _File("results.json")  # Written last: it marks the run as finished.
@@ -119,15 +100,11 @@ class RunFolder:
         folder.check_whole()
         return folder
 
-    @property
-    def learnt(self) -> LearntFile:
-        return LearntFile(self.path / "learnt.npz")
-
     def is_finished(self) -> bool:
         return self.results.exists()
 
     def read_results(self) -> dict[str, Any]:
-        results = read_json(self.results, SEVERAL_TARGETS_VERSION)
+        results = migrations.results(read_json(self.results, RESULTS_VERSION))
         return results if self.part is None else results["targets"][self.part]
 
     def write_results(self, results: dict[str, Any]) -> None:
@@ -150,20 +127,21 @@ class RunFolder:
         if not self.config.exists():
             return False
         has_trained = self.read_epochs() or self._has_checkpoint()
-        is_ours = "fingerprints" in self._config_file()
+        is_ours = "fingerprints" in self.read_config_file()
         return bool(has_trained or self.is_finished() or self.model.exists() or not is_ours)
 
     def release(self) -> None:
         """Of a run that has no claim, remove what it left."""
         if self.config.exists():
             shutil.rmtree(self.checkpoints, ignore_errors=True)
-            for path in (self.metrics, self.learnt.path, self.first_model, self.config):
+            for path in (self.metrics, self.manifest, self.config):
                 path.unlink(missing_ok=True)
 
     def lost_stage(self) -> str | None:
         """What must be done again, if a finished run's files were deleted or damaged."""
         if is_whole(self.model):
-            files = (path for part in self.parts() for path in (part.predictions, part.mistakes))
+            files = [part.predictions for part in self.parts()]
+            files += [part.mistakes for part in self.parts() if reports()]
             return None if all(map(zipfile.is_zipfile, files)) else "scoring"
         if not self._has_checkpoint():
             raise UserError(
@@ -192,31 +170,33 @@ class RunFolder:
     def read_model(self, module: OwnModule | None = None) -> Ensemble:
         if not self.model.exists():
             advice = " Run its command again, or dre-jax finish." if self.config.exists() else ""
-            if self.first_model.exists():
-                advice += f" Until then, {self.first_model} can be used."
             raise UserError(
                 f"{self.path} holds no finished run: it has no {self.model.name}.{advice}"
             )
         results = self.read_results() if self.is_finished() else None
         return Ensemble(**vars(read_model(self.model, module)), results=results)
 
-    def read_image_shape(self) -> tuple[int, ...]:
-        return read_image_shape(self.model)
+    def read_config_file(self) -> dict[str, Any]:
+        content = read_json(self.config, CONFIG_FILE_VERSION)
+        if "config" not in content:
+            raise UserError(f"{self.config} is not a run's config.json.")
+        return migrations.run_config(content)
 
     def read_config(self) -> Resolved:
-        self._config_file()  # For its errors: a file of fields is no run's.
-        values = values_of(config := read_config(self.config))
-        return Resolved.of(
-            updated(config, {n: v for n, v in _EARLIER.items() if values[n] is None})
-        )
+        return Resolved.of(read_config(self.read_config_file()["config"]))
 
-    def read_stored_config(self) -> StoredConfig | None:
-        if not self.is_claimed():
-            return None
-        return StoredConfig(self.read_config(), self._config_file().get("chosen", []))
+    def read_choices(self) -> dict[str, Any]:
+        """The fields that the run chose when it began."""
+        chosen = self.read_config_file()["chosen"]
+        return {
+            name: value for name, value in values_of(self.read_config()).items() if name in chosen
+        }
 
     def read_fingerprints(self) -> dict[str, Any]:
-        return self._config_file()["fingerprints"]
+        return self.read_config_file()["fingerprints"]
+
+    def read_manifest(self) -> Manifest:
+        return Manifest.read(self.manifest)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -243,7 +223,8 @@ class RunFolder:
         if self.config.exists():
             return
         ours = (self.metrics, self.checkpoints, self.predictions, self.model, self.report)
-        if taken := [path.name for path in (*ours, self.results) if path.exists()]:
+        taken = [path.name for path in (*ours, self.results) if path.exists()]
+        if taken:
             raise UserError(f"{self.path} already holds {', '.join(taken)}. {_ELSEWHERE}")
 
     def check_same_training(self, config: Config) -> None:
@@ -256,11 +237,6 @@ class RunFolder:
             if not (is_open and (new is None or name in _REWRITTEN))
         )
 
-    def check_same_data(self, fingerprint: str) -> None:
-        if self.read_fingerprints()["data"] != fingerprint:
-            source = self.read_config().data.name
-            self._refuse([f"its images, labels or splits (from {source}) differ"], OtherData)
-
     def check_same_code(self, fingerprints: Mapping[str, Any], network: Network) -> None:
         stored = self.read_fingerprints()
         self._refuse(
@@ -272,13 +248,18 @@ class RunFolder:
             self._refuse([f"its Flax module differs. {OTHER_OUTPUTS.rstrip('.')}"])
 
     def write_config(
-        self, config: Resolved, chosen: Collection[str], fingerprints: Mapping[str, Any]
+        self,
+        config: Resolved,
+        chosen: Collection[str],
+        fingerprints: Mapping[str, Any],
+        precision: str,
     ) -> None:
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
         origin = {
+            "srgb": True,
             "versions": {"dre_jax": __version__, "python": platform.python_version()} | versions,
             "device": xla.device_name(),
-            "precision": hardware.precision_used(config.train, jax.devices()[0]),
+            "precision": precision,
         }
         content = {
             "format_version": CONFIG_FILE_VERSION,
@@ -286,37 +267,27 @@ class RunFolder:
             "chosen": sorted(chosen),
             "fingerprints": fingerprints,
         }
-        write_json(self.config, (self._config_file() if self.config.exists() else origin) | content)
+        write_json(
+            self.config, (self.read_config_file() if self.config.exists() else origin) | content
+        )
 
     def read_epochs(self) -> list[dict[str, Any]]:
-        records = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
-            with contextlib.suppress(ValueError):  # A crash can leave half a line.
-                records.append(json.loads(line))
-        return records
+        return read_json_lines(self.metrics)
 
     def keep_epochs(self, last: int) -> None:
         """Forget the epochs after ``last``, which are about to be trained again."""
         kept = [record for record in self.read_epochs() if record["epoch"] <= last]
         write_text(self.metrics, "".join(to_json(record) + "\n" for record in kept))
 
-    def append_epoch(self, record: dict[str, Any]) -> None:
-        with errors_naming(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
-            file.write(to_json(record) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-
     def _has_checkpoint(self) -> bool:
         from dre_jax.training import checkpoints  # Orbax would slow the start of a prediction.
 
         return checkpoints.has_any(self.checkpoints)
 
-    def _config_file(self) -> dict[str, Any]:
-        return read_json(self.config, CONFIG_FILE_VERSION)
-
-    def _refuse(self, causes: Iterable[str], kind: type[UserError] = UserError) -> None:
-        if listed := "; ".join(causes):
-            raise kind(f"{self.path} holds a different run: {listed}. {_ELSEWHERE}")
+    def _refuse(self, causes: Iterable[str]) -> None:
+        listed = "; ".join(causes)
+        if listed:
+            raise UserError(f"{self.path} holds a different run: {listed}. {_ELSEWHERE}")
 
 
 def _settings(results: Mapping[str, Any]) -> dict[str, Any]:
@@ -325,7 +296,7 @@ def _settings(results: Mapping[str, Any]) -> dict[str, Any]:
     test = results["test"]
     fields = {name: test["ensemble"][name] for name in Recipe._fields} | {"bins": results["bins"]}
     fields |= {"coverage": test["conformal"]["target"]} if test["conformal"] else {}
-    fields |= {name: getattr(EvalConfig, name) for name in RECORDED} | results.get("settings", {})
+    fields |= {name: getattr(EvalConfig, name) for name in RECORDED} | results["settings"]
     return {f"eval.{name}": value for name, value in fields.items()}
 
 
@@ -333,3 +304,27 @@ def _is_same(stored: Any, current: Any) -> bool:
     if not (isinstance(stored, list) and isinstance(current, list)):
         return bool(stored == current)
     return np.allclose(np.array(stored, float), current, rtol=1e-4, atol=0, equal_nan=True)
+
+
+def load(path: PathLike, *, module: OwnModule | None = None, engine: str = "auto") -> Ensemble:
+    """Open a finished run's folder, or a model file.
+
+    Args:
+        path: The folder or the ``model.safetensors``.
+        module: The Flax module, if the ensemble was trained on your own.
+        engine: ``xla``; ``sparse``, which runs on the CPU and touches only kept weights; or
+            ``auto`` for the faster of those that can run the model.
+    """
+    check_engine(engine)
+    place = Path(path).expanduser()
+    if not place.exists():
+        raise UserError(f"There is no run folder or model file {place}.")
+    if place.is_dir():
+        ensemble = dataclasses.replace(RunFolder(place).read_model(module), engine=engine)
+        try:
+            RunFolder(place).check_whole()
+        except UserError as error:  # The model is whole, whichever it is.
+            warnings.warn(str(error), DreWarning, stacklevel=2)
+            return dataclasses.replace(ensemble, results=None)
+        return ensemble
+    return Ensemble(**vars(read_model(place, module)), engine=engine)

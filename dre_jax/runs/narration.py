@@ -1,16 +1,18 @@
-"""What a run tells its user before and during training."""
+"""What a run tells its user before and during training, in the terminal and in TensorBoard."""
 
+import importlib.util
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from dre_jax import terminal, xla
-from dre_jax.errors import abbreviated
-from dre_jax.kernels import has_numba
-from dre_jax.methods.table import METHODS, member_lams
+from dre_jax.errors import UserError, abbreviated
+from dre_jax.methods.table import member_lams, method_entry
 from dre_jax.models.pretrained.backbone import Pretrained
+from dre_jax.optional import cpu_kernels
 from dre_jax.runs.planning.plan import Plan
-from dre_jax.training import hardware
+from dre_jax.training import dispatch
 
 _MULTIPLY_ADDS_PER_CORE_SECOND = 20e9
 _KERNEL_GAIN = 3
@@ -21,48 +23,50 @@ _WORTH_AN_INSTALL_SECONDS = 600
 
 def announce(plan: Plan) -> None:
     trainer = plan.trainer
-    config, data = trainer.config, trainer.data
+    config = trainer.config
+    data = trainer.data
     calibrating = f", {len(data.val or ()):,} validation"
     if data.folds is not None:
         calibrating = f" ({data.calibration_examples:,} of them calibrate, out of fold)"
     terminal.say(
         f"Data: {config.data.name}; {len(data.train):,} training{calibrating} "
         f"and {len(data.test):,} test images of "
-        f"{' x '.join(map(str, data.train.image_shape))}; mean {_listed(config.data.mean)}, "
-        f"deviation {_listed(config.data.std)}"
+        f"{' x '.join(map(str, data.train.image_shape))}"
     )
-    if len(data.targets) < 2:
-        kind = "Grades" if data.targets else "Classes"
-        terminal.say(f"{kind} ({len(data.class_names)}): {abbreviated(data.class_names)}")
     details = list(_model_details(plan))
-    if any(map(math.isfinite, lams := member_lams(config.method))):
+    lams = member_lams(config.method)
+    if any(map(math.isfinite, lams)):
         details.append(f"lam {_listed(lams)} ({config.method.lam_schedule})")
     if config.method.robust_over != "examples":
-        details.append(f"robust over {config.method.robust_over} by {config.method.balance}")
+        details.append(f"robust over {config.method.robust_over}")
     terminal.say(f"Model: {', '.join(details)}")
     terminal.say(f"Training: {', '.join(_training_details(plan))}")
     if config.train.optimizer == "adamw" and config.train.learning_rate >= _HIGH_ADAMW_RATE:
         terminal.say("Warning: this train.learning_rate suits SGD. For AdamW, try 0.003.")
-    if (mesh := trainer.mesh).devices.size > 1:
+    mesh = trainer.mesh
+    if (mesh).devices.size > 1:
         terminal.say(
             f"Devices: {mesh.devices.size}, as {mesh.member_devices} for the members x "
             f"{mesh.data_devices} for each batch"
         )
-    if hardware.has_unused_nvidia_gpu():
+    if dispatch.has_unused_nvidia_gpu():
         terminal.say(
             "Warning: this machine has an NVIDIA GPU, but JAX does not see it and will use the "
             'CPU. Install the cuda12 extra (pip install "jax[cuda12]"), and check JAX_PLATFORMS '
             "and CUDA_VISIBLE_DEVICES."
         )
     seconds = training_multiply_adds(plan) / (_MULTIPLY_ADDS_PER_CORE_SECOND * xla.cores())
-    if config.train.cpu_kernels and has_numba() and not config.model.pretrained:
+    cpu = cpu_kernels()
+    has_kernels = cpu and cpu.has_numba()
+    if has_kernels and not config.model.pretrained:
         seconds /= _KERNEL_GAIN
     if xla.on_cpu() and seconds > _LONG_SECONDS:
         terminal.say(
             f"Warning: on this CPU the run will take roughly {terminal.duration(seconds)}. Use a "
-            "GPU, or the quick preset: --config cifar10_fast."
+            "GPU, or set train.minutes. The presets that suit this machine are cifar10_fast, "
+            "cifar10_small, mnist, digits and photos."
         )
-    if xla.on_cpu() and seconds > _WORTH_AN_INSTALL_SECONDS and not has_numba():
+    if xla.on_cpu() and seconds > _WORTH_AN_INSTALL_SECONDS and not has_kernels:
         terminal.say("Note: Numba (pip install numba) makes training on a CPU faster.")
 
 
@@ -74,7 +78,8 @@ def epoch_line(record: dict[str, Any], epochs: int) -> str:
         return " ".join(f"{value:{form}}" for value in values)
 
     parts = [f"epoch {record['epoch']:>{len(str(epochs))}}/{epochs}", f"loss {each('loss', '.3f')}"]
-    if validation := each("val_accuracy", ".1%"):
+    validation = each("val_accuracy", ".1%")
+    if validation:
         parts.append(f"validation {validation}")
     else:
         parts.append(f"training {each('accuracy', '.1%')}")
@@ -90,8 +95,11 @@ def training_multiply_adds(plan: Plan) -> int:
 
 
 def _model_details(plan: Plan) -> Iterator[str]:
-    model, method, backbone = plan.config.model, plan.config.method, plan.backbone
-    entry, name = METHODS[method.name], type(plan.trainer.network.module).__name__
+    model = plan.config.model
+    method = plan.config.method
+    backbone = plan.backbone
+    entry = method_entry(method)
+    name = type(plan.trainer.network.module).__name__
     if backbone is not None:
         name = backbone.name + (f" ({model.stem} stem)" if model.stem else "")
     yield f"{method.name}, {method.members} x {name}"
@@ -111,7 +119,9 @@ def _model_details(plan: Plan) -> Iterator[str]:
 
 
 def _training_details(plan: Plan) -> Iterator[str]:
-    train, table, data = plan.config.train, plan.trainer.timetable, plan.trainer.data
+    train = plan.config.train
+    table = plan.trainer.timetable
+    data = plan.trainer.data
     epochs = "1 epoch" if len(table.epochs) == 1 else f"{len(table.epochs)} epochs"
     if table.examples < len(data.train):
         epochs += f" of {table.examples:,} images"
@@ -119,10 +129,10 @@ def _training_details(plan: Plan) -> Iterator[str]:
     if train.start_from:
         yield f"from the members of {train.start_from}"
     yield f"batch {table.batch_size}"
-    if plan.code.optimizer is None and train.optimizer == "adamw":
+    if plan.trainer.code.optimizer is None and train.optimizer == "adamw":
         yield f"AdamW at {train.learning_rate:g}"
     if isinstance(train.class_weights, tuple):
-        pairs = zip(data.class_names, train.class_weights, strict=True)
+        pairs = zip(data.logit_names, train.class_weights, strict=True)
         yield f"class weights ({abbreviated(f'{name}: {weight:g}' for name, weight in pairs)})"
     elif train.class_weights:
         yield "balanced classes"
@@ -133,3 +143,22 @@ def _training_details(plan: Plan) -> Iterator[str]:
 
 def _listed(values: tuple[float, ...]) -> str:
     return ", ".join(f"{value:g}" for value in values)
+
+
+def require_tensorboard() -> None:
+    if importlib.util.find_spec("tensorboardX") is None:
+        raise UserError("train.tensorboard needs the tensorboard extra: pip install tensorboardX.")
+
+
+def log_to_tensorboard(folder: Path, record: dict[str, Any]) -> None:
+    from tensorboardX import SummaryWriter
+
+    epoch = record["epoch"]
+    # A file an epoch survives any crash; TensorBoard reads them in the order of their names.
+    with SummaryWriter(str(folder), filename_suffix=f".{epoch:06}", purge_step=epoch) as writer:
+        if record["learning_rate"] is not None:
+            writer.add_scalar("learning_rate", record["learning_rate"], epoch)
+        for member in record["members"]:
+            for name, value in member.items():
+                if isinstance(value, float):
+                    writer.add_scalar(f"{name}/member_{member['member']}", value, epoch)

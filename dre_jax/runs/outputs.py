@@ -1,7 +1,7 @@
 """The stages after training: predict, calibrate, measure, and write the run's files."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,57 +9,41 @@ import numpy as np
 from dre_jax import terminal
 from dre_jax.calibration.decision import Decision
 from dre_jax.calibration.query import Query
-from dre_jax.config.default_recipe import SMALLEST_PHOTO
+from dre_jax.calibration.stage import HeldOut
 from dre_jax.core.algorithm import State
+from dre_jax.data.dataset import TrainingData
 from dre_jax.data.findings import find, summary
-from dre_jax.data.targets import columns, qualified_names
-from dre_jax.errors import UserError, collected_warnings
-from dre_jax.evaluation.assessment import Metrics, assess, decide, joined_results
-from dre_jax.evaluation.predictions import Predictions, read_predictions, write_predictions
-from dre_jax.evaluation.slices import robustness_cost, shortcut, weak_slice
-from dre_jax.files import to_plain, write_json
+from dre_jax.data.loading import SMALLEST_PHOTO
+from dre_jax.data.targets import columns, qualified_names, rule_names
+from dre_jax.errors import UserError
+from dre_jax.files import to_plain, write_csv, write_json
 from dre_jax.inference.cost import cost, sparsity
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.model_file import save_model
-from dre_jax.inference.targets import Target, queries, rule_names
-from dre_jax.methods.table import METHODS, is_robust, member_lams
+from dre_jax.inference.prediction import FittedTarget, queries
+from dre_jax.methods.table import is_robust, member_lams, method_entry
 from dre_jax.models.backbones import Backbone
-from dre_jax.report.prediction_rows import write_csv
-from dre_jax.runs.choosing import heads_alone, kept_members
-from dre_jax.runs.examples import example_rows, overlap
+from dre_jax.optional import reports
+from dre_jax.runs.choosing import kept_members
 from dre_jax.runs.folder import RECORDED, RunFolder
+from dre_jax.runs.metrics import Metrics, assess, decide, headline_metrics, joined_results
 from dre_jax.runs.planning.plan import Plan
-from dre_jax.runs.report_file import (
-    held_out_gallery,
-    write_joint_report,
-    write_mistakes,
-    write_report,
-)
-from dre_jax.runs.scoring import scored
+from dre_jax.runs.predictions import Predictions, read_predictions, write_predictions
+from dre_jax.runs.scoring import answered, scored
+from dre_jax.runs.slices import robustness_cost, shortcut, weak_slice
 
 _EVALUATIONS = ("evaluations", "shift", "open_set")  # What `evaluate` adds to the results.
 _OF_TRAINING = ("training", "sparsity", "cost", "teacher")
-
-
-def save_first_model(plan: Plan, folder: RunFolder) -> None:
-    """The heads that members on a pretrained network start from, calibrated."""
-    trainer, config = plan.trainer, plan.config
-    if not (config.model.pretrained and config.model.depth) or config.train.minutes or plan.teacher:
-        return
-    with terminal.silenced(), collected_warnings():
-        ensemble = plan.ensemble(heads_alone(trainer))
-        ensemble = _decided(plan, ensemble, *scored(ensemble, trainer))
-    save_model(ensemble, folder.first_model)
-    terminal.say(
-        f"A first model, of heads alone, can be used until the run ends: {folder.first_model}"
-    )
+_HEADER = ("input", "split", "label", "prediction", "confidence", "held_out")
 
 
 def finalize(
     plan: Plan, state: State, history: list[dict[str, Any]], folder: RunFolder | None
 ) -> Ensemble:
     """The ensemble of a state, which may be from before the last step."""
-    trainer, data, table = plan.trainer, plan.trainer.data, plan.trainer.timetable
+    trainer = plan.trainer
+    data = plan.trainer.data
+    table = plan.trainer.timetable
     begun = table.epochs[: -(-int(state.step) // table.steps_per_epoch)]
     trained = {slot for epoch in begun for slot in table.slots(epoch.phase)}
     members, kept = kept_members(plan, trainer.final_variables(state)[: len(trained)])
@@ -70,7 +54,6 @@ def finalize(
     if folder:  # Before anything that is only for the report.
         _write_predictions(folder, predictions)
         save_model(ensemble, folder.model)
-        folder.first_model.unlink(missing_ok=True)
     training = {
         "examples": len(data.train),
         "epochs": len(begun),
@@ -91,7 +74,8 @@ def finalize(
 
 def redo(plan: Plan, folder: RunFolder, stage: str) -> None:
     """From that stage on, with the members or the logits that the run saved."""
-    ensemble, old = folder.read_model(plan.code.module), folder.read_results()
+    ensemble = folder.read_model(plan.trainer.code.module)
+    old = folder.read_results()
     is_rebuilt = folder.stale_stage(plan.config) is None
     if stage == "scoring":
         decision, predictions = scored(plan.ensemble(ensemble.members), plan.trainer)
@@ -117,26 +101,35 @@ def _decided(
     plan: Plan, ensemble: Ensemble, detection: Decision, predictions: Sequence[Predictions]
 ) -> Ensemble:
     """With each target's stages after the detector's fitted."""
-    settings, specs, targets = plan.config.eval, plan.trainer.data.specs, []
-    rules, names = queries(specs, **settings.rule), rule_names(specs)
-    for at, (spec, own, place) in enumerate(zip(specs, predictions, columns(specs), strict=True)):
+    settings = plan.config.eval
+    targets = plan.trainer.data.targets
+    fitted = []
+    rules = queries(targets, **settings.rule)
+    names = rule_names(targets)
+    for at, (target, own, place) in enumerate(
+        zip(targets, predictions, columns(targets), strict=True)
+    ):
         decision = _with_rule(decide(own, settings.settings, detection), rules[at], names[at])
-        targets.append(Target(spec.class_names, decision, spec.name, spec.kind, place.start))
-    return ensemble.with_targets(targets)
+        fitted.append(FittedTarget(**target.description, decision=decision, start=place.start))
+    return ensemble.with_targets(fitted)
 
 
 def _measured(plan: Plan, at: int, decision: Decision, predictions: Predictions) -> Metrics:
-    settings, method, data = plan.config.eval, plan.config.method, plan.trainer.data.of_target(at)
-    results, test = assess(predictions, decision, settings.bins), decision.apply(predictions.test)
+    settings = plan.config.eval
+    method = plan.config.method
+    data = plan.trainer.data.of_target(at)
+    results = assess(predictions, decision, settings.bins)
+    test = decision.apply(predictions.test)
     results["settings"] = {name: getattr(settings, name) for name in RECORDED}
     for slot, member in enumerate(results["test"]["members"]):
         member["member"] = method.first_member + slot
-        if is_robust(method) or METHODS[method.name].lists_mean_loss:
+        if is_robust(method) or method_entry(method).lists_mean_loss:
             member["lam"] = member_lams(method)[slot]
-    results["has_named_groups"] = bool(plan.config.data.group_by or plan.config.data.group_pattern)
+    results["has_named_groups"] = plan.config.data.names_groups
     results["is_split_at_random"] = data.is_split_at_random
     results["overlap"] = overlap(data, test, settings.bins)
-    if (detector := decision.detector) and test.unknown is not None:
+    detector = decision.detector
+    if (detector) and test.unknown is not None:
         results["unknown"] = {
             "threshold": detector.threshold,
             "false_alarms": detector.false_alarms,
@@ -166,7 +159,8 @@ def _finished(
     lists_examples: bool = True,
 ) -> Metrics:
     """The results. They are written last, after the files that show them."""
-    specs, each_result = plan.trainer.data.specs, []
+    targets = plan.trainer.data.targets
+    each_result = []
     places = folder.parts(len(parts)) if folder else [None]
     ensemble = ensemble.remembering() if len(parts) > 1 else ensemble
     for at, (target, predictions) in enumerate(zip(ensemble.targets, parts, strict=True)):
@@ -179,11 +173,11 @@ def _finished(
         each_result.append(_described(plan, at, place, results, alone, predictions, lists_examples))
     results = each_result[0]
     if len(parts) > 1:
-        of_run = of_run | {"class_names": qualified_names(specs)}
-        results = to_plain(joined_results(specs, each_result) | of_run)
+        of_run = of_run | {"class_names": qualified_names(targets)}
+        results = to_plain(joined_results(targets, each_result) | of_run)
     if folder:
-        if len(parts) > 1:
-            write_joint_report(folder, results)
+        if len(parts) > 1 and (report := reports()):
+            report.write_joint_report(folder, results)
         write_json(folder.results, results)
     return results
 
@@ -193,7 +187,8 @@ def _later_evaluations(old: Metrics, still_hold: bool) -> Metrics:
     if still_hold:
         return {key: old[key] for key in (*_EVALUATIONS, "superseded") if key in old}
     superseded = old.get("superseded", [])
-    if outdated := {key: old[key] for key in _EVALUATIONS if key in old}:
+    outdated = {key: old[key] for key in _EVALUATIONS if key in old}
+    if outdated:
         terminal.say(
             "Note: what dre-jax evaluate added is out of date, and has moved to 'superseded' in "
             "results.json. Run it again."
@@ -212,23 +207,72 @@ def _described(
     lists_examples: bool,
 ) -> Metrics:
     """One target's results with their audit, and the files that show them."""
-    data, decision = plan.trainer.data.of_target(at), ensemble.decision
+    data = plan.trainer.data.of_target(at)
+    decision = ensemble.decision
     findings = find(data, predictions.val, data.calibration_rows)
     results = results | {"audit": summary(findings, data, data.calibration_examples)}
-    val, shown = predictions.val and decision.apply(predictions.val), {}
+    val = predictions.val and decision.apply(predictions.val)
+    shown = {}
     if val:
         results["robustness"] = robustness_cost(val)
         # Training over slices is the remedy, and leaves no more to advise.
         misled = None if results["robustness"] else shortcut(val)
         for key, found in (("shortcut", misled), ("weak_slice", weak_slice(val))):
             if found:
-                results[key], shown[key] = found[0], held_out_gallery(data, val, found[1])
-    results = to_plain(results | ({"name": data.specs[0].name} if data.targets else {}))
+                results[key] = found[0]
+                shown[key] = found[1]
+    results = to_plain(results | ({"name": data.targets[0].name} if data.targets[0].name else {}))
     if folder:
         test = decision.apply(predictions.test)
         if lists_examples:
             inputs = plan.trainer.inputs.of_target(at)
             write_csv(folder.examples, example_rows(ensemble, inputs, test, val))
-        write_mistakes(folder, data, test.probs, findings, shown)
-        write_report(folder, results, ensemble.calibrator)
+        report = reports()
+        if report:
+            report.write_mistakes(folder, data, test, val, findings, shown)
+            report.write_report(folder, results, ensemble.calibrator)
     return results
+
+
+def overlap(data: TrainingData, test: HeldOut, bins: int) -> Metrics | None:
+    """How many test examples have a copy or their group in training, and the others' metrics."""
+    if not data.test or data.test.groups is None:
+        return None
+    subjects = set(data.train.examples["subject"]) - {None}
+    is_copy = np.isin(data.test.examples["picture"], data.train.examples["picture"])
+    is_shared = is_copy | [subject in subjects for subject in data.test.examples["subject"]]
+    counts: Metrics = {"examples": is_shared.sum(), "copies": is_copy.sum(), "without": None}
+    if is_shared.any() and not is_shared.all():
+        counts["without"] = headline_metrics(
+            test.log_probs[~is_shared], test.labels[~is_shared], bins
+        )
+    return counts
+
+
+def example_rows(
+    ensemble: Ensemble, inputs: TrainingData, test: HeldOut, val: HeldOut | None
+) -> Iterator[list[str]]:
+    """The header and a row an example. ``inputs`` is the data as the members read it."""
+    said = np.zeros(len(inputs.labels), int)
+    confidence = np.zeros(len(inputs.labels))
+
+    def note(rows: np.ndarray, held: HeldOut) -> None:
+        said[rows] = held.probs.argmax(axis=1)
+        confidence[rows] = held.probs.max(axis=1)
+
+    note(inputs.tested_rows, test)
+    is_held_out = inputs.split_names == "test"
+    if val:
+        note(inputs.calibration_rows, val)
+        is_held_out[inputs.calibration_rows] = True
+    learnt = np.flatnonzero(~is_held_out)
+    if len(learnt):
+        note(learnt, answered(ensemble, inputs.train.take(learnt), "Training images"))
+
+    yield list(_HEADER)
+    names = inputs.class_names
+    labels = inputs.labels
+    paths = inputs.examples["input"]
+    for row, split in enumerate(inputs.split_names.tolist()):
+        cells = [paths[row], split, names[labels[row]], names[said[row]]]
+        yield [*cells, f"{confidence[row]:.6f}", str(is_held_out[row]).lower()]

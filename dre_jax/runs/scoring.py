@@ -8,65 +8,74 @@ import numpy as np
 
 from dre_jax import terminal
 from dre_jax.calibration.decision import DETECTION, Decision
-from dre_jax.calibration.held_out import Answers, HeldOut
+from dre_jax.calibration.stage import Answers, HeldOut
 from dre_jax.calibration.unknown import SIGNALS, Clusters
-from dre_jax.config.default_recipe import SMALLEST_PHOTO
 from dre_jax.data.dataset import Split, TrainingData
+from dre_jax.data.loading import SMALLEST_PHOTO
 from dre_jax.data.slices import found_slices
 from dre_jax.data.splitting.splits import stratified_order
-from dre_jax.data.targets import Spec, columns
-from dre_jax.data.transforms.shifts import FITTED_KINDS, mixed_corruptions
+from dre_jax.data.targets import Target, columns
 from dre_jax.errors import TrainingError
-from dre_jax.evaluation.predictions import Predictions
 from dre_jax.inference.ensemble import Ensemble
-from dre_jax.kernels.threads import side_by_side
 from dre_jax.models.network import Outputs
 from dre_jax.models.pretrained.backbone import Pretrained
+from dre_jax.runs.predictions import Predictions
+from dre_jax.threads import side_by_side
 from dre_jax.training.trainer import Trainer
 
 # The clusters learn from this many training examples, or so many a class if that is more.
-CLUSTERED, _CLUSTERED_A_CLASS = 2000, 20
-_DAMAGED = 2000
+CLUSTERED = 2000
+_CLUSTERED_A_CLASS = 20
 # A shorter pass, in multiply-adds, is over before the sparse engine has made up for its start.
 _LONG_PASS = 1e12
 
 
 def scoring_engine(trainer: Trainer) -> str:
-    network, data = trainer.network, trainer.data
+    network = trainer.network
+    data = trainer.data
     passes = trainer.config.method.members * network.views * (len(data.test) + len(data.val or ()))
     return "auto" if passes * sum(network.multiply_adds.values()) > _LONG_PASS else "xla"
 
 
 def scored(ensemble: Ensemble, trainer: Trainer) -> tuple[Decision, list[Predictions]]:
     """A decision with a new detector, and each target's logits for the held-out examples."""
-    (ensemble, held), data = calibration_data(ensemble, trainer), trainer.inputs
-    if trainer.config.eval.soften_unfamiliar:
-        held = replace(held, damaged=_damaged(ensemble, trainer))
-    settings = trainer.config.eval.settings._replace(is_shared=len(data.specs) > 1)
+    (ensemble, held) = calibration_data(ensemble, trainer)
+    data = trainer.inputs
+    settings = trainer.config.eval.settings._replace(is_shared=len(data.targets) > 1)
     decision = ensemble.decision.fitted(held, settings, DETECTION)
     assert decision.detector is not None
-    val = replace(decision.apply(held), damaged=None) if data.calibration_examples else None
+    val = decision.apply(held) if data.calibration_examples else None
     if data.test or val is None:
         test = answered(ensemble.with_decision(decision), data.test, "Testing")
     else:
         test = replace(val, logits=val.member_logits, ensemble_size=None)
-    tests = by_target(test, data.test or data.calibration_split, data.specs)
-    vals = by_target(val, data.calibration_split, data.specs) if val else [None] * len(tests)
-    threshold, names = decision.detector.threshold, [spec.class_names for spec in data.specs]
+    tests = by_target(test, data.test or data.calibration_split, data.targets)
+    vals: Any = by_target(val, data.calibration_split, data.targets) if val else [None] * len(tests)
+    if val and trainer.slices:
+        known = [each.known for each in trainer.slices.held_out]
+        vals = [
+            replace(v, trained_slices=k.slices, weights=k.weights)
+            for v, k in zip(vals, known, strict=True)
+        ]
+    threshold = decision.detector.threshold
+    names = [target.class_names for target in data.targets]
     return decision, [
         Predictions(*each, threshold) for each in zip(tests, vals, names, strict=True)
     ]
 
 
-def by_target(held: HeldOut, split: Split, specs: Sequence[Spec]) -> list[HeldOut]:
+def by_target(held: HeldOut, split: Split, targets: Sequence[Target]) -> list[HeldOut]:
     """From all the logits of a split's examples."""
-    parts = zip(columns(specs), split.label_columns, specs, strict=True)
-    return [held.of_target(place, labels, spec.kind == "grade") for place, labels, spec in parts]
+    parts = zip(columns(targets), split.label_columns, targets, strict=True)
+    return [
+        held.of_target(place, labels, target.kind == "grade") for place, labels, target in parts
+    ]
 
 
 def calibration_data(ensemble: Ensemble, trainer: Trainer) -> tuple[Ensemble, HeldOut]:
     """The ensemble with new clusters and nothing fitted, and the examples to fit the rest on."""
-    data, classes = trainer.inputs, len(ensemble.class_names)
+    data = trainer.inputs
+    classes = len(ensemble.class_names)
     unfitted = Decision.unfitted(len(ensemble.members), classes)
     ensemble = replace(ensemble, engine=scoring_engine(trainer)).with_decision(unfitted)
     size = max(CLUSTERED, _CLUSTERED_A_CLASS * classes)
@@ -81,17 +90,22 @@ def calibration_data(ensemble: Ensemble, trainer: Trainer) -> tuple[Ensemble, He
         ensemble = clustered(order[:size], features)
         held = out_of_fold(ensemble.decision.clusters, logits, features, data.train, data.folds)
         if trainer.network.pretrained is None:
-            return ensemble, _sliced(held, None, trainer)
+            return ensemble, held
         # Not the members' own features, which would cluster by member.
-        return ensemble, _sliced(held, trainer.features("train")[data.folds >= 0], trainer)
+        return ensemble, _with_found_slices(
+            held, trainer.features("train")[data.folds >= 0], trainer.data
+        )
     if data.val is not None:
         ensemble = clustered(order[:size])
         outputs = split_outputs(ensemble, data.val, "Validating")
         held = HeldOut(**vars(ensemble.decision.observe(*outputs)), **_identity(data.val))
-        return ensemble, _sliced(ensemble.decision.apply(held), outputs.features[0], trainer)
+        return ensemble, _with_found_slices(
+            ensemble.decision.apply(held), outputs.features[0], trainer.data
+        )
     # Training examples that the clusters never saw must do, for the detector alone.
     first, spare = np.array_split(order[: 2 * size], 2)
-    return (ensemble := clustered(first)), answered(ensemble, data.train.take(spare), "Detector")
+    ensemble = clustered(first)
+    return (ensemble), answered(ensemble, data.train.take(spare), "Detector")
 
 
 def answered(ensemble: Ensemble, split: Split, label: str) -> HeldOut:
@@ -116,15 +130,10 @@ def out_of_fold(
     return held.take(folds >= 0)
 
 
-def _sliced(held: HeldOut, features: np.ndarray | None, trainer: Trainer) -> HeldOut:
-    """With the slices that photos' features show, and any that the members were trained over."""
-    data = trainer.data
-    if features is not None and min(data.train.image_shape[:2]) >= SMALLEST_PHOTO:
-        held = replace(held, found_slices=found_slices(features, data.calibration_split))
-    if trainer.slices is None:
+def _with_found_slices(held: HeldOut, features: np.ndarray, data: TrainingData) -> HeldOut:
+    if min(data.train.image_shape[:2]) < SMALLEST_PHOTO:
         return held
-    own = trainer.slices.held_out(data.folds)
-    return replace(held, trained_slices=own.slices, weights=own.weights)
+    return replace(held, found_slices=found_slices(features, data.calibration_split))
 
 
 def _identity(split: Split) -> dict[str, Any]:
@@ -148,13 +157,15 @@ def _clusters(
     ensemble: Ensemble, data: TrainingData, sample: np.ndarray, known: np.ndarray | None
 ) -> list[Clusters]:
     """Each member's, from the rows that it learnt. ``known`` is any member's features."""
-    train, lent = data.train.take(sample), None
+    train = data.train.take(sample)
+    lent = None
     # Masks over whole blocks keep nearly the network's features, and can share their costly pass.
     if isinstance(ensemble.backbone, Pretrained) and ensemble.backbone.tokens == "all":
         lent = member_outputs(ensemble, 0, train, "Detector")[1] if known is None else known[sample]
 
     def of(slot: int) -> Clusters:
-        learnt = train.take(rows := np.isin(sample, data.rows_of(slot)))
+        rows = np.isin(sample, data.rows_of(slot))
+        learnt = train.take(rows)
         features = (
             member_outputs(ensemble, slot, learnt, "Detector")[1] if lent is None else lent[rows]
         )
@@ -178,23 +189,13 @@ def fold_outputs(
     return logits, features
 
 
-def _damaged(ensemble: Ensemble, trainer: Trainer) -> HeldOut:
-    data, seed = trainer.data, trainer.config.seed
-    clean = data.val or data.train
-    rows = stratified_order(clean.labels, seed)
-    rows = (rows if data.folds is None else rows[data.folds[rows] >= 0])[:_DAMAGED]
-    damaged = mixed_corruptions(clean.take(rows), seed, FITTED_KINDS)
-    if data.folds is None:
-        return answered(ensemble, damaged, "Damaged images")
-    outputs = fold_outputs(ensemble, damaged, data.folds[rows])
-    return out_of_fold(ensemble.decision.clusters, *outputs, damaged, data.folds[rows])
-
-
 def _outputs(ensemble: Ensemble, split: Split, label: str, first: int = 0) -> Iterator[Outputs]:
     done = 0
     with terminal.progress(label, len(split)) as advance:
         for outputs in ensemble.split_outputs(split):
-            if (failed := np.flatnonzero(~np.isfinite(outputs.logits).all(axis=(1, 2)))).size:
+            failed = np.flatnonzero(~np.isfinite(outputs.logits).all(axis=(1, 2)))
+            if (failed).size:
                 raise TrainingError(f"Member {first + failed[0]} predicts non-finite logits.")
             yield outputs
-            advance(done := done + outputs.logits.shape[1])
+            done = done + outputs.logits.shape[1]
+            advance(done)

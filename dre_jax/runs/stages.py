@@ -8,15 +8,15 @@ from dre_jax import hosts, terminal
 from dre_jax.config.fields import differences
 from dre_jax.core.algorithm import State
 from dre_jax.errors import UserError
-from dre_jax.files import to_plain
+from dre_jax.files import append_json_line, to_plain, write_npz
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.runs import outputs
 from dre_jax.runs.folder import RunFolder
-from dre_jax.runs.narration import announce, epoch_line
+from dre_jax.runs.narration import announce, epoch_line, log_to_tensorboard
 from dre_jax.runs.planning.budget import fitted_to_budget
 from dre_jax.runs.planning.plan import Plan
 from dre_jax.runs.planning.warm_start import warmed_state
-from dre_jax.training import checkpoints, tensorboard
+from dre_jax.training import checkpoints
 from dre_jax.training.loop import Hooks, train
 
 Callback = Callable[[dict[str, Any]], object]
@@ -26,7 +26,8 @@ def run_stages(
     plan: Plan, folder: RunFolder | None, started: float, callback: Callback | None = None
 ) -> Ensemble:
     """``started`` is for a time budget."""
-    config, state = plan.config, None
+    config = plan.config
+    state = None
     is_new = not hosts.on_first(lambda: bool(folder and folder.is_claimed()))
     # These two can still refuse the run, and should before its folder is made.
     if is_new and (config.train.minutes or config.train.start_from):
@@ -56,7 +57,7 @@ def _advance(
         else:
             terminal.say(f"{folder.path} holds this run, trained. Only its {stage} is done again.")
             hosts.on_first(lambda: outputs.redo(plan, folder, stage))
-        return folder.read_model(plan.code.module)
+        return folder.read_model(plan.trainer.code.module)
 
 
 def _claim(plan: Plan, folder: RunFolder, held: contextlib.ExitStack) -> str | None:
@@ -67,7 +68,6 @@ def _claim(plan: Plan, folder: RunFolder, held: contextlib.ExitStack) -> str | N
             folder.check_empty()
             return "training"
         folder.check_same_training(plan.config)
-        folder.check_same_data(plan.fingerprints["data"])
         folder.check_same_code(plan.fingerprints, plan.trainer.network)
         if not folder.is_trained_in_full():
             return "training"
@@ -78,17 +78,19 @@ def _claim(plan: Plan, folder: RunFolder, held: contextlib.ExitStack) -> str | N
         return None
     held.enter_context(folder.locked())
     stage = first_stage()
-    if not folder.is_claimed():
+    is_new = not folder.is_claimed()
+    if is_new:
         folder.release()
-        folder.learnt.write(plan.trainer.data, plan.past)
-        folder.write_config(plan.config, plan.chosen, plan.fingerprints)
-    elif differences(folder.read_config(), plan.config):
-        folder.write_config(plan.config, plan.chosen, plan.fingerprints)
+        assert plan.manifest is not None
+        write_npz(folder.manifest, plan.manifest.arrays)
+    if is_new or differences(folder.read_config(), plan.config):
+        folder.write_config(plan.config, plan.chosen, plan.fingerprints, plan.trainer.precision)
     return stage
 
 
 def _first_state(plan: Plan) -> State:
-    if not (old := plan.config.train.start_from):
+    old = plan.config.train.start_from
+    if not (old):
         return plan.trainer.initial_state()
     return warmed_state(plan.trainer, RunFolder.finished(old), plan.backbone is not None)
 
@@ -96,7 +98,8 @@ def _first_state(plan: Plan) -> State:
 def _train(
     plan: Plan, folder: RunFolder | None, state: State | None, callback: Callback | None
 ) -> Ensemble:
-    trainer, table = plan.trainer, plan.trainer.timetable
+    trainer = plan.trainer
+    table = plan.trainer.timetable
     announce(plan)
     if folder and folder.is_trained_in_full():
         terminal.say(f"{folder.model} is missing or damaged, and is rebuilt from the checkpoint.")
@@ -109,16 +112,14 @@ def _train(
     written = folder if hosts.is_first() else None
     if written:
         written.keep_epochs(int(state.step) // table.steps_per_epoch)
-    if written and state.step == 0:
-        outputs.save_first_model(plan, written)
     history = hosts.on_first(folder.read_epochs) if folder else []
 
     def epoch_done(record: dict[str, Any]) -> None:
         history.append(to_plain(record))
         if written:
-            written.append_epoch(record)
+            append_json_line(written.metrics, record)
             if plan.config.train.tensorboard:
-                tensorboard.log_epoch(written.tensorboard, history[-1])
+                log_to_tensorboard(written.tensorboard, history[-1])
         terminal.say(epoch_line(record, len(table.epochs)))
         if callback and hosts.is_first():
             callback(to_plain(record))

@@ -39,7 +39,8 @@ def recomputed(
             for path, old in member.batch_stats.items()
         }
 
-    compiled, size = xla.tuned_jit(batch_statistics, network.on_cpu), min(batch_size, len(split))
+    compiled = xla.tuned_jit(batch_statistics, network.on_cpu)
+    size = min(batch_size, len(split))
     count = min(len(split) // size, _MOST_BATCHES)
     batches = epoch_order(seed, 0, 0, len(split))[: count * size].reshape(count, size)
 

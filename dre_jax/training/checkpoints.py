@@ -15,7 +15,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from dre_jax import hosts, terminal
+from dre_jax import hosts, migrations, terminal
 from dre_jax.core.algorithm import State
 from dre_jax.core.leaves import named_leaves
 from dre_jax.errors import Interrupted, TrainingError, UserError, abbreviated, byte_size
@@ -27,16 +27,6 @@ _SEPARATOR = ":"  # Paths have slashes, which Orbax would take for folders.
 _MISREAD = re.compile("[][*?:\\\\\ud800-\udfff]")
 _PART = "ocdbt.process_0"
 _METADATA_BYTES = 1_000_000
-# Where each group of version 1 is now.
-_MOVED = {
-    "shared": "frozen",
-    "id": "members/id",
-    "trained": "members/trained",
-    "velocity": "members/optimizer_state/momentum/trace",
-    "batch_stats": "members/model_state",
-    "extras": "members/extras",
-    "totals": "members/extras/totals",
-}
 
 
 @contextlib.contextmanager
@@ -72,7 +62,8 @@ def background_saving(
 
 def save(folder: Path, state: State) -> None:
     """Save the state, and only then drop all other checkpoints but the one before."""
-    folder, step = folder.absolute(), int(state.step)
+    folder = folder.absolute()
+    step = int(state.step)
     arrays = jax.device_get(named_leaves(jax.tree.map(_without_key_type, state)))
     flat = {path.replace("/", _SEPARATOR): np.asarray(array) for path, array in arrays.items()}
     try:
@@ -97,10 +88,12 @@ def has_any(folder: Path) -> bool:
 
 def read(folder: Path) -> dict[str, np.ndarray] | None:
     """The newest whole checkpoint's arrays by their path in a `State`, whatever wrote it."""
-    if not (paths := [folder.absolute() / str(step) for step in reversed(_steps(folder))]):
+    paths = [folder.absolute() / str(step) for step in reversed(_steps(folder))]
+    if not (paths):
         return None
     for path in paths:
-        if flat := _read(path):
+        flat = _read(path)
+        if flat:
             break
     else:
         raise UserError(
@@ -111,9 +104,10 @@ def read(folder: Path) -> dict[str, np.ndarray] | None:
         terminal.say(f"Warning: the checkpoint {paths[0]} is damaged. Using the older {path.name}.")
     version = int(flat.pop("format_version"))
     check_version(path, version, FORMAT_VERSION)
-    moved = _MOVED if version == 1 else {}
-    parts = {name: name.split(_SEPARATOR) for name in flat}
-    return {"/".join([moved.get(a, a), *b]): flat[name] for name, (a, *b) in parts.items()}
+    return {
+        migrations.checkpoint_path(name.split(_SEPARATOR), version): array
+        for name, array in flat.items()
+    }
 
 
 def without_optimizer(state: State) -> State:
@@ -123,12 +117,14 @@ def without_optimizer(state: State) -> State:
 
 def restore(folder: Path, like: State, last_step: int | None = None) -> State | None:
     """The newest checkpoint, as a state of the shapes in ``like``."""
-    if (arrays := read(folder)) is None:
+    arrays = read(folder)
+    if (arrays) is None:
         return None
     like = without_optimizer(like) if arrays["step"] == last_step else like
     # Orbax's separator may also stand in the name of a user's parameter.
     wanted = {p.replace(_SEPARATOR, "/"): leaf for p, leaf in named_leaves(like).items()}
-    if missing := [path for path in wanted if path not in arrays]:
+    missing = [path for path in wanted if path not in arrays]
+    if missing:
         raise UserError(
             f"The checkpoint in {folder} is of another model or optimiser: it lacks "
             f"{abbreviated(missing, 3)}."

@@ -1,24 +1,29 @@
-"""Where the heads over a pretrained network start: at a linear probe of each member's examples."""
+"""Linear probes on a pretrained network's features, at which the members' heads start."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import numpy as np
+import scipy
 
 from dre_jax import terminal
 from dre_jax.calibration.unknown import Clusters
 from dre_jax.core.algorithm import State
 from dre_jax.data.dataset import Split
 from dre_jax.data.slices import Slicing
-from dre_jax.data.targets import UNKNOWN, Spec
-from dre_jax.kernels.threads import side_by_side
+from dre_jax.data.targets import UNKNOWN, Target
 from dre_jax.models.network import Network
 from dre_jax.models.pretrained.family import HEAD
-from dre_jax.training.probes import INVERSE_PENALTY, Probe, linear_probe
-from dre_jax.training.slicing import worst_slice_error
+from dre_jax.pooling import log_softmax, softmax
+from dre_jax.threads import side_by_side
 
+INVERSE_PENALTY = 30.0  # For centred features whose mean square length is 1.
+_MOST_STEPS = 100
+_FAINT = 1e-3
+_OWN_SHARE = 0.5  # Of a grade's own direction, beside the shared one.
 _MOST_AUDITED = 20_000
 _AUDIT_INVERSE_PENALTY = 3.0  # A probe that fits the labels closely learns the wrong ones too.
 _ROBUST_INVERSE_PENALTIES = (0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
@@ -29,22 +34,79 @@ _CHOOSING_FOLDS = 5
 _TOLERANCE = 0.02
 
 
+class Probe(NamedTuple):
+    kernel: np.ndarray
+    bias: np.ndarray
+
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        return features @ self.kernel + self.bias
+
+
+def linear_probe(
+    features: np.ndarray,
+    labels: np.ndarray,
+    classes: int,
+    inverse_penalty: float = INVERSE_PENALTY,
+    weights: np.ndarray | None = None,
+    offsets: np.ndarray | None = None,
+    ordered: bool = False,
+) -> Probe:
+    """``offsets`` (examples, classes) are added to the logits while it is fitted, and not after.
+
+    ``ordered`` classes mostly share one direction, along which they rise.
+    """
+    mean = features.mean(axis=0)
+    scale = np.sqrt(features.var(axis=0).sum()) or 1.0
+    # One faint example of each class at the centre, so that none is missing.
+    inputs = np.pad((features - mean) / scale, ((0, classes), (0, 0))).astype(np.float32)
+    labels = np.r_[labels, :classes]
+    rows = np.arange(len(inputs))
+    weights = np.r_[np.ones(len(features)) if weights is None else weights, [_FAINT] * classes]
+    shifts = 0 if offsets is None else np.pad(offsets, ((0, classes), (0, 0)))
+    # Two classes are penalised by the difference of their logits, as in scikit-learn.
+    penalty = (2 if classes == 2 else 1) / inverse_penalty
+    ramp = np.arange(classes) - (classes - 1) / 2
+    rising = scipy.sparse.eye_array(classes) * (_OWN_SHARE if ordered else 1)
+    mixing = rising + np.outer(ramp, ramp) / np.linalg.norm(ramp) if ordered else rising
+
+    def loss_and_gradient(values: np.ndarray) -> tuple[float, np.ndarray]:
+        kernel = values[classes:].reshape(-1, classes)
+        bias = values[:classes]
+        log_probs = log_softmax(inputs @ (kernel @ mixing).astype(np.float32) + bias + shifts)
+        errors = np.exp(log_probs)
+        errors[rows, labels] -= 1
+        errors *= weights[:, None]
+        loss = penalty * np.square(kernel).sum() / 2 - weights @ log_probs[rows, labels]
+        by_kernel = inputs.T @ errors.astype(np.float32) @ mixing + penalty * kernel
+        return loss / len(rows), np.r_[errors.sum(axis=0), by_kernel.ravel()] / len(rows)
+
+    start = np.zeros((1 + len(mean)) * classes)
+    options = {"maxiter": _MOST_STEPS, "gtol": 1e-4}
+    best = scipy.optimize.minimize(
+        loss_and_gradient, start, jac=True, method="L-BFGS-B", options=options
+    ).x
+    kernel = best[classes:].reshape(-1, classes) @ mixing / scale
+    return Probe(kernel, best[:classes] - mean @ kernel)
+
+
 def member_probes(
     features: np.ndarray,
     parts: Sequence[int],
     split: Split,
     folds: np.ndarray | None,
     members: int,
-    specs: Sequence[Spec],
-    slicing: Slicing | None,
+    targets: Sequence[Target],
+    slicings: Sequence[Slicing] | None,
 ) -> list[Probe]:
     """One for each member, with the targets' columns side by side."""
-    by_target, scales = [], _balancing_scales(features, parts)
+    by_target = []
+    scales = _balancing_scales(features, parts)
     features = features * scales
-    for spec, labels in zip(specs, split.label_columns, strict=True):
-        rows = slice(None) if split.targets is None else labels != UNKNOWN
+    for at, (target, labels) in enumerate(zip(targets, split.label_columns, strict=True)):
+        rows = labels != UNKNOWN
+        slicing = slicings[at].known if slicings else None
         own = replace(split, labels=labels).take(rows), None if folds is None else folds[rows]
-        by_target.append(_target_probes(features[rows], *own, members, spec, slicing))
+        by_target.append(_target_probes(features[rows], *own, members, target, slicing))
     joined = (map(np.hstack, zip(*each, strict=True)) for each in zip(*by_target, strict=True))
     return [Probe(scales[:, None] * kernel, bias) for kernel, bias in joined]
 
@@ -55,7 +117,8 @@ def _balancing_scales(features: np.ndarray, parts: Sequence[int]) -> np.ndarray:
         return np.ones(features.shape[1], np.float32)
     starts = np.cumsum([0, *parts[:-1]])
     variances = np.add.reduceat(features.var(axis=0), starts)
-    later, share = len(parts) - 1, min(1, len(features) / _MANY)
+    later = len(parts) - 1
+    share = min(1, len(features) / _MANY)
     wanted = variances[0] * np.r_[1, [share / later] * later]
     # A part that hardly varies holds only rounding.
     varies = variances > _LEAST_VARIANCE * np.add.reduceat(np.square(features).mean(axis=0), starts)
@@ -68,18 +131,16 @@ def _target_probes(
     split: Split,
     folds: np.ndarray | None,
     members: int,
-    spec: Spec,
+    target: Target,
     slicing: Slicing | None,
 ) -> list[Probe]:
     """Over slices, the penalty is the one that serves the worst slice best out of fold."""
-    classes = len(spec.class_names)
+    classes = len(target.class_names)
     weights = np.ones(len(split)) if split.weights is None else split.weights
-    offsets = slicing.offsets[slicing.slices] if slicing and slicing.shifts_logits else None
-    if slicing and offsets is None:
-        weights = weights * slicing.weights
+    offsets = slicing.offsets[slicing.slices] if slicing else None
 
     def fitted(rows: np.ndarray, inverse_penalty: float) -> Probe:
-        own = weights[rows], None if offsets is None else offsets[rows], spec.kind == "grade"
+        own = weights[rows], None if offsets is None else offsets[rows], target.kind == "grade"
         return linear_probe(features[rows], split.labels[rows], classes, inverse_penalty, *own)
 
     def worst_error(inverse_penalty: float) -> float:
@@ -112,11 +173,14 @@ def pretrained_features(network: Network, split: Split) -> np.ndarray:
     if len(split.image_shape) == 1:
         return split.images().astype(np.float32)
 
-    top, blocks, done = jax.device_put([network.pretrained]), [], 0
+    top = jax.device_put([network.pretrained])
+    blocks = []
+    done = 0
     with terminal.progress("Features", len(split)) as advance:
         for block in split.blocks(network.batch_size):
             blocks.append(network.member_outputs(top, block).features[0])
-            advance(done := done + len(block))
+            done = done + len(block)
+            advance(done)
     return np.concatenate(blocks)
 
 
@@ -124,12 +188,19 @@ def fold_probes(
     features: np.ndarray, split: Split, folds: np.ndarray, classes: int
 ) -> tuple[list[Clusters], np.ndarray]:
     """For an audit: each fold's clusters, and logits from probes that left each fold out."""
-    clusters, logits = [], np.zeros((len(split), classes))
+    clusters = []
+    logits = np.zeros((len(split), classes))
     for fold in range(folds.max() + 1):
         rows = np.flatnonzero(folds != fold)
         learnt = split.with_store(features).take(rows[:: math.ceil(len(rows) / _MOST_AUDITED)])
-        points, labels = learnt.images(), learnt.labels
+        points = learnt.images()
+        labels = learnt.labels
         probe = linear_probe(points, labels, classes, _AUDIT_INVERSE_PENALTY, learnt.weights)
         logits[folds == fold] = probe(features[folds == fold])
         clusters.append(Clusters.fit(points, labels, classes))
     return clusters, logits
+
+
+def worst_slice_error(logits: np.ndarray, slicing: Slicing) -> float:
+    """The probability given to wrong classes, which on few examples is steadier than mistakes."""
+    return slicing.worst(1 - softmax(logits)[np.arange(len(logits)), slicing.labels])

@@ -1,26 +1,33 @@
 """The training loop: phases of epochs of steps, resumable at any step."""
 
+import contextlib
+import functools
+import re
+import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from dre_jax import hosts
-from dre_jax.core.algorithm import State
+from dre_jax import hosts, metrics, pooling, xla
+from dre_jax.core.algorithm import Member, State
 from dre_jax.core.leaves import Arrays, take
+from dre_jax.data.dataset import Split
+from dre_jax.data.targets import UNKNOWN, Target, columns
+from dre_jax.errors import Interrupted, TrainingError
+from dre_jax.methods.interface import group
 from dre_jax.training import dispatch
 from dre_jax.training.batches import epoch_order
-from dre_jax.training.chunks import Chunks, non_finite_members
-from dre_jax.training.failures import explained_failures, interrupted, require_finite
-from dre_jax.training.records import training_metrics, validation_metrics
-from dre_jax.training.signals import agreed_signal, deferred_signals
-from dre_jax.training.timetable import Epoch
+from dre_jax.training.dispatch import Epoch
+from dre_jax.training.mesh import TOTALS, Chunks, non_finite_members
 from dre_jax.training.trainer import Trainer
 
 # The host waits for the device about this often, to show progress and to notice a NaN.
 _SYNC_SECONDS = 0.5
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Hooks(NamedTuple):
@@ -47,51 +54,59 @@ def train(trainer: Trainer, state: State, hooks: Hooks = Hooks()) -> State:  # n
 
 class _Loop:
     def __init__(self, trainer: Trainer, state: State, hooks: Hooks, signals: list[int]) -> None:
-        self.trainer, self.table, self.hooks, self.signals = (
-            trainer,
-            trainer.timetable,
-            hooks,
-            signals,
-        )
+        self.trainer = trainer
+        self.table = trainer.timetable
+        self.hooks = hooks
+        self.signals = signals
         self.chunk_size = trainer.member_chunk(state) * trainer.mesh.member_devices
-        self.chunks, self.step = Chunks(state, trainer.mesh, self.chunk_size), int(state.step)
-        self.pace, self.last_save = _Pace(), time.monotonic()
+        self.chunks = Chunks(state, trainer.mesh, self.chunk_size)
+        self.step = int(state.step)
+        self.pace = _Pace()
+        self.last_save = time.monotonic()
 
     def run(self, epoch: Epoch) -> None:
-        started, table, chunks = time.monotonic(), self.table, self.chunks
+        started = time.monotonic()
+        table = self.table
+        chunks = self.chunks
         orders = np.stack([self._order(slot, epoch) for slot in range(len(chunks.ids))])
         active = [at for at, part in enumerate(chunks.slots) if part[0] in table.slots(epoch.phase)]
-        first, most = self.step % table.steps_per_epoch, self.trainer.steps_per_dispatch
-        groups = dispatch.dispatches(first, table.examples, table.batch_size, most)
+        first = self.step % table.steps_per_epoch
+        most = self.trainer.steps_per_dispatch
+        dispatches = dispatch.dispatches(first, table.examples, table.batch_size, most)
         own_orders = [orders[chunks.slots[at]] for at in active]
         batches = self.trainer.feeder(
-            dispatch.rows(part, group, table.batch_size) for group in groups for part in own_orders
+            dispatch.rows(part, steps, table.batch_size)
+            for steps in dispatches
+            for part in own_orders
         )
         logged: dict[int, Arrays] = {}
-        for group in groups:
-            clock = table.clock(self.step, len(group))
+        for steps in dispatches:
+            clock = table.clock(self.step, len(steps))
             for at in active:
                 arguments = (chunks.frozen, chunks.members[at], next(batches), clock)
                 chunks.members[at], logged[at] = self.trainer.step(*arguments)
-            self.step += len(group)
-            if is_due := self.pace.is_due():
+            self.step += len(steps)
+            is_due = self.pace.is_due()
+            if is_due:
                 require_finite(chunks.non_finite_losses(), epoch.number)
                 self.pace.synced()
                 self.hooks.progress(self.step)
             # Processes must stop at the same step, so they only ask each other when they wait.
-            if group is not groups[-1] and (is_due or not hosts.are_several()):
+            if steps is not dispatches[-1] and (is_due or not hosts.are_several()):
                 self._save_or_stop(epoch, is_due=False)
         self._close(epoch, logged, started)
         every = self.trainer.config.train.checkpoint_every
         self._save_or_stop(epoch, self._is_turn(epoch, every or len(table.epochs)))
 
     def _order(self, slot: int, epoch: Epoch) -> np.ndarray:
-        rows, seed = self.trainer.data.rows_of(slot), self.trainer.config.seed
+        rows = self.trainer.data.rows_of(slot)
+        seed = self.trainer.config.seed
         order = epoch_order(seed, self.chunks.ids[slot], epoch.number, len(rows))
         return rows[order[: self.table.examples]]
 
     def _close(self, epoch: Epoch, logged: dict[int, Arrays], started: float) -> None:
-        trainer, state = self.trainer, self._checked_snapshot(epoch)
+        trainer = self.trainer
+        state = self._checked_snapshot(epoch)
         by_slot = {
             int(slot): take(measured, index)
             for at, measured in trainer.mesh.fetch(logged).items()
@@ -107,12 +122,12 @@ class _Loop:
             val := trainer.inputs.val
         ):
             measured = validation_metrics(
-                self._logits(state, val), val, trainer.data.specs, trainer.config.eval.bins
+                self._logits(state, val), val, trainer.data.targets, trainer.config.eval.bins
             )
             members = [
                 member | validated for member, validated in zip(members, measured, strict=True)
             ]
-        rate = None if trainer.own_optimizer else self.table.clock(self.step - 1).learning_rate
+        rate = None if trainer.code.optimizer else self.table.clock(self.step - 1).learning_rate
         seconds = round(time.monotonic() - started, 3)
         self.hooks.epoch_done(
             {
@@ -124,7 +139,8 @@ class _Loop:
         )
 
     def _save_or_stop(self, epoch: Epoch, is_due: bool) -> None:
-        stop, save = agreed_signal(self.signals), self.hooks.save
+        stop = agreed_signal(self.signals)
+        save = self.hooks.save
         minutes = (time.monotonic() - self.last_save) / 60
         is_late = hosts.largest(minutes >= self.trainer.config.train.checkpoint_minutes)
         if save and (stop or is_due or is_late):
@@ -154,7 +170,9 @@ class _Pace:
     """Counts out as many steps between waits for the device as fill `_SYNC_SECONDS`."""
 
     def __init__(self) -> None:
-        self.interval, self.left, self.since = 1, 1, time.monotonic()
+        self.interval = 1
+        self.left = 1
+        self.since = time.monotonic()
 
     def is_due(self) -> bool:
         self.left -= 1
@@ -165,3 +183,97 @@ class _Pace:
         fitting = self.interval * _SYNC_SECONDS / max(now - self.since, 1e-6)
         self.interval = self.left = hosts.largest(int(np.clip(fitting, 1, 4 * self.interval)))
         self.since = now
+
+
+@contextlib.contextmanager
+def explained_failures() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # XLA's errors arrive as both.
+        if xla.is_out_of_memory(error):
+            raise TrainingError(
+                "The device ran out of memory. Set train.member_chunk=1, which the same run can "
+                "resume with. If that is not enough, lower train.batch_size, in a new folder."
+            ) from error
+        if hosts.are_several() and re.search("gloo|nccl", str(error), re.IGNORECASE):
+            raise TrainingError(
+                "The connection to another process of this run is lost. Start all of them again "
+                "to resume."
+            ) from error
+        raise
+
+
+def require_finite(failed: list[int], epoch: int) -> None:
+    if failed:
+        raise TrainingError(
+            f"The loss or state of member {', '.join(map(str, failed))} became non-finite in epoch "
+            f"{epoch + 1}. Nothing after the last good checkpoint was saved. Try a lower "
+            "train.learning_rate or train.precision=float32, in a new folder."
+        )
+
+
+def interrupted(number: int, epoch: int, saved: bool) -> Interrupted:
+    outcome = (
+        "A checkpoint is saved; run the same command to resume, or dre-jax finish RUN to get a "
+        "model from where it stands."
+        if saved
+        else "Nothing is saved, since the run has no workdir."
+    )
+    name = signal.Signals(number).name
+    return Interrupted(f"Stopped by {name} in epoch {epoch + 1}. {outcome}", number)
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Yields a list to which the first signal's number is added. A second Ctrl-C acts at once."""
+    received: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield received
+        return
+
+    def note(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    previous = {number: signal.signal(number, note) for number in _SIGNALS}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+def agreed_signal(received: list[int]) -> int:
+    """The number of a signal that any process has received, or 0."""
+    return hosts.largest(received[0] if received else 0)
+
+
+def training_metrics(members: Member, logged: dict[int, dict[str, float]]) -> list[dict[str, Any]]:
+    """``logged`` has the last step's diagnostics of each slot that trained."""
+    records: list[dict[str, Any]] = [{"member": int(i)} for i in np.asarray(members.id)]
+    sums = {name: np.asarray(total) for name, total in group(members, TOTALS).items()}
+    for slot, entry in logged.items():
+        totals = {name: total[slot] for name, total in sums.items()}
+        records[slot] |= entry | {
+            "loss": totals["loss"] / totals["examples"],
+            "cross_entropy": totals["cross_entropy"] / totals["examples"],
+            "accuracy": totals["correct"] / totals["examples"],
+        }
+    return records
+
+
+def validation_metrics(
+    logits: np.ndarray, split: Split, targets: Sequence[Target], bins: int
+) -> list[dict[str, Any]]:
+    """Each member's, as means over the targets."""
+
+    def measure(logits: np.ndarray, labels: np.ndarray) -> list[float]:
+        probs = pooling.softmax(logits[labels != UNKNOWN])
+        labels = labels[labels != UNKNOWN]
+        scores = (metrics.accuracy, metrics.nll, functools.partial(metrics.ece, bins=bins))
+        return [score(probs, labels) for score in scores]
+
+    pairs = list(zip(columns(targets), split.label_columns, strict=True))
+    means = (np.mean([measure(z[:, at], labels) for at, labels in pairs], axis=0) for z in logits)
+    return [dict(zip(("val_accuracy", "val_nll", "val_ece"), m, strict=True)) for m in means]

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,37 +12,33 @@ import numpy as np
 import optax
 from jax import Array
 
-from dre_jax.config.resolved import Resolved
+from dre_jax.config.schema import Resolved
 from dre_jax.core import masking
 from dre_jax.core.algorithm import Algorithm, Losses, State, ensemble_algorithm
 from dre_jax.core.draws import Stream, fold_in
 from dre_jax.core.leaves import Arrays, Structure, take
+from dre_jax.core.masks import joint_search
 from dre_jax.data.dataset import Split, TrainingData
 from dre_jax.data.slices import coarse_looks
-from dre_jax.data.targets import one_hot
-from dre_jax.methods.extras import with_group
-from dre_jax.methods.interface import Method, Phase, Setup
-from dre_jax.methods.schedules import learning_rate_schedule
-from dre_jax.methods.table import METHODS, member_lams
+from dre_jax.methods.interface import Method, Phase, Setup, learning_rate_schedule, with_group
+from dre_jax.methods.table import member_lams, method_entry
+from dre_jax.models.adapters import OwnModule
 from dre_jax.models.network import Network, Variables
 from dre_jax.models.pretrained.family import HEAD
-from dre_jax.training import batch_norm, dispatch, hardware
-from dre_jax.training.batches import Feeder, is_resident, make_feeder, with_class_weights
-from dre_jax.training.encoding import encoded
-from dre_jax.training.heads import member_probes, pretrained_features, with_heads
-from dre_jax.training.mesh import DeviceMesh
-from dre_jax.training.optimizers import named_optimizer
-from dre_jax.training.probes import Probe
+from dre_jax.optional import cpu_kernels
+from dre_jax.training import batch_norm, dispatch
+from dre_jax.training.batches import Feeder, encoded, is_resident, make_feeder, with_class_weights
+from dre_jax.training.dispatch import Timetable
+from dre_jax.training.heads import Probe, member_probes, pretrained_features, with_heads
+from dre_jax.training.mesh import TOTAL_NAMES, TOTALS, DeviceMesh
 from dre_jax.training.slicing import Slices
 from dre_jax.training.step import (
-    TOTAL_NAMES,
-    TOTALS,
     Batch,
     ExampleLoss,
     classifier_losses,
     compiled_step,
+    named_optimizer,
 )
-from dre_jax.training.timetable import Timetable
 
 _MOST_PROBED = 10_000  # Unless the heads are all that is trained.
 
@@ -53,24 +49,33 @@ OwnOptimizer: TypeAlias = (
 )
 
 
+class OwnCode(NamedTuple):
+    """What a user hands to `fit` as code."""
+
+    module: OwnModule | None = None
+    optimizer: OwnOptimizer | None = None
+    loss: ExampleLoss | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Trainer:
     config: Resolved
     data: TrainingData
     network: Network
     devices: Sequence[Any]
-    own_optimizer: OwnOptimizer | None = None
-    own_loss: ExampleLoss | None = None
+    code: OwnCode = OwnCode()
     # Gives probabilities (examples, classes) to learn in place of the training labels.
     soft_targets: Callable[[], np.ndarray] | None = None
 
     @functools.cached_property
     def method(self) -> Method:
-        settings, train = self.config.method, self.config.train
+        settings = self.config.method
+        train = self.config.train
         phase = Phase(train.epochs, learning_rate_schedule(train.schedule, train.learning_rate))
         steps = self._timetable((phase,)).steps
-        search = hardware.threshold_search(self._wants_cpu_kernels)
-        lams, examples = member_lams(settings), len(self.data.train)
+        search = (self._cpu and self._cpu.threshold_search()) or joint_search
+        lams = member_lams(settings)
+        examples = len(self.data.train)
         setup = Setup(
             settings,
             lams,
@@ -80,9 +85,9 @@ class Trainer:
             examples,
             search,
             self._units,
-            len(self.data.specs),
+            len(self.data.targets),
         )
-        entry = METHODS[settings.name]
+        entry = method_entry(settings)
         return ((self.network.pretrained and entry.adapt) or entry.build)(setup)
 
     @functools.cached_property
@@ -95,15 +100,12 @@ class Trainer:
 
     @property
     def precision(self) -> str:
-        return hardware.precision_used(self.config.train, self.devices[0])
-
-    @property
-    def dtype(self) -> Any:
-        return hardware.compute_dtype(self.config.train.precision, self.devices[0])
+        return dispatch.precision_used(self.config.train.precision, self.devices[0])
 
     @functools.cached_property
     def optimizer(self) -> optax.GradientTransformation:
-        given, train = self.own_optimizer, self.config.train
+        given = self.code.optimizer
+        train = self.config.train
         if given is None:
             return named_optimizer(
                 train.optimizer,
@@ -116,15 +118,15 @@ class Trainer:
 
     def algorithm(self, ids: Any, offsets: Callable[[Batch], Array] | None = None) -> Algorithm:
         # The compiler could not split the CPU's kernels along the data axis.
-        has_kernels = self._wants_cpu_kernels and self.mesh.data_devices == 1
+        cpu = self._cpu if self.mesh.data_devices == 1 else None
         losses = classifier_losses(
             self.network,
-            self.data.specs,
-            self.own_loss,
+            self.data.targets,
+            self.code.loss,
             self.config.augment,
             self.config.train.label_smoothing,
-            self.dtype,
-            hardware.layer_interceptor(has_kernels, self.precision),
+            dispatch.compute_dtype(self.config.train.precision, self.devices[0]),
+            cpu and cpu.training_layers(self.precision == dispatch.ROUNDED_PRODUCTS),
             self.mesh,
             offsets,
         )
@@ -140,9 +142,8 @@ class Trainer:
 
         structure = Structure.of(self.network.shapes.params)
         is_tuned = self.mesh.is_cpu and self.network.has_convolutions
-        is_shifted = self.is_sliced and self.slices and self.slices.train.shifts_logits
         algorithm = self.algorithm(
-            self._ids, self.slices.offsets if self.slices and is_shifted else None
+            self._ids, self.slices.offsets if self.slices and self.is_sliced else None
         )
         return compiled_step(algorithm, structure, key, self.mesh, is_tuned)
 
@@ -175,7 +176,9 @@ class Trainer:
     @functools.cached_property
     def probes(self) -> list[Probe]:
         """Where the members' heads start, on a pretrained network."""
-        count, is_alone, folds = len(self.data.train), self.config.model.depth == 0, self.data.folds
+        count = len(self.data.train)
+        is_alone = self.config.model.depth == 0
+        folds = self.data.folds
         rows = np.arange(0, count, 1 if is_alone else math.ceil(count / _MOST_PROBED))
         return member_probes(
             self.head_inputs("train")[rows],
@@ -183,8 +186,8 @@ class Trainer:
             self.train_split.take(rows),
             None if folds is None else folds[rows],
             self.config.method.members,
-            self.data.specs,
-            self.slices and self.slices.train.take(rows),
+            self.data.targets,
+            self.slices and [each.take(rows) for each in self.slices.train],
         )
 
     @functools.cached_property
@@ -217,22 +220,16 @@ class Trainer:
     @functools.cached_property
     def train_split(self) -> Split:
         weights = self.config.train.class_weights
-        return with_class_weights(self.inputs.train, weights, self.network.classes)
+        return with_class_weights(self.inputs.train, weights, self.data.targets)
 
     @functools.cached_property
     def feeder(self) -> Feeder:
-        split = self.train_split
-        if self.soft_targets:
-            split = replace(split, labels=self.soft_targets())
-        elif split.targets is not None:
-            split = replace(split, labels=one_hot(self.data.specs, split.targets))
-        return make_feeder(split, self.mesh)
+        labels = self.soft_targets() if self.soft_targets else self.train_split.label_columns.T
+        return make_feeder(replace(self.train_split, labels=labels), self.mesh)
 
     @property
     def steps_per_dispatch(self) -> int:
         whole_batches = self.timetable.examples // self.timetable.batch_size
-        if self.config.train.steps_per_dispatch:
-            return self.config.train.steps_per_dispatch
         # On a CPU, convolution gradients inside a compiled loop are very slow.
         if self.mesh.is_cpu or not is_resident(self.train_split):
             return 1
@@ -246,7 +243,7 @@ class Trainer:
 
     def member_chunk(self, state: State) -> int:
         """How many members each device trains at once."""
-        memory = hardware.memory()
+        memory = dispatch.memory()
         if self.config.train.member_chunk or self.mesh.is_cpu or memory is None:
             return min(self.config.train.member_chunk or 1, self.chunk_sizes[0])
         # Beside its share of the members, a device holds a snapshot of them all.
@@ -257,7 +254,8 @@ class Trainer:
 
     def trial(self, state: State, size: int) -> dispatch.Trial:
         """A run's first dispatch for ``size`` members a device, on a copy of the state."""
-        table, slots = self.timetable, np.arange(size * self.mesh.member_devices)
+        table = self.timetable
+        slots = np.arange(size * self.mesh.member_devices)
         first = dispatch.dispatches(0, table.examples, table.batch_size, self.steps_per_dispatch)[0]
         orders = np.tile(np.arange(table.examples, dtype=np.int32), (len(slots), 1))
         return dispatch.trial(
@@ -283,10 +281,11 @@ class Trainer:
         return jax.jit(member_variables)
 
     def final_variables(self, state: State) -> list[Variables]:
-        members, train = self.variables(state), self.config.train
+        members = self.variables(state)
+        train = self.config.train
         # In mid-run, BatchNorm's running statistics lag behind masks that still move fast.
         is_stopped = state.step < self.timetable.steps
-        is_wanted = train.recompute_batch_norm or self.method.averages_weights or is_stopped
+        is_wanted = self.config.augment.mixup or self.method.averages_weights or is_stopped
         if is_wanted and self.network.shapes.batch_stats:
             members = batch_norm.recomputed(
                 self.network, members, self.train_split, train.batch_size, self.config.seed
@@ -311,11 +310,12 @@ class Trainer:
         )
 
     @property
-    def _wants_cpu_kernels(self) -> bool:
-        return self.config.train.cpu_kernels and self.devices[0].platform == "cpu"
+    def _cpu(self) -> Any:
+        return cpu_kernels() if self.devices[0].platform == "cpu" else None
 
     def _timetable(self, phases: tuple[Phase, ...]) -> Timetable:
-        train, examples = self.config.train, self.data.member_examples
+        train = self.config.train
+        examples = self.data.member_examples
         if train.epoch_steps:
             examples = min(examples, train.epoch_steps * train.batch_size)
         return Timetable(phases, self.config.method.members, examples, train.batch_size)

@@ -10,13 +10,12 @@ from sklearn.metrics import precision_score, recall_score, roc_auc_score
 from dre_jax import UserError, metrics
 from dre_jax.calibration import fit_conformal
 from dre_jax.calibration.calibrator import Calibrator
-from dre_jax.calibration.catching import Recall, check_examples
-from dre_jax.calibration.costs import expected_costs
 from dre_jax.calibration.decision import Decision
-from dre_jax.calibration.query import Catch, Cost, Query
+from dre_jax.calibration.query import Catch, Cost, Query, expected_costs
 from dre_jax.calibration.stage import Recipe, Settings
-from dre_jax.evaluation.classes import class_metrics
-from dre_jax.evaluation.promises import broken_promises
+from dre_jax.calibration.thresholds import Recall, check_examples
+from dre_jax.runs.metrics import class_metrics
+from dre_jax.runs.promises import broken_promises
 from tests.helpers import ensemble_logits, held_out
 
 

@@ -64,7 +64,7 @@ def test_intervals_and_sets_are_saved_whole_even_when_they_are_unbounded(tmp_pat
     ):
         fitted.save(tmp_path / "saved.json")
         assert load(tmp_path / "saved.json") == fitted
-        with pytest.raises(UserError, match="is not a file of conformal"):
+        with pytest.raises(UserError, match="is not a file of Conformal"):
             other(tmp_path / "saved.json")
 
 

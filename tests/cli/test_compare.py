@@ -1,5 +1,6 @@
 import csv
 import json
+import runpy
 
 import jax
 import numpy as np
@@ -7,13 +8,13 @@ import pytest
 from scipy.special import softmax
 from sklearn.metrics import log_loss
 
-from dre_jax.config.study import read_study, studies
+from dre_jax.config.fields import presets
 from dre_jax.main import main
-from dre_jax.report.study_table import latex, markdown
-from dre_jax.report.tables import Table
-from dre_jax.studies import compare as comparing
-from dre_jax.studies import multi_view
-from dre_jax.studies.runs import distinct_runs
+from dre_jax.runs import studies
+from dre_jax.runs.studies import compare as comparing
+from dre_jax.runs.studies.file import read_study
+from dre_jax.runs.studies.runs import distinct_runs
+from dre_jax.runs.studies.table import latex, markdown
 from tests.helpers import TINY, picture, plots, refusal
 
 ONE = TINY | {"model.name": "mnist_net", "train.epochs": 1, "method.density": 0.4}
@@ -85,7 +86,7 @@ def test_a_study_shares_runs_resumes_and_survives_a_failure(tmp_path, capsys, mo
 
 
 def test_names_stay_text_in_markdown_and_latex():
-    table = Table(("", "ECE %"), [("[a]_1|$\\", "1 ± 2")])
+    table = [("", "ECE %"), ("[a]_1|$\\", "1 ± 2")]
     assert markdown(table).splitlines()[2] == r"| \[a\]\_1\|\$\\ | 1 ± 2 |"
     assert r"{[}a{]}\_1\textbar{}\$\textbackslash{} & 1 $\pm$ 2 \\" in latex(table)
 
@@ -99,9 +100,9 @@ def test_names_stay_text_in_markdown_and_latex():
         ([ROWS[0] | {"sise": 2}], "Did you mean 'size'"),
         ([ROWS[0] | {"size": 2}], "more members than the 1"),
         ([ROWS[0] | {"members": (0, 1)}], "more members than the 1"),
-        ([ROWS[0] | {"members": 3}], "A count is size"),
+        ([ROWS[0] | {"members": 3}], "members must be a list"),
         ([ROWS[0] | {"members": (0, 0)}], "distinct places"),
-        ([ROWS[0] | {"members": (0,), "member": 0}], "not both"),
+        ([ROWS[0] | {"members": (0,), "member": 0}], "beside member"),
         ([ROWS[0] | {"val_size": 99}], "larger validation split"),
         ([{"name": "a", "config": {"train.epoch": 1}}], "Row 'a': Unknown config field"),
         ([ROWS[0], {"name": "b", "config": {"method.name": "x"}}], "b, seed 0: Unknown method"),
@@ -125,8 +126,9 @@ def test_every_built_in_study_builds_its_configs_and_traces_its_models(tmp_path)
 
 
 def test_the_multi_view_data():
-    model = multi_view.Model(noise=0, examples=2000)
-    inputs, labels = map(np.asarray, multi_view.sample(jax.random.key(0), model, 0.25))
+    study = runpy.run_path(presets("studies")["multi_view"])
+    model = study["Model"](noise=0, examples=2000)
+    inputs, labels = map(np.asarray, study["sample"](jax.random.key(0), model, 0.25))
     shown = inputs.max(axis=1)[:, :12].reshape(-1, 4, 3) > 0
     own, borrowed = shown[range(2000), labels], shown[range(2000), (labels + 1) % 4]
     assert set(map(tuple, own.tolist())) == {(True, True, False), (False, False, True)}

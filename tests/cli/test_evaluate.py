@@ -6,13 +6,10 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 import dre_jax
-from dre_jax.config.loading import read_config
-from dre_jax.data.loading import load_training_data
-from dre_jax.jobs import evaluate as evaluating
 from dre_jax.main import main
-from tests.helpers import TINY, Perceptron, picture, plots, refusal, write_image
+from tests.helpers import TINY, Perceptron, picture, plots, refusal, splits_of, write_image
 
-TEST = load_training_data(read_config(TINY))[1].test
+TEST = splits_of(TINY).test
 NOISE = picture(0, (30, 8, 8, 1))
 
 
@@ -23,7 +20,7 @@ def run(finished_run, tmp_path):
 
 @pytest.fixture
 def no_report(monkeypatch):
-    monkeypatch.setattr(evaluating, "write_report", lambda *arguments: None)
+    monkeypatch.setattr("dre_jax.apps.report.run.write_report", lambda *arguments: None)
 
 
 @pytest.mark.slow

@@ -6,16 +6,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import dre_jax
 from dre_jax import UserError
-from dre_jax.config.loading import read_config
-from dre_jax.data.loading import load_training_data
-from dre_jax.data.reading import read_dataset
-from dre_jax.data.request import Request
+from dre_jax.data.decoding.survey import ReadOptions
+from dre_jax.data.loading import read_dataset
+from dre_jax.files import as_text
 from dre_jax.inference.model_file import save_model
 from dre_jax.main import main
-from dre_jax.report.prediction_rows import as_text
-from tests.helpers import TINY, Perceptron, curve_of, picture, refusal, write_image
+from tests.helpers import TINY, Perceptron, curve_of, picture, refusal, splits_of, write_image
 
-DATA = load_training_data(read_config(TINY))[1]
+DATA = splits_of(TINY)
 
 
 def test_files_folders_and_arrays_to_a_csv(finished_run, tmp_path, monkeypatch, capsys):
@@ -32,12 +30,20 @@ def test_files_folders_and_arrays_to_a_csv(finished_run, tmp_path, monkeypatch, 
 
     with (tmp_path / "out.csv").open(encoding="utf-8") as file:
         header, *rows = csv.reader(file)
-    assert header[:7] == ["input", "label", "confidence", "unsure", "set", "disagreement", "p_0"]
+    assert header[:7] == [
+        "input",
+        "label",
+        "confidence",
+        "unsure",
+        "set",
+        "disagreement",
+        "unknown",
+    ]
     inputs = ["'=1+1.png", "more/a/é.BMP", "many.npy[0]", "many.npy[1]", "one.npy[0]"]
     assert [row[0] for row in rows] == inputs
     logits = np.load(folder / "predictions.npz")["logits"][:, :5]
     probs = ensemble.calibrator.predict_proba(logits)
-    assert_allclose(np.float64([row[6:] for row in rows]), probs, atol=1e-4)
+    assert_allclose(np.float64([row[8:] for row in rows]), probs, atol=1e-4)
     assert [int(row[1]) for row in rows] == probs.argmax(axis=1).tolist()
     sets = [set(map(str, np.flatnonzero(own))) for own in ensemble.conformal.predict_sets(logits)]
     assert [set(row[4].split("|")) - {""} for row in rows] == sets
@@ -51,7 +57,7 @@ def test_files_folders_and_arrays_to_a_csv(finished_run, tmp_path, monkeypatch, 
 
 def test_another_size_and_mode_is_preprocessed_as_in_training(finished_run, tmp_path):
     path = write_image(tmp_path / "a/big.png", picture(0, (40, 60, 4)))
-    as_in_training = read_dataset(str(tmp_path), Request(model_shape=(8, 8, 1))).train.images()
+    as_in_training = read_dataset(str(tmp_path), ReadOptions(model_shape=(8, 8, 1))).train.images()
     ensemble = finished_run[1]
     assert_array_equal(ensemble.predict(path).probs, ensemble.predict_proba(as_in_training))
 

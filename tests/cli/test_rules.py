@@ -10,12 +10,10 @@ from numpy.testing import assert_array_equal
 
 import dre_jax
 from dre_jax import UserError
-from dre_jax.config.loading import read_config
-from dre_jax.data.loading import load_training_data
 from dre_jax.main import main
-from tests.helpers import TINY, flags, refusal, write_image
+from tests.helpers import TINY, flags, refusal, splits_of, write_image
 
-DATA = load_training_data(read_config(TINY))[1]
+DATA = splits_of(TINY)
 IMAGES = DATA.test.images()
 
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from dre_jax.core.allocation import capped_erk, erk, kept_counts
 from dre_jax.core.draws import frozen_weights, initial_scores
+from dre_jax.core.masks import capped_erk, erk, kept_counts
 
 SHAPES = {"conv/kernel": (3, 3, 8, 64), "dense/kernel": (50, 100)}
 KEY = jax.random.key(0)

@@ -4,10 +4,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from dre_jax import xla
-from dre_jax.core.masks import keep_cut
-from dre_jax.core.search import joint_search
-from dre_jax.kernels import selection
-from dre_jax.kernels.selection import cpu_search
+from dre_jax.core.masks import joint_search, keep_cut
+from dre_jax.cpu import selection
+from dre_jax.cpu.selection import cpu_search
 
 # Layers below, at and above a row of the joint table, keeping one, some and all.
 SHAPES = [(1,), (3, 5), (1024,), (1025,), (3, 3, 16, 32), (2, 2048), (7,)]

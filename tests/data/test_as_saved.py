@@ -12,10 +12,10 @@ from PIL import Image, ImageCms
 import dre_jax
 from dre_jax import UserError
 from dre_jax.config.schema import DataConfig
-from dre_jax.data.decoding.images import Form, read_image
+from dre_jax.data.decoding.images import ImageForm, read_image
+from dre_jax.data.decoding.survey import ReadOptions
 from dre_jax.data.listing.layout import list_images
-from dre_jax.data.reading import read_dataset
-from dre_jax.data.request import Request
+from dre_jax.data.loading import read_dataset
 from tests.helpers import STORED, picture, scene, write_image
 
 GREY = picture(0, (16, 16, 1))
@@ -37,7 +37,7 @@ GREY = picture(0, (16, 16, 1))
 )
 def test_a_tiffs_tags_are_followed(tmp_path, stored, tags, byteorder):
     tifffile.imwrite(tmp_path / "a.tif", stored[..., 0], byteorder=byteorder, **tags)
-    assert_array_equal(read_image(str(tmp_path / "a.tif"), Form(GREY.shape)), GREY)
+    assert_array_equal(read_image(str(tmp_path / "a.tif"), ImageForm(GREY.shape)), GREY)
 
 
 def with_red_and_green_swapped():
@@ -55,20 +55,20 @@ def test_a_colour_profile_is_followed_by_new_models_alone(tmp_path, name):
         Image.fromarray(pixels).convert("RGBA" if "alpha" in name else "RGB").save(
             path, icc_profile=profile
         )
-    assert_allclose(read_image(path, Form(pixels.shape)), pixels[..., [1, 0, 2]], atol=1)
+    assert_allclose(read_image(path, ImageForm(pixels.shape)), pixels[..., [1, 0, 2]], atol=1)
     released = dre_jax.load(STORED / "model_v2.safetensors").network.preprocess.form
     assert_array_equal(read_image(path, released._replace(shape=pixels.shape)), pixels)
 
 
 def test_a_damaged_profile_is_passed_over(tmp_path):
     path = write_image(tmp_path / "a.png", picture(0), icc_profile=b"nonsense")
-    assert_array_equal(read_image(str(path), Form((8, 8, 3))), picture(0))
+    assert_array_equal(read_image(str(path), ImageForm((8, 8, 3))), picture(0))
 
 
 def test_a_heic_file_is_not_read_from_its_thumbnail(tmp_path):
     pillow_heif.register_heif_opener()
     Image.fromarray(picture(0, (256, 256, 3))).save(tmp_path / "a.heic", thumbnails=[64])
-    loaded, form = Image.open(tmp_path / "a.heic").copy(), Form((16, 16, 3))
+    loaded, form = Image.open(tmp_path / "a.heic").copy(), ImageForm((16, 16, 3))
     assert_array_equal(read_image(str(tmp_path / "a.heic"), form), read_image(loaded, form))
 
 
@@ -78,12 +78,12 @@ def test_cropping_is_judged_by_class(tmp_path, capsys):
             tmp_path / ("long" if row < 2 else "ab"[row % 2]) / f"{row}.png",
             picture(row, (8, 40 if row < 2 else 8, 3)),
         )
-    read_dataset(str(tmp_path), Request())
+    read_dataset(str(tmp_path), ReadOptions())
     assert "80% of a picture of long" in capsys.readouterr().out
 
 
 def labels(path, **fields):
-    return list_images(path, DataConfig(**fields))["train"].labels
+    return [each.label for each in list_images(path, DataConfig(**fields)).examples]
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def test_columns_parted_by_spaces_and_without_a_header(leaves, capsys):
     lines = [f"leaf/{row}.png  {row % 2}.0   {'mono' if row else 'poly'}\n" for row in range(4)]
     (leaves / "labels.csv").write_text("".join(lines))
     assert labels(leaves / "labels.csv") == [*"0101"]
-    assert "from column 2" in capsys.readouterr().out
+    assert "under 2; columns not used: 3" in capsys.readouterr().out
     assert labels(leaves / "labels.csv", label_column="3") == ["poly", "mono", "mono", "mono"]
 
 
@@ -143,9 +143,3 @@ def test_a_list_in_a_cell_is_one_label_or_names_its_line(leaves, form, listed):
     assert read(["a"]) == [*"aba"]
     assert read([]) == [*"ab"]
     assert len(read(["a", "b"])) == 3
-
-
-def test_joined_labels_are_pointed_out(leaves, capsys):
-    (leaves / "t.csv").write_text("image,label\nleaf/0.png,a\nleaf/1.png,b\nleaf/2.png,a|b\n")
-    assert labels(leaves / "t.csv") == ["a", "b", "a|b"]
-    assert "'a|b' may be several labels" in capsys.readouterr().out

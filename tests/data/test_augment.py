@@ -7,10 +7,10 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 
 from dre_jax.data.dataset import Split
-from dre_jax.data.decoding.images import Form, conform_batch
+from dre_jax.data.decoding.images import ImageForm, conform_batch
 from dre_jax.data.transforms import augment, shifts
-from dre_jax.data.transforms.corruptions import CORRUPTIONS, SEVERITIES, corrupt
 from dre_jax.data.transforms.preprocess import Preprocessing, channel_statistics
+from dre_jax.data.transforms.shifts import CORRUPTIONS, SEVERITIES, corrupt
 from tests.helpers import picture
 
 KEY = jax.random.key(0)
@@ -28,11 +28,6 @@ def test_crops_are_exactly_the_shifts_and_flips_the_mirrors():
     assert distinct(augment.flip(KEY, batch)) == distinct([image, image[:, ::-1]])
 
 
-def test_cutout_removes_one_square_clipped_at_the_border():
-    holes = np.asarray(augment.cutout(KEY, jnp.ones((300, 8, 8, 1)), 3))[..., 0] == 0
-    assert set(holes.sum(axis=(1, 2))) == {4, 6, 9}
-
-
 def test_shifts_can_repeat_the_edge():
     image = picture(0, (4, 5, 3))
     padded = np.pad(image, ((1, 1), (1, 1), (0, 0)), "edge")
@@ -42,7 +37,7 @@ def test_shifts_can_repeat_the_edge():
 
 def test_a_flattened_square_is_whole_and_keeps_its_mean():
     pixels = np.random.default_rng(0).random((50, 6, 7, 3), np.float32)
-    changed = np.asarray(augment.flatten_square(KEY, jnp.asarray(pixels), 3))
+    changed = np.asarray(augment.cutout(KEY, jnp.asarray(pixels), 3))
     assert set((changed != pixels).any(axis=-1).sum(axis=(1, 2))) == {9}
     assert_allclose(changed.mean(axis=(1, 2)), pixels.mean(axis=(1, 2)), rtol=1e-5)
 
@@ -93,7 +88,7 @@ def test_channel_statistics():
 @pytest.mark.parametrize("kind", CORRUPTIONS)
 def test_corruptions_grow_with_severity(kind, shape):
     clean = conform_batch(
-        np.stack([load_sample_image(f"{n}.jpg") for n in ("china", "flower")]), Form(shape)
+        np.stack([load_sample_image(f"{n}.jpg") for n in ("china", "flower")]), ImageForm(shape)
     )
     damaged = [corrupt(clean, kind, level, np.random.default_rng(0)) for level in SEVERITIES]
     assert {(images.shape, images.dtype) for images in damaged} == {(clean.shape, clean.dtype)}

@@ -1,9 +1,12 @@
+import collections
+
 import numpy as np
 import pytest
 
 from dre_jax import UserError
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.listing.csv_files import list_csv
+from dre_jax.data.listing.layout import list_images
 from tests.helpers import plan, write_image
 
 
@@ -15,13 +18,10 @@ def listed(tmp_path):
 
     def read(text, encoding="utf-8", **fields):
         (tmp_path / "list.csv").write_bytes(text.encode(encoding))
-        return {
-            split: [
-                (path.removeprefix(f"{tmp_path}/"), label)
-                for path, label in zip(files.paths, files.labels, strict=True)
-            ]
-            for split, files in list_csv(tmp_path / "list.csv", DataConfig(**fields)).items()
-        }
+        found = collections.defaultdict(list)
+        for each in list_images(tmp_path / "list.csv", DataConfig(**fields)).examples:
+            found[each.split].append((each.path.removeprefix(f"{tmp_path}/"), each.label))
+        return found
 
     return read
 
@@ -64,14 +64,14 @@ def test_a_missing_file_is_never_taken_for_another_of_its_name(listed):
     ("text", "cause"),
     [
         ("", "has no rows"),
-        ("path,label\nimg/a.png,\n", "no labels"),
+        ("path,label\nimg/a.png,\n", "No image of .* has a label"),
         ("path,label\n", "a header but no rows"),
-        ("path,label\nimg/a.png,?\n\nb.png,\n", "No row of .* has a label"),
+        ("path,label\nimg/a.png,?\n\nb.png,\n", "No image of .* has a label"),
         ("path,label\nimg/a.png,1\nb.png,#N/A\n", "line 3: .* a spreadsheet's error"),
         ("path,label\nimg/a.png,1\nb.png,1\n,2\n", "line 4: it names no image"),
         ("path,label\nimg/a.png,cat,tabby\n", "line 2: it has 3 cells"),
         ('path,label\nimg/a.png,"cat\nb.png,dog\n', "quotation mark"),
-        ("path,label\nimg/a.png,1\nimg/a.png,2\n", "another label or split on line 2"),
+        ("path,label\nimg/a.png,1\nimg/a.png,2\n", "another label on line 2"),
         ("path,label,split\nimg/a.png,1,dev\n", "the split 'dev'"),
         ("path,colour,size\nimg/a.png,red,3\n", "holds the label, among 'colour', 'size'"),
     ],
@@ -98,6 +98,7 @@ def test_example_weights_follow_their_images_through_the_splits(tmp_path, mark):
 
 @pytest.mark.parametrize("cell", ["", "-1", "1,000", "nan", "high"])
 def test_a_weight_that_is_no_plain_number_is_named(tmp_path, cell):
+    (tmp_path / "a.png").touch()
     (tmp_path / "a.csv").write_text(f"path;label;w\na.png;x;1\nb.png;y;{cell}\n")
     with pytest.raises(UserError, match="line 3: its weight"):
         list_csv(tmp_path / "a.csv", DataConfig(example_weights="w"))

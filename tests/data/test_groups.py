@@ -4,16 +4,13 @@ import io
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
 from PIL import Image
 
 from dre_jax import UserError
-from dre_jax.config.loading import read_config
-from dre_jax.data.loading import load_training_data
+from dre_jax.config.fields import read_config
 from dre_jax.data.splitting.copies import Thumbnails, is_one_picture, look_alikes
-from dre_jax.data.splitting.learnt import Past
-from dre_jax.runs.folder import StoredConfig
-from dre_jax.runs.planning.resolve import requested_config
+from dre_jax.data.splitting.groups import History
+from dre_jax.runs.run_data import new_splits
 from tests.helpers import picture, plan, scene, write_image
 
 
@@ -22,9 +19,8 @@ def splits(data, near=None, **fields):
 
 
 def loaded(data, near=None, **fields):
-    settings = {"data.keep_copies_together": True, "method.name": "sne"}
-    config = read_config(settings | {f"data.{name}": value for name, value in fields.items()})
-    return load_training_data(config, data, Past(look_alikes=near), members=3)
+    config = read_config({"method.name": "sne", "data": fields})
+    return new_splits(config, data, History(look_alikes=near))
 
 
 def saved_again(pixels, box=None):
@@ -64,26 +60,9 @@ def test_copies_share_a_split_and_a_fold(out_of_fold):
             (int(n[8:-1]) % 30, side) for side, split in places for n in split.examples["input"]
         }
 
-    _, made, past = loaded(data, out_of_fold=out_of_fold)
-    assert (len(sides(made)), len(made.test)) == (30, 18)
-    assert len(sides(splits(data, out_of_fold=out_of_fold, keep_copies_together=False))) > 40
-    # A run that has begun goes by the pairs that it stored.
-    assert splits(data, past.look_alikes, out_of_fold=out_of_fold).fingerprint == made.fingerprint
-    assert len(sides(splits(data, past.look_alikes[:0], out_of_fold=out_of_fold))) > 30
-
-
-def test_without_copies_the_splits_are_the_released_ones():
-    data = (picture(0, (70, 8, 8, 1)), np.arange(70) % 4)
-    for out_of_fold in (False, True):
-        new, old = (splits(data, out_of_fold=out_of_fold, keep_copies_together=k) for k in (1, 0))
-        assert new.fingerprint == old.fingerprint
-        assert_array_equal(new.folds, old.folds)
-
-
-def test_new_runs_keep_copies_together_and_begun_ones_go_on_as_they_were():
-    begun = StoredConfig(read_config({"data.keep_copies_together": False, "train.epochs": 1}), [])
-    found = [requested_config({}, each).config.data.keep_copies_together for each in (None, begun)]
-    assert found == [True, False]
+    made = splits(data, out_of_fold=out_of_fold)
+    assert len(sides(made)) == 30
+    assert len(sides(splits(data, np.empty((0, 3), np.uint64), out_of_fold=out_of_fold))) > 30
 
 
 def test_groups_by_a_column_a_pattern_or_an_array(tmp_path):
@@ -117,7 +96,7 @@ def test_groups_by_a_column_a_pattern_or_an_array(tmp_path):
 
 def test_a_fixed_camera_is_not_taken_for_one_picture(capsys):
     images = np.uint8(0.98 * scene(0) + picture(0, (60, 64, 64, 3)) % 3)
-    assert len(set(splits((images, np.arange(60) % 2)).train.groups)) == 43
+    assert len(set(splits((images, np.arange(60) % 2)).examples["group"])) == 60
     assert "60 images look nearly alike" in capsys.readouterr().out
 
 

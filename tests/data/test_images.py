@@ -13,15 +13,15 @@ from dre_jax import UserError
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.decoding import formats
 from dre_jax.data.decoding.formats import UnreadableImage
-from dre_jax.data.decoding.images import Form, conform_batch, read_image
+from dre_jax.data.decoding.images import ImageForm, conform_batch, read_image
 from dre_jax.data.decoding.inputs import named_batches
-from dre_jax.data.reading import read_dataset
-from dre_jax.data.request import Request
+from dre_jax.data.decoding.survey import ReadOptions
+from dre_jax.data.loading import read_dataset
 from tests.helpers import picture, scene, write_image
 
 
 def read(path, shape, **form):
-    return read_image(str(path), Form(shape, **form))
+    return read_image(str(path), ImageForm(shape, **form))
 
 
 def test_exif_rotation(tmp_path):
@@ -75,9 +75,9 @@ def test_heic_works_with_its_extra_and_names_it_without(tmp_path, monkeypatch):
 def test_files_and_arrays_are_scaled_and_cropped_alike(tmp_path):
     pixels = picture(0, (30, 50, 4))
     from_file = read(write_image(tmp_path / "a.png", pixels), (8, 8, 3))
-    assert_array_equal(conform_batch(pixels[None], Form((8, 8, 3)))[0], from_file)
+    assert_array_equal(conform_batch(pixels[None], ImageForm((8, 8, 3)))[0], from_file)
     stripes = np.uint8([0, 0, 255, 255, 255, 255, 0, 0]).reshape(1, 1, 8, 1).repeat(4, axis=1)
-    assert np.all(conform_batch(stripes, Form((4, 4, 1))) == 255)
+    assert np.all(conform_batch(stripes, ImageForm((4, 4, 1))) == 255)
 
 
 def test_sixteen_bit_colour_gives_its_high_byte_in_any_layout(tmp_path):
@@ -127,7 +127,9 @@ def test_an_allowed_size_gives_no_warning(tmp_path, monkeypatch):
 
 
 def pixels(images, shape=(8, 8, 3), **form):
-    return np.concatenate([batch for _, batch in named_batches(images, Form(shape, **form), 2)])
+    return np.concatenate(
+        [batch for _, batch in named_batches(images, ImageForm(shape, **form), 2)]
+    )
 
 
 def test_every_form_of_an_image_gives_the_same_pixels(tmp_path):
@@ -141,7 +143,7 @@ def test_every_form_of_an_image_gives_the_same_pixels(tmp_path):
     for sequence in (forms, tuple(forms), iter(forms), np.array([str(path)] * 7)):
         assert_array_equal(pixels(sequence), expected.repeat(7, axis=0))
     assert_array_equal(pixels(array.transpose(2, 0, 1)[None]), expected)
-    trained_on = read_dataset((forms, range(7)), Request(DataConfig(image_size=8))).train
+    trained_on = read_dataset((forms, range(7)), ReadOptions(DataConfig(image_size=8))).train
     assert_array_equal(trained_on.images(), expected.repeat(7, axis=0))
 
 

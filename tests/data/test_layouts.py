@@ -1,13 +1,13 @@
+import collections
 import re
 
-import numpy as np
 import pytest
 
 from dre_jax import UserError
 from dre_jax.config.schema import DataConfig
+from dre_jax.data.decoding.survey import ReadOptions
 from dre_jax.data.listing.layout import list_images
-from dre_jax.data.reading import read_dataset
-from dre_jax.data.request import Request
+from dre_jax.data.loading import read_dataset
 
 
 def expanded(word):
@@ -28,10 +28,10 @@ def lay_out(root, files):
 
 
 def counts(path, **fields):
-    return {
-        split: dict(zip(*np.unique(files.labels, return_counts=True), strict=True))
-        for split, files in list_images(path, DataConfig(**fields)).items()
-    }
+    found = collections.defaultdict(collections.Counter)
+    for example in list_images(path, DataConfig(**fields)).examples:
+        found[example.split][example.label] += 1
+    return found
 
 
 PETS, ONE_EACH = {"cat": 2, "dog": 2}, {"cat": 1, "dog": 1}
@@ -155,9 +155,9 @@ def test_a_pattern_finds_labels_anywhere_in_the_path(tmp_path):
     ],
 )
 def test_a_tables_images_are_found(tmp_path, files, fields):
-    (files,) = list_images(lay_out(tmp_path, files) / "a.csv", DataConfig(**fields)).values()
-    assert files.labels == ["cat", "cat", "dog", "dog"]
-    assert all((tmp_path / path).is_file() for path in files.paths)
+    found = list_images(lay_out(tmp_path, files) / "a.csv", DataConfig(**fields)).examples
+    assert [each.label for each in found] == ["cat", "cat", "dog", "dog"]
+    assert all((tmp_path / each.path).is_file() for each in found)
 
 
 def test_missing_images_say_where_they_were_sought_and_a_field_gives_the_folder(tmp_path):
@@ -169,7 +169,7 @@ def test_missing_images_say_where_they_were_sought_and_a_field_gives_the_folder(
     with pytest.raises(UserError, match=r"in each of \S+far/a, \S+far/b"):
         counts(tmp_path / "near/a.csv", images=str(tmp_path / "far"))
     with pytest.raises(UserError, match="None of the images can be read"):
-        read_dataset(str(tmp_path / "far"), Request(DataConfig(skip_unreadable=True)))
+        read_dataset(str(tmp_path / "far"), ReadOptions(DataConfig(skip_unreadable=True)))
 
 
 @pytest.mark.parametrize(

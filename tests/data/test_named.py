@@ -10,9 +10,9 @@ from numpy.testing import assert_array_equal
 
 from dre_jax import UserError
 from dre_jax.config.schema import DataConfig
+from dre_jax.data.decoding.survey import ReadOptions
+from dre_jax.data.loading import read_dataset
 from dre_jax.data.named.catalogue import SOURCES
-from dre_jax.data.reading import read_dataset
-from dre_jax.data.request import Request
 from tests.helpers import picture, refusal, write_image
 
 IMAGES, LABELS = picture(0, (4, 32, 32, 3)), np.uint8([3, 0, 9, 1])
@@ -21,7 +21,7 @@ NAMES = [f"name{number}" for number in range(100)]
 
 
 def read(name, root, **settings):
-    return read_dataset(name, Request(DataConfig(dir=str(root), **settings)))
+    return read_dataset(name, ReadOptions(DataConfig(dir=str(root), **settings)))
 
 
 def write_cifar10(root):

@@ -6,21 +6,20 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from dre_jax import UserError
-from dre_jax.config.loading import read_config
+from dre_jax.config.fields import read_config
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.decoding import images
-from dre_jax.data.loading import load_training_data
-from dre_jax.data.locating import locate
-from dre_jax.data.reading import read_dataset
-from dre_jax.data.request import Request
-from tests.helpers import picture, plan, write_image
+from dre_jax.data.decoding.survey import ReadOptions
+from dre_jax.data.loading import locate, read_dataset
+from dre_jax.runs.run_data import new_splits
+from tests.helpers import picture, plan, splits_of, write_image
 
 IMAGES, LABELS = picture(0, (20, 8, 8, 3)), np.arange(20) % 2
 NAMES = np.array(["café", "犬"])
 
 
 def load(data, **settings):
-    return load_training_data(read_config({"data": settings}), data)[1]
+    return splits_of({"data": settings}, data)
 
 
 def make(root, *paths):
@@ -49,7 +48,7 @@ def test_every_form_of_the_same_data_gives_the_same_run(tmp_path):
     ]
     loaded = [load(form) for form in forms]
     assert len({data.fingerprint for data in loaded}) == 1
-    assert (len(loaded[0].train), len(loaded[0].val), len(loaded[0].test)) == (14, 2, 4)
+    assert (len(loaded[0].train), len(loaded[0].val), len(loaded[0].test)) == (16, 2, 2)
 
 
 def test_hidden_and_system_files_are_no_classes(tmp_path):
@@ -57,7 +56,7 @@ def test_hidden_and_system_files_are_no_classes(tmp_path):
     for name in (".DS_Store", "Thumbs.db", "cat/._a.jpg", "cat/notes.txt"):
         (tmp_path / name).write_text("junk")
     (tmp_path / "cat/loop").symlink_to(tmp_path)
-    dataset = read_dataset(str(tmp_path), Request())
+    dataset = read_dataset(str(tmp_path), ReadOptions())
     assert (dataset.class_names, len(dataset.train)) == (("cat", "dog"), 2)
     assert_array_equal(dataset.train.images()[0], picture(1))
 
@@ -109,11 +108,11 @@ def test_the_cache_decodes_once_also_for_two_runs_and_notices_changes(tmp_path, 
     source, reads, read_image = str(make(tmp_path, "a/1.bmp", "b/1.bmp")), [], images.read_image
     monkeypatch.setattr(images, "read_image", lambda *a: reads.append(a) or read_image(*a))
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(lambda _: read_dataset(source, Request()).train, range(2))
+        first, second = pool.map(lambda _: read_dataset(source, ReadOptions()).train, range(2))
     assert len(reads) == 2
     assert isinstance(second.store, np.memmap)
     write_image(tmp_path / "a/1.bmp", picture(9), format="PNG")
-    assert_array_equal(read_dataset(source, Request()).train.images()[0], picture(9))
+    assert_array_equal(read_dataset(source, ReadOptions()).train.images()[0], picture(9))
     assert_array_equal(first.images()[0], picture(0))
 
 
@@ -138,7 +137,7 @@ def test_defaults_follow_the_images(tmp_path, sizes, shape, stem):
     ("change", "cause"),
     [
         ({"x_train": IMAGES / 255}, "x_train must be uint8"),
-        ({"y_train": LABELS[1:]}, "y_train has shape"),
+        ({"y_train": LABELS[1:]}, "y_train needs one label"),
         ({"y_train": LABELS / 2}, "y_train has NaN or fractions"),
         ({"y_train": np.array([None, "a"] * 10)}, "y_train has missing labels"),
         ({"x_test": IMAGES}, "It has: x_train, y_train, x_test"),
@@ -172,7 +171,7 @@ def test_deep_images_get_one_range(tmp_path, levels, expected, pixels):
     for index, image in enumerate(deep):
         write_image(tmp_path / str(LABELS[index]) / f"{index}.png", image)
     for source in (tmp_path, (deep, LABELS)):
-        config, data, _ = load_training_data(read_config(None), source)
+        config, data, *_ = new_splits(read_config(None), source)
         assert config.data.pixel_range == expected
         assert_array_equal(data.train.images()[:, 0, 0, 0], np.array(pixels)[data.train.labels])
 
@@ -180,7 +179,7 @@ def test_deep_images_get_one_range(tmp_path, levels, expected, pixels):
 def test_a_hot_pixel_does_not_set_the_range():
     deep = np.random.default_rng(0).integers(1000, 2000, (20, 64, 64), np.uint16)
     deep[0, 0, 0] = 65535
-    low, high = load_training_data(read_config(None), (deep, LABELS))[0].data.pixel_range
+    low, high = new_splits(read_config(None), (deep, LABELS))[0].data.pixel_range
     assert low == 1000
     assert 2000 <= high <= 3000
 
@@ -204,7 +203,7 @@ def test_grey_pictures_saved_in_colour_get_one_channel(tmp_path):
 
 def test_a_size_of_one_point_zero_is_all():
     sizes = [len(load((IMAGES, LABELS), train_size=size).train) for size in (1.0, "1.0", "1")]
-    assert sizes == [14, 14, 1]
+    assert sizes == [16, 16, 1]
 
 
 def test_an_array_that_is_not_used_is_named(capsys):
@@ -214,11 +213,11 @@ def test_an_array_that_is_not_used_is_named(capsys):
 
 def test_a_damaged_cache_or_a_read_only_home_only_costs_time(tmp_path, monkeypatch):
     source = str(make(tmp_path / "photos", "a/1.png", "b/1.png"))
-    request = Request(DataConfig(dir=str(tmp_path / "cache")))
+    request = ReadOptions(DataConfig(dir=str(tmp_path / "cache")))
     expected = read_dataset(source, request).train.images()
     next(tmp_path.glob("cache/decoded/*/*.bin")).write_bytes(bytes(5000))
     assert_array_equal(read_dataset(source, request).train.images(), expected)
     (tmp_path / "home").mkdir(0o555)
     monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "home" / name)
-    assert_array_equal(read_dataset(source, Request()).train.images(), expected)
+    assert_array_equal(read_dataset(source, ReadOptions()).train.images(), expected)
     assert not any((tmp_path / "home").iterdir())

@@ -10,9 +10,9 @@ from PIL import Image
 
 from dre_jax import UserError
 from dre_jax.config.schema import DataConfig
+from dre_jax.data.decoding.survey import ReadOptions
+from dre_jax.data.loading import read_dataset
 from dre_jax.data.named import tfds as reader
-from dre_jax.data.reading import read_dataset
-from dre_jax.data.request import Request
 from dre_jax.data.transforms.shifts import stored_shift
 from tests.helpers import picture
 
@@ -48,7 +48,7 @@ def _no_cloud(monkeypatch):
 
 
 def read(name, root):
-    return read_dataset(name, Request(DataConfig(dir=str(root))))
+    return read_dataset(name, ReadOptions(DataConfig(dir=str(root))))
 
 
 def assert_is_the_set(dataset):
@@ -64,7 +64,7 @@ def test_prepares_and_reads_and_a_prepared_copy_serves_a_named_set(tmp_path):
 
     (tmp_path / "cifar10_corrupted").mkdir()
     (tmp_path / "cifar10").rename(tmp_path / "cifar10_corrupted/gaussian_noise_2")
-    shift = stored_shift("cifar10_c", Request(DataConfig(dir=str(tmp_path)), 0, (8, 8, 3)), 10)
+    shift = stored_shift("cifar10_c", ReadOptions(DataConfig(dir=str(tmp_path)), 0, (8, 8, 3)), 10)
     assert [(s.kind, s.severity, len(s.load())) for s in shift.sets] == [("gaussian_noise", 2, 4)]
 
 

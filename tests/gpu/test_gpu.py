@@ -10,8 +10,7 @@ from numpy.testing import assert_allclose
 from scipy.special import softmax
 
 import dre_jax
-from dre_jax.core.masks import keep_cut
-from dre_jax.core.search import joint_search
+from dre_jax.core.masks import joint_search, keep_cut
 from dre_jax.models.layers import attention
 from tests.helpers import noise, python, trained, trainer
 

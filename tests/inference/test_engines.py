@@ -18,9 +18,9 @@ from dre_jax import UserError, xla
 from dre_jax.calibration import Calibrator, fit_calibrator
 from dre_jax.calibration.decision import Decision
 from dre_jax.calibration.stage import Recipe
+from dre_jax.data.targets import Target
 from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.inference.engines import make_engine
-from dre_jax.inference.model_file import Target
 from dre_jax.inference.onnx.ensemble_graph import to_onnx
 from dre_jax.main import main
 from dre_jax.models.backbones import Backbone

@@ -11,7 +11,7 @@ import dre_jax
 from dre_jax import UserError
 from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.inference import model_file
-from dre_jax.inference.packing import pack, unpack
+from dre_jax.inference.tensor_file import pack, unpack
 from dre_jax.models.backbones import Backbone
 from dre_jax.models.network import Network, Variables
 from tests.helpers import assert_trees_equal, noise
@@ -55,7 +55,7 @@ def test_three_3_percent_resnet50s_take_under_4_mb(finished_run):
         (lambda content: b"", "truncated"),
         (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "checksum"),
         (lambda content: content.replace(b'\\"7\\"', b'\\"8\\"'), "checksum"),
-        (lambda content: content.replace(b'version":"3"', b'version":"9"'), "Upgrade dre_jax"),
+        (lambda content: content.replace(b'version":"4"', b'version":"9"'), "Upgrade dre_jax"),
         (lambda content: safetensors.numpy.save({"a": np.ones(1)}), "not a dre_jax model"),
     ],
 )

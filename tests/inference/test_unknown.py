@@ -1,7 +1,6 @@
 """The detector of unknown inputs, and the other ways not to answer."""
 
 import csv
-import dataclasses
 import json
 import shutil
 
@@ -17,12 +16,9 @@ from sklearn.datasets import load_digits
 
 import dre_jax
 from dre_jax import DreWarning, UserError
-from dre_jax.calibration.held_out import Answers
 from dre_jax.calibration.query import Query
-from dre_jax.calibration.softening import Softening
-from dre_jax.calibration.stage import Settings
+from dre_jax.calibration.stage import Answers, Settings
 from dre_jax.calibration.unknown import Clusters, Detector
-from dre_jax.data.transforms.corruptions import corrupt
 from dre_jax.main import main
 from tests.helpers import STORED, Perceptron, held_out, picture, refusal
 
@@ -111,49 +107,14 @@ def test_another_rate_is_set_without_training_again(run, tmp_path, capsys):
     assert changed.detector.threshold == changed.results["unknown"]["threshold"]
 
 
-def test_softening_finds_the_temperatures_that_made_the_labels():
-    random = np.random.default_rng(0)
-
-    def seen(strangeness):
-        signals, logits = random.normal(size=(6000, 3)), 4 * random.normal(size=(6000, 5))
-        signals[:, 0] += strangeness
-        exact = np.maximum(0, 0.5 * signals[:, 0] - 1)
-        noisy = logits * np.exp(-exact)[:, None] + random.gumbel(size=logits.shape)
-        return held_out(logits[None], noisy.argmax(axis=1), signals=signals), exact
-
-    (clean, _), (damaged, exact) = seen(0), seen(4)
-    softening = Softening.fit(dataclasses.replace(clean, damaged=damaged), Settings())
-    assert np.abs(softening.log_temperatures(damaged.signals)[:, 0] - exact).mean() < 0.1
-
-
-@pytest.mark.slow
-def test_softening_lowers_confidence_in_strange_images_alone(run, tmp_path):
-    folder, settings = shutil.copytree(run[0], tmp_path / "run"), {"eval.soften_unfamiliar": True}
-    soft = dre_jax.fit(SETTINGS | settings, folder, data=(IMAGES, LABELS), module=MODULE)
-    nlls = [each.results["test"]["ensemble"]["nll"] for each in (soft, run[1])]
-    assert nlls[0] == pytest.approx(nlls[1], abs=0.02)
-    speckled = corrupt(IMAGES[:300], "salt_and_pepper", 5, np.random.default_rng(0))
-    probs, before = (each.predict_proba(speckled) for each in (soft, run[1]))
-    assert probs.max(axis=1).mean() < before.max(axis=1).mean() - 0.05
-    dre_jax.export_onnx(soft, tmp_path / "model.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    assert_allclose(session.run(["probs"], {"images": speckled})[0], probs, atol=1e-4)
-    in_opencv = pytest.importorskip("cv2").dnn.readNetFromONNX(str(tmp_path / "model.onnx"))
-    in_opencv.setInput(few := np.concatenate([speckled[:2], IMAGES[:2]]))
-    outputs = in_opencv.forward(["probs", "unknown", "unknown_score"])
-    for found, expected in zip(outputs, session.run(None, {"images": few}), strict=True):
-        assert_allclose(found.ravel(), expected.ravel(), atol=1e-4)
-
-
 @pytest.mark.slow
 def test_a_guarantee_is_stricter_or_says_what_it_lacks(run):
-    images = corrupt(IMAGES[:900], "occlusion", 3, np.random.default_rng(0))
-    ensemble = run[1].calibrate(images, LABELS[:900])
+    ensemble, images = run[1], IMAGES[:300]
     estimated, guaranteed = (
-        ensemble.predict(images, risk=0.05, guarantee=each).unsure for each in (None, 0.9)
+        ensemble.predict(images, risk=0.01, guarantee=each).unsure for each in (None, 0.9)
     )
     assert np.all(estimated <= guaranteed)
-    assert estimated.sum() < guaranteed.sum() < 800
+    assert estimated.sum() < guaranteed.sum() < 200
     with pytest.raises(UserError, match=r"needs about [\d,]+ more"):
         ensemble.predict(images, risk=0.001, guarantee=0.9)
 

@@ -2,28 +2,24 @@
 
 import csv
 import re
-import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 from fastapi.testclient import TestClient
 from numpy.testing import assert_allclose
-from PIL import Image
 
 import dre_jax
 from dre_jax import UserError
-from dre_jax.config.loading import read_config
+from dre_jax.apps.labelling.learner import Learner, normalised
+from dre_jax.apps.labelling.server import make_app
+from dre_jax.apps.labelling.session import Answer, Session
+from dre_jax.apps.labelling.table import Conflict, Decisions
+from dre_jax.apps.labelling.tasks import Tasks
+from dre_jax.config.fields import read_config, values_of
 from dre_jax.config.schema import DataConfig
-from dre_jax.data.loading import load_dataset, load_training_data
-from dre_jax.labelling.learner import Learner, normalised
-from dre_jax.labelling.server import make_app
-from dre_jax.labelling.session import Conflict, Decision, Session
-from dre_jax.labelling.table import Decisions
-from dre_jax.labelling.tasks import Tasks
+from dre_jax.data.loading import load_dataset
 from tests import published
-from tests.helpers import picture, write_image
+from tests.helpers import picture, splits_of, write_image
 
 TRUTH = np.arange(150) % 3
 FEATURES = 3 * np.eye(16)[TRUTH] + np.random.default_rng(0).normal(0, 0.6, (150, 16))
@@ -46,11 +42,16 @@ def truth(session, at):
     return "abc"[TRUTH[int(session.paths[at][-7:-4])]]
 
 
+def decide(session, at, action, labels=(), version=None):
+    version = session.decisions.of(session.paths[at])["step"] if version is None else version
+    return session.decide([Answer(id=at, action=action, labels=labels, version=version)])
+
+
 def answer(session, count):
     asked = []
     for _ in range(count):
         asked.append(at := session.state()["queue"][0]["id"])
-        session.decide([Decision(at, "label", [truth(session, at)])])
+        decide(session, at, "label", [truth(session, at)])
     return asked
 
 
@@ -76,15 +77,17 @@ def test_only_photos_drawn_at_random_test_and_calibrate(photos):
     sure = session.sure_guesses()
     assert sure
     assert all(each["guess"] == [truth(session, each["id"])] for each in sure)
-    session.decide([Decision(each["id"], "accept", each["guess"]) for each in sure])
+    session.decide([Answer(id=e["id"], action="accept", labels=e["guess"]) for e in sure])
     state, rows = opened(photos).state(), rows_of(photos / "labelled.csv")
     drawn = {row["image"] for row in rows if row["drawn"] == "random"}
     assert state["quality"]["photos"] == len(drawn) >= 12
-    assert drawn <= {session.name(at) for at in session.order[: len(drawn) + 3]}
+    assert drawn <= {
+        session.decisions.name(session.paths[at]) for at in session.order[: len(drawn) + 3]
+    }
     assert sum(row["decided"] == "accepted" for row in rows) == len(sure)
 
-    config = read_config({"data.out_of_fold": True, "data.splitting": 2})
-    splits = load_training_data(config, photos, members=5)[1]
+    config = read_config({"data.out_of_fold": True})
+    splits = splits_of(values_of(config), photos, members=5)
     assert len(splits.train) + len(splits.test) == 60 + len(sure)
     judged = np.r_[splits.calibration_split.examples, splits.test.examples]["input"]
     assert {path[-7:] for path in judged} == drawn
@@ -93,25 +96,26 @@ def test_only_photos_drawn_at_random_test_and_calibrate(photos):
 def test_decisions_survive_two_tabs_and_a_spreadsheet(photos):
     first, second = opened(photos), opened(photos)
     at = first.state()["queue"][0]["id"]
-    number = first.decide([Decision(at, "label", ["=cat"])])
+    number = decide(first, at, "label", ["=cat"])
     with pytest.raises(Conflict, match="another place"):
-        second.decide([Decision(at, "label", ["dog"])])
+        decide(second, at, "label", ["dog"], version="")
     first.undo(number)
     assert first.state()["queue"][0]["id"] == at
-    second.decide([Decision(at, "label", ["=cat"])])
+    second.state()
+    decide(second, at, "label", ["=cat"])
     with pytest.raises(Conflict):
         first.undo(number + 5)
     with pytest.raises(UserError, match="cannot be a class"):
-        first.decide([Decision(at + 1, "label", ["a|b"])])
+        decide(first, at + 1, "label", ["a|b"])
 
     table = photos / "labelled.csv"
     assert rows_of(table)[0]["label"] == "'=cat"
     header, row = table.read_text().replace(",", ";").splitlines()
     table.write_text(f"{header};Note\r\n{row};mine\r\n149.png;caté\r\n", encoding="utf-16")
     assert [each["name"] for each in first.state()["classes"]] == ["=cat", "caté"]
-    first.decide([Decision(first.state()["queue"][0]["id"], "skip")])
+    decide(first, first.state()["queue"][0]["id"], "skip")
     assert [row["Note"] for row in rows_of(table)] == ["mine", "", ""]
-    first.decide([Decision(first.state()["queue"][0]["id"], "label", ["=cat", "caté"])])
+    decide(first, first.state()["queue"][0]["id"], "label", ["=cat", "caté"])
     assert [s.name for s in load_dataset(read_config(None), table)[1].targets] == ["=cat", "caté"]
 
 
@@ -121,8 +125,8 @@ def test_a_table_with_some_labels_is_left_as_it_is(photos):
     session = opened(source)
     answer(session, 2)
     assert source.read_text() == text
-    assert [r["decided"] for r in rows_of(session.decisions.path)] == ["given"] * 9 + ["chosen"] * 2
-    assert len(load_training_data(read_config(None), source)[1].examples) == 11
+    assert [r["decided"] for r in rows_of(session.decisions.path)] == ["chosen"] * 2
+    assert len(splits_of(None, source).examples) == 11
 
 
 def test_the_server_answers_only_its_own_page_with_the_datas_images(photos):
@@ -166,44 +170,3 @@ def test_label_next_gives_varied_photos_that_have_no_label(tinted):
     assert set(labels.values()) == set("abc")
     rest = dre_jax.label_next(photos, labels, 100, fields)
     assert len(set(rest + first)) == len(rest + first) == 60
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("chromium"), reason="It needs Chromium.")
-def test_labelling_reviewing_and_training_in_a_browser(tinted, tmp_path):
-    photos, fields = tinted
-    flags = [f"--config.{name}={value}" for name, value in fields.items()]
-    Image.new("RGB", (64, 64)).save(photos / "99a99.png")
-    command = [sys.executable, "-u", "-m", "dre_jax.main", "label", photos, *flags]
-    api = pytest.importorskip("playwright.sync_api")
-    with (
-        subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=tmp_path) as server,
-        api.sync_playwright() as playwright,
-    ):
-        try:
-            address = next(line.split()[1] for line in server.stdout if line.startswith("Open "))
-            page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-            page.set_default_timeout(180_000)
-            page.goto(address)
-            for count in range(1, 62):
-                name = page.locator("figcaption").inner_text()
-                page.keyboard.press("n")
-                page.keyboard.type(re.search("[abc]", name)[0] + "\n")
-                api.expect(page.locator("#count")).to_have_text(f"{count} of 61")
-            page.keyboard.press("u")
-            api.expect(page.locator("figcaption")).to_have_text(name)
-            page.keyboard.press("Enter")
-            api.expect(page.locator("#count")).to_have_text("61 of 61")
-
-            page.get_by_text("Review", exact=True).click()
-            page.get_by_text("Check the labels").click()
-            page.get_by_text("This picture shows nothing").wait_for()
-            page.keyboard.press("d")
-            api.expect(page.locator("#count")).to_have_text("60 of 61")
-            page.click("#train")
-            with page.expect_popup() as report:
-                page.click("#report")
-            assert "Accuracy:" in report.value.inner_text("body")
-        finally:
-            server.terminate()
-    assert {row["decided"] for row in rows_of(photos / "labelled.csv")} == {"chosen", "dropped"}

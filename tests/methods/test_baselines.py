@@ -11,9 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from dre_jax import UserError
 from dre_jax.core.algorithm import Context, Losses
 from dre_jax.core.leaves import take
-from dre_jax.methods.dense import MASK
-from dre_jax.methods.extras import group
-from dre_jax.methods.interface import Clock
+from dre_jax.methods.interface import Clock, group
+from dre_jax.methods.pruning import MASK
 from dre_jax.methods.table import METHODS
 from dre_jax.models.network import LOGIT_SCALE
 from dre_jax.training import checkpoints

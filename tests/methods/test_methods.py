@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from dre_jax import UserError
-from dre_jax.methods.schedules import learning_rate_schedule, scheduled_lam
+from dre_jax.methods.interface import learning_rate_schedule, scheduled_lam
 from tests.helpers import trained, trainer
 
 KERNEL = "Dense_0/kernel"

@@ -5,8 +5,8 @@ from scipy.special import softmax
 
 from dre_jax import DreWarning, UserError, metrics
 from dre_jax.calibration import fit_calibrator, fit_conformal, fit_temperature
-from dre_jax.evaluation.predictions import read_predictions
 from dre_jax.pooling import pool
+from dre_jax.runs.predictions import read_predictions
 from tests.helpers import ensemble_logits
 
 BEST = 2 / np.log(3)

@@ -9,13 +9,13 @@ from numpy.testing import assert_allclose
 from scipy.fft import dctn
 
 from dre_jax import UserError
+from dre_jax.cpu import pointwise
 from dre_jax.data.transforms.preprocess import Preprocessing
-from dre_jax.kernels import pointwise
 from dre_jax.models.backbones import Backbone
+from dre_jax.models.convolutional import cosine_filters
 from dre_jax.models.counts import kernel_shapes
 from dre_jax.models.layers import conv, halved
 from dre_jax.models.network import Network
-from dre_jax.models.whitened import cosine_filters
 from tests.helpers import Perceptron
 
 

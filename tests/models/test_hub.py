@@ -1,8 +1,10 @@
 """Published networks' files in their less usual forms, and a Hub that refuses."""
 
+import http.server
 import json
+import os
+import threading
 
-import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -11,6 +13,7 @@ from numpy.testing import assert_allclose
 from dre_jax import UserError
 from dre_jax.models.pretrained import backbone, hub
 from tests import published
+from tests.helpers import python
 
 
 def preprocessing(folder):
@@ -54,19 +57,42 @@ def test_sharded_weights_and_a_missing_file(tmp_path):
         preprocessing(tmp_path)
 
 
-def test_a_refusing_hub_gives_its_reason_or_the_cache_serves(tmp_path, monkeypatch):
-    asked = []
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_hub_that_fails_once_is_asked_again(tmp_path, status):
+    failures = [status]
 
-    def refuse(url):
-        asked.append(url)
-        raise OSError("403 Client Error.\n\nThe proxy forbids it.")
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(failures.pop() if failures else 200)
+            for name, value in {
+                "x-repo-commit": "1" * 40,
+                "etag": "e",
+                "content-length": 2,
+            }.items():
+                self.send_header(name, value)
+            self.end_headers()
 
-    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", refuse)
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(b"{}")
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        place = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
+        code = "from dre_jax.models.pretrained import hub; print(hub.locate('a/b').revision)"
+        assert (
+            python(code, env=os.environ | place | {"HF_HUB_CACHE": str(tmp_path)}).strip()
+            == "1" * 40
+        )
+        server.shutdown()
+
+
+def test_without_the_hub_the_cache_serves_the_commit_that_was_asked_for(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    with pytest.raises(UserError, match="The proxy forbids it"):
-        hub.locate("facebook/dinov2-small")
-    assert "/ed25f3a" in asked[0]
-    published.transformer(tmp_path / "models--a--b/snapshots" / ("1" * 40))
-    (tmp_path / "models--a--b/refs").mkdir()
-    (tmp_path / "models--a--b/refs/main").write_text("1" * 40)
+    for name in ("a--b", "facebook--dinov2-small"):
+        published.transformer(tmp_path / f"models--{name}/snapshots" / ("1" * 40))
+        (tmp_path / f"models--{name}/refs").mkdir()
+        (tmp_path / f"models--{name}/refs/main").write_text("1" * 40)
     assert hub.locate("a/b").weight_files()[0].is_file()
+    with pytest.raises(UserError, match="cannot be had"):
+        hub.locate("facebook/dinov2-small")

@@ -1,25 +1,22 @@
 import csv
 import io
+import re
 
 import matplotlib
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.special import log_softmax
 from sklearn.metrics import confusion_matrix
 
 from dre_jax import DreWarning, plots
+from dre_jax.apps.report.run import show_results, verdict
 from dre_jax.calibration.stage import Recipe, Settings
-from dre_jax.data.targets import Spec
-from dre_jax.evaluation.assessment import all_metrics, assess, decide
-from dre_jax.evaluation.predictions import Predictions
+from dre_jax.data.targets import Target
 from dre_jax.files import to_plain
-from dre_jax.inference.prediction import Prediction
-from dre_jax.report.confidence import confidence_state
-from dre_jax.report.details import details
-from dre_jax.report.prediction_rows import rows
-from dre_jax.report.verdict import verdict
+from dre_jax.inference.prediction import Prediction, prediction_columns
+from dre_jax.runs.metrics import assess, decide
+from dre_jax.runs.predictions import Predictions
 from tests.helpers import ensemble_logits, held_out
 
 PROBS, LABELS = np.array([[0.9, 0.1]] * 4 + [[0.4, 0.6]] * 2), np.array([0, 0, 0, 1, 1, 0])
@@ -53,21 +50,16 @@ def test_plots_show_the_right_numbers():
 
 
 @pytest.mark.parametrize(
-    ("sharpness", "state"),
-    [(0.5, "under-confident"), (1, "calibrated, as far"), (2, "over-confident")],
+    ("sharpness", "state"), [(0.5, "under-confident"), (1, "matches"), (2, "over-confident")]
 )
 def test_the_verdict_names_the_direction(sharpness, state):
-    random = np.random.default_rng(0)
-    truth = 2 * random.normal(size=(3000, 5))
-    labels = (truth + random.gumbel(size=truth.shape)).argmax(axis=1)
-    found = all_metrics(log_softmax(sharpness * truth, axis=1), labels, 15, intervals=True)
-    assert confidence_state(found).startswith(state)
+    assert state in dict(verdict_of(1000, sharpness))["Trust"]
 
 
 @pytest.mark.parametrize(
     ("sharpness", "val_sharpness", "val_size", "order", "lam", "expected"),
     [
-        (3, 3, 0, "pool", None, ["hold out validation examples (val_logits"]),
+        (3, 3, 0, "pool", None, ["Hold out validation examples (val_logits"]),
         (3, 3, 50, "pool", "inf", ["eval.order=pool_then", "fewer train.epochs"]),
         (0.5, 0.5, 0, "pool", 10, ["(data.val_size)", "raise method.lams"]),
         (0.5, 1, 50, "joint", "inf", ["50 validation", "shrunk_ts", "more train.epochs"]),
@@ -77,15 +69,16 @@ def test_the_verdict_names_the_direction(sharpness, state):
     ],
 )
 def test_a_miscalibrated_model_gets_advice(
-    sharpness, val_sharpness, val_size, order, lam, expected
+    sharpness, val_sharpness, val_size, order, lam, expected, capsys
 ):
     test = held_out(*ensemble_logits(1, 1500, sharpness=sharpness))
     val = held_out(*ensemble_logits(1, val_size, sharpness=val_sharpness, seed=1))
     predictions = Predictions(test, val if val_size else None, tuple("abcde"))
     results = assess(predictions, decide(predictions, Settings(Recipe(order=order), "keep")), 15)
     if lam:
-        results["training"], results["test"]["members"][0]["lam"] = {}, lam
-    advice = " ".join(text for text in details(results) if text.startswith("What to change"))
+        results["training"], results["test"]["members"][0]["lam"] = {"examples": 9}, lam
+    show_results(to_plain(results), verbose=True)
+    advice = "".join(re.findall("What to change.*", capsys.readouterr().out))
     assert bool(advice) == bool(expected)
     assert [text for text in expected if text not in advice] == []
 
@@ -119,8 +112,8 @@ def test_a_name_is_drawn_in_a_font_that_has_it_or_as_a_number():
 def test_a_set_with_a_bar_in_a_name_can_be_taken_apart():
     ones = np.ones((1, 2))
     batch = Prediction(["x"], ["c"], [1], ones, [0], ones > 0, None)
-    _, row = rows([[batch]], [Spec("", ("a|b", "c"))], [["set"]])
-    assert next(csv.reader(row[-1:], delimiter="|")) == ["a|b", "c"]
+    cells = prediction_columns([batch], [Target("", ("a|b", "c"))], ["set"])["set"]
+    assert next(csv.reader(cells, delimiter="|")) == ["a|b", "c"]
 
 
 def verdict_of(examples, sharpness=1.0, wrong=0.0, classes=5, **columns):

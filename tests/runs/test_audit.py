@@ -13,7 +13,7 @@ from sklearn.datasets import load_digits
 import dre_jax
 from benchmarks.features import audited_labels
 from dre_jax import Ensemble, UserError, as_module
-from dre_jax.config.loading import read_config
+from dre_jax.config.fields import read_config
 from dre_jax.data.loading import load_dataset
 from dre_jax.main import main
 from tests import published
@@ -213,5 +213,5 @@ def test_explain_without_the_run(finished_run, tmp_path, capsys):
     image = write_image(tmp_path / "a.png", np.uint8(15 * load_digits().images[0]))
     model = finished_run[0] / "model.safetensors"
     assert main(["explain", str(model), str(image), "--out", str(tmp_path)]) == 0
-    assert "a.png: " in capsys.readouterr().out
+    assert "a.png\nThe answer is" in capsys.readouterr().out
     assert "similar" not in (tmp_path / "explain.html").read_text(encoding="utf-8")

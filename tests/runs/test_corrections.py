@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 import dre_jax
-from dre_jax.config.loading import read_config
+from dre_jax.apps import audit
+from dre_jax.config.fields import read_config
 from dre_jax.data.loading import load_dataset
-from dre_jax.jobs import audit
 from dre_jax.main import main
 from tests.helpers import STORED, scene, write_image
 

@@ -1,14 +1,10 @@
-import json
-
 import numpy as np
 import pytest
 from scipy.special import softmax
 from sklearn.calibration import calibration_curve
 
 import dre_jax
-from dre_jax.config.fields import differences
-from dre_jax.config.loading import given_fields, read_config
-from dre_jax.runs.folder import StoredConfig
+from dre_jax.config.fields import differences, given_fields, read_config
 from dre_jax.runs.planning.plan import make_plan
 from dre_jax.runs.planning.resolve import requested_config
 from tests.helpers import Perceptron, noise
@@ -33,7 +29,7 @@ def test_given_fields_lie_over_the_recipe():
 )
 def test_a_config_that_chooses_a_method_or_lams_gets_none_of_it(source):
     changed = differences(requested_config(given_fields(source)).config, read_config(source))
-    assert list(changed) == ["data.splitting", "data.decoding", "data.keep_copies_together"]
+    assert not changed
 
 
 def backbone(given, data, stored=None):
@@ -70,18 +66,9 @@ def test_the_chosen_backbone(given, side, classes, expected):
     assert backbone(given, noise(63, classes, side))[0] == expected
 
 
-@pytest.mark.parametrize("chosen", [[], ["model.name", "model.width", "model.stem"]])
-def test_a_run_begun_on_resnet8_stays_on_it(chosen):
+def test_a_run_keeps_the_backbone_that_it_began_on():
     data = noise(63, side=32)
-    begun, config = backbone({"model.name": "resnet8"}, data)
-    assert backbone({}, data, StoredConfig(config, chosen))[0] == begun
-
-
-def test_the_switch_says_what_it_did(capsys):
-    requested_config({"method.lams": (1, 2), "train.nesterov": False})
-    shown = capsys.readouterr().out
-    assert "sets method.lams, so it does not get the default's method.name=sne" in shown
-    assert "nesterov" not in shown
+    assert backbone({}, data, {"model.name": "resnet8"})[0][0] == "resnet8"
 
 
 @pytest.mark.slow
@@ -110,22 +97,7 @@ def test_the_default_ends_calibrated_where_its_members_are_not():
     assert after < 0.05 < 0.12 < before, (before, after)
 
 
-def test_a_run_begun_before_the_recipe_goes_on_without_it(tmp_path):
-    settings = {"train.epochs": 2, "data.val_size": 0}
-    given = {"data": noise(16), "module": Perceptron()}
-    first = dre_jax.fit(settings | {"method.name": "dre"}, tmp_path, **given)
-    stored = json.loads((tmp_path / "config.json").read_text())
-    del stored["config"]["method"]["learned_affine"]
-    (tmp_path / "config.json").write_text(json.dumps(stored))
-    (tmp_path / "results.json").unlink()
-    assert dre_jax.fit(settings, tmp_path, **given).results["test"] == first.results["test"]
-
-
 def test_images_from_an_iterator_are_read_once():
     data = (iter(noise(40).train.images()), [0, 1] * 20)
-    assert (
-        len(
-            make_plan(requested_config({"method.name": "sne"}, data=data), data).trainer.data.labels
-        )
-        == 40
-    )
+    ensemble = dre_jax.fit({"train.epochs": 1}, data=data, module=Perceptron(classes=2))
+    assert ensemble.results["audit"]["examples"] == 40

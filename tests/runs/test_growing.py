@@ -5,15 +5,14 @@ import pytest
 from scipy.stats import binom
 
 import dre_jax
-from dre_jax.config.loading import read_config
-from dre_jax.data.loading import load_training_data
+from dre_jax.config.fields import read_config, values_of
 from dre_jax.main import main
-from dre_jax.metrics.paired import paired_change
+from dre_jax.metrics.sampling import paired_change
 from dre_jax.runs.folder import RunFolder
-from dre_jax.runs.own_data import own_splits
-from tests.helpers import refusal
+from dre_jax.runs.run_data import own_splits
+from tests.helpers import refusal, splits_of
 
-STABLE = {"data.out_of_fold": True, "data.splitting": 2, "data.keep_copies_together": True}
+STABLE = {"data.out_of_fold": True}
 RANDOM = np.random.default_rng(0)
 LABELS = RANDOM.integers(3, size=900)
 IMAGES = np.uint8(RANDOM.normal(100, 20, (900, 8, 8, 1)) + 30 * np.eye(8)[LABELS][..., None, None])
@@ -30,7 +29,7 @@ def places(splits):
 
 def split(rows, labels=LABELS, **fields):
     config = read_config(STABLE | {f"data.{name}": value for name, value in fields.items()})
-    return load_training_data(config, (IMAGES[rows], labels[rows]), members=5)[1]
+    return splits_of(values_of(config), (IMAGES[rows], labels[rows]), members=5)
 
 
 @pytest.mark.parametrize("fields", [{}, {"out_of_fold": False}])

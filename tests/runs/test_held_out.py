@@ -14,11 +14,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import dre_jax
 from dre_jax import UserError
-from dre_jax.data.reading import read_dataset
-from dre_jax.data.request import Request
-from dre_jax.runs.planning.own_code import OwnCode
+from dre_jax.data.decoding.survey import ReadOptions
+from dre_jax.data.loading import read_dataset
 from dre_jax.runs.planning.plan import make_plan
 from dre_jax.runs.planning.resolve import requested_config
+from dre_jax.training.trainer import OwnCode
 from tests.helpers import STORED, Perceptron, picture, scene, write_image
 
 CONFIG = {"method.name": "sne", "method.members": 2, "train.epochs": 1, "data.stretch": True}
@@ -78,7 +78,7 @@ def test_images_that_the_run_saw_are_counted_and_left_out_and_no_entry_is_lost(r
 
 def test_a_run_of_the_first_release_knows_its_images_too(tmp_path):
     run = shutil.copytree(STORED / "run_v1", tmp_path / "run")
-    digits = read_dataset("digits", Request()).train
+    digits = read_dataset("digits", ReadOptions()).train
     found = dre_jax.evaluate(run, data=(digits.images(), digits.labels))["evaluations"]["(arrays)"]
     seen = 256 + dre_jax.load(run).results["val_examples"]
     assert (found["left_out"], found["examples"]) == (seen, 1797 - seen)

@@ -13,7 +13,7 @@ from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression
 
 import dre_jax
-from dre_jax.config.loading import given_fields
+from dre_jax.config.fields import given_fields
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.dataset import Dataset, Split
 from dre_jax.data.splitting.splits import make_splits
@@ -24,7 +24,8 @@ from dre_jax.runs.folder import RunFolder
 from dre_jax.runs.planning import budget
 from dre_jax.runs.planning.plan import make_plan
 from dre_jax.runs.planning.resolve import requested_config
-from dre_jax.training import checkpoints, heads, probes
+from dre_jax.training import checkpoints, heads
+from dre_jax.training import heads as probes
 from tests import published
 from tests.helpers import assert_trees_equal, picture, trained, write_image
 
@@ -48,6 +49,7 @@ def weights(tmp_path_factory):
     (model / "refs/main").write_text(COMMIT)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
+        patch.setattr("dre_jax.models.pretrained.hub._PINNED", {})
         yield published.transformer(model / "snapshots" / COMMIT, width=32)
 
 
@@ -217,7 +219,6 @@ def test_when_the_default_is_pretrained(weights, given, side, is_pretrained, cap
         ({"model.tokens": "all"}, "all"),
         ({"model.depth": 2}, "all"),
         (dre_jax.get_config({**given_fields("photos"), "model.depth": 3}), "all"),
-        ({"augment.patch_share": 0.5}, "all"),
         (given_fields("photos") | {"method.name": "dense"}, "all"),
     ],
 )
@@ -231,12 +232,13 @@ def test_a_run_from_before_the_class_token_goes_on_with_whole_blocks(weights, tm
     data = published.tinted(12, 64)
     then = given_fields(preset) | {"model.tokens": "all", "model.trunk_precision": "float32"}
     plan = make_plan(requested_config(then, data=data), data)
-    (folder := RunFolder(tmp_path)).write_config(plan.config, plan.chosen, {})
+    (folder := RunFolder(tmp_path)).write_config(plan.config, plan.chosen, {}, "float32")
     stored = json.loads(folder.config.read_text())
-    del stored["config"]["model"]["tokens"]
+    del stored["config"]["model"]["tokens"], stored["config"]["model"]["trunk_precision"]
+    stored["format_version"] = 2
     folder.config.write_text(json.dumps(stored))
     folder.metrics.write_text('{"epoch": 1}\n')
-    resumed = requested_config(given_fields(preset), folder.read_stored_config(), data)
+    resumed = requested_config(given_fields(preset), folder.read_choices(), data)
     assert make_plan(resumed, data).config == plan.config
 
 
@@ -256,9 +258,8 @@ def test_each_members_detector_knows_that_members_own_features(weights):
         assert distances[slot] < np.delete(distances, slot).min() / 2
 
 
-def test_a_finished_run_keeps_no_optimiser_and_no_first_model(run):
+def test_a_finished_run_keeps_no_optimiser(run):
     assert not [path for path in checkpoints.read(run.checkpoints) if "optimizer" in path]
-    assert not run.first_model.exists()
 
 
 @pytest.mark.slow
@@ -276,19 +277,17 @@ def test_a_calibrated_model_of_heads_is_there_while_the_masks_train(run, tmp_pat
         dre_jax.load(tmp_path)
 
 
-def test_offline_a_run_says_so_and_stays_from_scratch_once_begun(weights, tmp_path, capsys):
-    data = published.tinted(12, 64)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-        plan = make_plan(requested_config({}, data=data), data)
-        assert "trains from scratch" in capsys.readouterr().out
-        for given in (given_fields("photos"), {"model.revision": "mian"}):
-            with pytest.raises(UserError, match="cannot be had from the Hugging Face Hub"):
-                requested_config(given, data=data)
-    (folder := RunFolder(tmp_path)).write_config(plan.config, plan.chosen, {})
-    folder.metrics.write_text('{"epoch": 1}\n')
-    resumed = requested_config({}, folder.read_stored_config(), data)
-    assert make_plan(resumed, data).config == plan.config
+def test_offline_the_default_stops_and_says_how_to_go_on(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(UserError, match=r"Hugging Face Hub.*model\.pretrained=FOLDER"):
+        dre_jax.fit(None, tmp_path / "run", data=published.tinted(12, 64))
+    assert not (tmp_path / "run").exists()
+
+
+def test_trunk_outputs_past_the_budget_are_refused(weights, monkeypatch):
+    monkeypatch.setenv("DRE_CACHE_GIGABYTES", "1e-6")
+    with pytest.raises(UserError, match="DRE_CACHE_GIGABYTES is 1e-06"):
+        dre_jax.fit(data=published.tinted(12, 64))
 
 
 @pytest.mark.parametrize(
@@ -314,7 +313,6 @@ def test_each_method_and_depth_learns_from_a_config_that_lists_every_field(weigh
         ({"model.name": "resnet8"}, "Drop one"),
         ({"model.tokens": "class", "model.depth": 0}, "a transformer's last block"),
         ({"data.image_size": 18}, "such as 20"),
-        ({"data.cache_gigabytes": 1e-6}, "data.cache_gigabytes is 1e-06"),
         ({"model.revision": "abc"}, "not those of model.revision"),
     ],
 )

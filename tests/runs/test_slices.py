@@ -9,8 +9,8 @@ from scipy.special import softmax
 import dre_jax
 from dre_jax import UserError
 from dre_jax.data.slices import PARTS, Slicing
-from dre_jax.evaluation.slices import shortcut, weak_slice
-from dre_jax.training.probes import linear_probe
+from dre_jax.runs.slices import shortcut, weak_slice
+from dre_jax.training.heads import linear_probe
 from dre_jax.training.slicing import Correction
 from tests.helpers import held_out
 

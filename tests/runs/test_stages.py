@@ -13,15 +13,15 @@ from scipy.special import softmax
 import dre_jax
 from dre_jax import UserError
 from dre_jax.errors import Interrupted
-from dre_jax.jobs.fit import plan_run
 from dre_jax.main import main
 from dre_jax.runs import outputs, scoring
 from dre_jax.runs import stages as training
+from dre_jax.runs.fit import _plan
 from dre_jax.runs.folder import RunFolder
 from dre_jax.runs.planning import budget, resolve
-from dre_jax.runs.planning.own_code import OwnCode
 from dre_jax.runs.planning.plan import make_plan
 from dre_jax.runs.planning.warm_start import warmed_state
+from dre_jax.training.trainer import OwnCode
 from tests.helpers import TINY, Perceptron, noise, plan, refusal
 
 SMALL = {"train.epochs": 2, "data.val_size": 0, "method.members": 2}
@@ -94,7 +94,7 @@ def test_a_resumed_run_keeps_its_choices_when_the_rules_change(run, monkeypatch)
     ],
 )
 def test_a_setting_without_effect_says_so(capsys, settings, note):
-    plan_run(settings, None, noise(40, side=8), OwnCode())
+    _plan(settings, None, noise(40, side=8), OwnCode())
     shown = capsys.readouterr().out
     assert note in shown if note else "no effect" not in shown
 

@@ -15,16 +15,16 @@ from sklearn import metrics
 
 import dre_jax
 from dre_jax import UserError
-from dre_jax.config.loading import read_config
-from dre_jax.data.loading import load_dataset, load_training_data
+from dre_jax.apps.predict import predict
+from dre_jax.config.fields import read_config
+from dre_jax.data.loading import load_dataset
 from dre_jax.inference.onnx.ensemble_graph import to_onnx
-from dre_jax.jobs.predict import predict
 from dre_jax.main import main
-from dre_jax.training.losses import ordinal_loss
-from tests.helpers import picture, write_image
+from dre_jax.training.step import ordinal_loss
+from tests.helpers import picture, splits_of, write_image
 
-FIELDS = {"train.epochs": 6, "augment.pad": 0, "method.members": 2, "method.density": 1.0}
-FIELDS |= {"data.ordered": "size", "data.val_size": 300, "data.test_size": 300}
+DEFAULTS = {"train.epochs": 6, "augment.pad": 0, "method.members": 2, "method.density": 1.0}
+DEFAULTS |= {"data.ordered": "size", "data.val_size": 300, "data.test_size": 300}
 COLUMNS = ("rust", "spot", "size_0", "size_1", "size_2", "size_3")
 pytestmark = pytest.mark.slow
 
@@ -49,7 +49,7 @@ def draw(count, seed=0):
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("targets")
     return folder, dre_jax.fit(
-        FIELDS | {"eval.catch": "spot=0.8"}, folder, data=draw(2400), module=Small()
+        DEFAULTS | {"eval.catch": "spot=0.8"}, folder, data=draw(2400), module=Small()
     )
 
 
@@ -119,13 +119,13 @@ def test_the_other_jobs_serve_each_target(run, tmp_path):
     added = dre_jax.evaluate(folder, data=new, module=Small())
     (spot,) = added["spot"]["evaluations"].values()
     assert spot["examples"] == np.isfinite(new["y_train"]["spot"]).sum()
-    again = dre_jax.fit(FIELDS | {"eval.risk": 0.1}, folder, data=draw(2400), module=Small())
+    again = dre_jax.fit(DEFAULTS | {"eval.risk": 0.1}, folder, data=draw(2400), module=Small())
     assert again.predict(new["x_train"])["size"].unsure.any()
     assert "superseded" in again.results["targets"][1]
     explained = dre_jax.explain(folder, new["x_train"][:1], data=draw(2400), module=Small())
     assert [each.input for each in explained] == ["[0], rust", "[0], spot", "[0], size"]
     assert main(["calibrate", str(folder), f"--out={tmp_path}/again"]) == 0
-    warm = FIELDS | {"train.start_from": folder, "train.epochs": 1}
+    warm = DEFAULTS | {"train.start_from": folder, "train.epochs": 1}
     assert len(dre_jax.fit(warm, data=draw(3000), module=Small()).targets) == 3
 
 
@@ -196,7 +196,7 @@ def test_tags_that_were_classes_stay_so_and_empty_cells_are_unknown(tmp_path, ca
 def test_a_rare_label_is_in_the_test_split_and_every_fold():
     data = draw(400)
     data["y_train"]["spot"] = 1 * (np.arange(400) < 25)
-    splits = load_training_data(read_config({"data.out_of_fold": True}), data, members=5)[1]
+    splits = splits_of({"data.out_of_fold": True}, data, members=5)
     assert 2 <= splits.test.targets[:, 1].sum() <= 10
     assert np.bincount(splits.folds, splits.train.targets[:, 1]).all()
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -15,7 +16,8 @@ from dre_jax import UserError, xla
 from dre_jax.data.dataset import Dataset, Split
 from dre_jax.runs import narration
 from dre_jax.runs.folder import RunFolder
-from dre_jax.training import checkpoints, hardware
+from dre_jax.training import checkpoints
+from dre_jax.training import dispatch as hardware
 from tests.helpers import TINY, Perceptron, assert_trees_equal, flags, noise, plan, refusal
 
 
@@ -173,10 +175,10 @@ def test_advice_before_a_long_run(capsys, monkeypatch):
     split = Split.of(images, np.arange(50_000) % 10)
     data = Dataset(tuple("0123456789"), split, None, split.take(slice(10)))
     monkeypatch.setattr(hardware, "has_unused_nvidia_gpu", lambda: False)
-    monkeypatch.setattr(narration, "has_numba", lambda: False)
+    monkeypatch.setattr("dre_jax.cpu.has_numba", lambda: False)
     narration.announce(plan("cifar10", data))
     shown = capsys.readouterr().out
-    assert "the quick preset: --config cifar10_fast" in shown
+    assert re.search(r"will take roughly [\d.]+ days.*suit this machine are cifar10_fast", shown)
     assert "pip install numba" in shown
     narration.announce(plan("digits"))
     assert "Warning" not in capsys.readouterr().out

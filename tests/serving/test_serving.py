@@ -21,11 +21,11 @@ from PIL import Image
 import dre_jax
 from benchmarks.service import service
 from dre_jax import UserError
+from dre_jax.apps.serving import service as serving
+from dre_jax.apps.serving import site
+from dre_jax.apps.serving.service import Batcher
+from dre_jax.apps.shrink import shrink
 from dre_jax.inference.onnx.ensemble_graph import to_onnx
-from dre_jax.jobs.shrink import shrink
-from dre_jax.serving import service as serving
-from dre_jax.serving import site
-from dre_jax.serving.batcher import Batcher
 from tests import published
 from tests.helpers import picture, scene, write_image
 

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dre_jax.errors import TrainingError
-from dre_jax.training import dispatch, hardware
+from dre_jax.training import dispatch
+from dre_jax.training import dispatch as hardware
 from dre_jax.training import trainer as trainer_module
 from dre_jax.training.mesh import DeviceMesh
 from tests.helpers import Perceptron, noise, trained, trainer

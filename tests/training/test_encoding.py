@@ -3,7 +3,7 @@ import types
 import jax.numpy as jnp
 import numpy as np
 
-from dre_jax.training.encoding import trunk_outputs
+from dre_jax.training.batches import trunk_outputs
 from tests.helpers import noise
 
 

@@ -192,7 +192,7 @@ class NormFirst(nn.Module):
 
 
 def test_batch_norm_is_recomputed_on_unmixed_images():
-    settings = {"augment.mixup": 8.0, "train.recompute_batch_norm": True, "train.epochs": 10}
+    settings = {"augment.mixup": 8.0, "train.epochs": 10}
     own = trainer(settings | {"train.batch_size": 16}, module=NormFirst())
     state = trained(own)
     # Normalised images have variance 1, and an even blend of two has about half of it.

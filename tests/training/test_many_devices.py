@@ -20,8 +20,8 @@ import dre_jax
 from dre_jax import hosts
 from dre_jax.runs.folder import RunFolder
 from dre_jax.training import checkpoints
+from dre_jax.training.dispatch import Timetable
 from dre_jax.training.mesh import DeviceMesh
-from dre_jax.training.timetable import Timetable
 from tests.helpers import Perceptron, noise, plots, refusal, trained, trainer
 
 # A string, since processes must join each other before they touch a device.

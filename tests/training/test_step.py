@@ -14,7 +14,7 @@ from scipy.special import log_softmax, softmax
 
 from dre_jax.core.leaves import take
 from dre_jax.methods.interface import Clock
-from dre_jax.training import hardware
+from dre_jax.training import dispatch as hardware
 from dre_jax.training.step import Batch
 from tests.helpers import noise, trained, trainer, velocity
 
@@ -105,7 +105,7 @@ def test_a_step_equals_a_numpy_computation(nesterov, smoothing, fixed_q):
     x = np.reshape(batch.images, (8, -1)) / np.float64(255)
     x = (np.asarray(x) - own.config.data.mean[0]) / own.config.data.std[0]
     logits = x @ (weights * (abs(scores) > np.median(abs(scores))))
-    targets = np.eye(3)[batch.labels[0]] * (1 - smoothing) + smoothing / 3
+    targets = np.eye(3)[batch.labels.ravel()] * (1 - smoothing) + smoothing / 3
     losses = -(targets * log_softmax(logits, axis=1)).sum(axis=1)
     q = softmax(losses / lam)
     share = q if fixed_q else q * (1 + (losses - q @ losses) / lam)
@@ -130,13 +130,14 @@ def test_bfloat16_computes_in_half_precision_and_keeps_a_float32_state():
 
 
 @pytest.mark.parametrize("has_kernels", [False, True])
-def test_only_the_cpu_kernels_take_the_step_out_of_xla(has_kernels):
-    own = trainer(AUGMENTED | {"train.cpu_kernels": has_kernels})
+def test_only_the_cpu_kernels_take_the_step_out_of_xla(has_kernels, monkeypatch):
+    monkeypatch.setenv("DRE_CPU_KERNELS", str(int(has_kernels)))
+    own = trainer(AUGMENTED)
     program = own.step.lower(*arguments(own, own.initial_state(), [0, 1, 2])).as_text()
     calls = set(re.findall(r"custom_call @\"?([\w.]+)", program))
     is_used = has_kernels and own.mesh.is_cpu
     assert {c for c in calls if not c.startswith("cu")} == (
-        {"dre_jax.kernels.selection._select"} if is_used else set()
+        {"dre_jax.cpu.selection._select"} if is_used else set()
     )
     assert not re.search(r"hlo\.(sort|top_k|send|recv|infeed|outfeed)", program)
 

@@ -1,87 +1,126 @@
-"""From lists of labelled image files to a data set."""
+"""From image files to a data set. They are decoded once, in parallel, into the cache."""
 
+import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dre_jax import terminal
-from dre_jax.config.schema import DataConfig
-from dre_jax.data.dataset import Dataset, Split
+from dre_jax.data.cache import Cache, key_of, writable
+from dre_jax.data.dataset import Dataset, Split, new_table
 from dre_jax.data.decoding import formats, images
-from dre_jax.data.decoding.cached import Job, decoded
-from dre_jax.data.decoding.survey import form_for
-from dre_jax.data.examples import new_table
-from dre_jax.data.labels import class_order, numbered
-from dre_jax.data.listing.files import Files
-from dre_jax.data.request import Request
-from dre_jax.data.targets import Spec, names_in, read_targets, strata
-from dre_jax.errors import UserError, counted
+from dre_jax.data.decoding.formats import decoder_identity
+from dre_jax.data.decoding.images import ImageForm, try_each
+from dre_jax.data.decoding.survey import ReadOptions, form_for
+from dre_jax.data.listing.examples import Example, Listing
+from dre_jax.data.targets import MOST_CLASSES, Target, names_in, read_targets
+from dre_jax.errors import UserError, abbreviated, counted
 
+_BLOCK = 256
+_ROOM = 1.5  # Times the images' own size. Past that, those that are gone or changed are dropped.
 _MOST_LISTED = 50
 
 
-def decode_files(source: object, splits: Mapping[str, Files], request: Request) -> Dataset:
-    """Decode the splits that the request wants, through the cache."""
-    splits = {name: files for name, files in splits.items() if files.paths}
-    class_names, specs, tables = _labels(splits, request.config)
-    if request.config.classes and not specs:  # Left out before formats, to save the time.
-        kept = set(class_names[: request.config.classes])
-        splits = {name: _only(files, kept) for name, files in splits.items()}
-    wanted = request.wanted([name for name, files in splits.items() if files.paths])
-    paths = [path for name in wanted for path in splits[name].paths]
+class Job(NamedTuple):
+    source: str  # Names the images.
+    stamps: Iterable[object]  # For each image, anything that changes when it does.
+    items: Iterable[Any]
+    # Gives an item's pixels, and its label if only decoding reveals that.
+    read: Callable[[Any], tuple[np.ndarray, int]]
+
+
+def decoded(job: Job, form: ImageForm, root: Path) -> tuple[np.ndarray, np.ndarray, dict[int, str]]:
+    """A store of ``pixels`` and ``label``, each image's row in it, and why any has the row -1."""
+    keys = np.fromiter(map(key_of, job.stamps), np.uint64)
+    failures = dict[int, str]()
+    row = np.dtype([("pixels", np.uint8, form.shape), ("label", "<i4")])
+
+    def compute(places: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        noun = "image" if len(places) == len(keys) else "new image"
+        terminal.say(f"Decoding {counted(len(places), noun)} from {job.source}")
+        items = itertools.compress(job.items, np.isin(np.arange(len(keys)), places))
+        with terminal.progress("Decoding", len(places)) as advance:
+            for start in range(0, len(places), _BLOCK):
+                block = places[start : start + _BLOCK]
+                outcomes = try_each(job.read, list(itertools.islice(items, len(block))))
+                failures.update(
+                    (at, o) for at, o in zip(block, outcomes, strict=True) if type(o) is str
+                )
+                is_read = [type(outcome) is not str for outcome in outcomes]
+                yield block[is_read], np.array(list(itertools.compress(outcomes, is_read)), row)
+                advance(start + len(block))
+
+    folder = writable(root) / "decoded" / f"{key_of((job.source, *form)):016x}"
+    cache = Cache(folder, decoder_identity(), row, _ROOM * len(keys) * (row.itemsize + 12))
+    return *cache.rows(keys, compute), failures
+
+
+def decode_files(source: object, listing: Listing, reading: ReadOptions) -> Dataset:
+    """Decode the splits that the reading wants, through the cache."""
+    examples = sorted(listing.examples, key=lambda e: ("train", "val", "test").index(e.split))
+    targets, table = _targets(examples, listing.are_tags, reading)
+    is_kept = table[:, 0] < (
+        reading.config.classes or MOST_CLASSES
+    )  # Left out first, to save time.
+    sides = np.array([example.split for example in examples])
+    wanted = reading.wanted(set(sides[is_kept]))
+    is_kept &= np.isin(sides, wanted)
+    examples = list(itertools.compress(examples, is_kept))
+    paths = [example.path for example in examples]
     if any(os.path.splitext(path)[1].lower() in formats.HEIC_SUFFIXES for path in paths):
         formats.require_heic()
-    form = form_for(splits[wanted[0]].paths, splits[wanted[0]].labels, request)
-
-    def read(path: str) -> tuple[np.ndarray, int]:
-        return images.read_image(path, form), 0
-
-    job = Job(f"{source} ({', '.join(wanted)})", map(stamp, paths), paths, read)
-    store, rows, failures = decoded(job, form, request.root)
-    causes = {paths[place]: cause for place, cause in failures.items()}
-    report_unreadable(causes, request.config.skip_unreadable, len(failures) == len(paths))
-
-    result, pixels = {}, store["pixels"]
-    for name in wanted:
-        files = splits[name]
-        taken, rows = np.split(rows, [len(files.paths)])
-        weights = np.array([files.weights[path] for path in files.paths]) if files.weights else None
-        subjects, slices = (list(map(by.get, files.paths)) for by in (files.subjects, files.slices))
-        table = new_table(
-            files.paths,
-            subject=subjects,
-            slice=slices,
-            is_picked=[path in files.picked for path in files.paths],
-        )
-        labels = numbered(files.labels, class_names)
-        result[name] = Split(pixels, taken, labels, table, weights, tables.get(name)).take(
-            taken >= 0
-        )
-        if len(result[name]) == 0:
-            raise UserError(f"No image of the {name} split of {source} can be read.")
-    return Dataset(class_names, **result, pixel_range=form.pixel_range, targets=specs)
-
-
-def _labels(
-    splits: Mapping[str, Files], config: DataConfig
-) -> tuple[tuple[str, ...], tuple[Spec, ...], dict[str, np.ndarray]]:
-    """The classes, and any targets with each split's labels. The files then get their strata."""
-    if not any(files.targets for files in splits.values()):
-        return class_order(label for files in splits.values() for label in files.labels), (), {}
-    if not all(files.targets for files in splits.values()):
-        raise UserError("One split's table has several targets, and another's has one class.")
-    rows = [files.targets[path] for files in splits.values() for path in files.paths]
-    # A tag that one split's table lacks is on none of its images.
-    names = dict.fromkeys(name for row in rows for name in row)
-    specs, table = read_targets(
-        {n: [r.get(n, "0") for r in rows] for n in names}, names_in(config.ordered)
+    first = [example for example in examples if example.split == wanted[0]]
+    form = form_for(paths[: len(first)], [example.label or "" for example in first], reading)
+    job = Job(
+        f"{source} ({', '.join(wanted)})",
+        map(stamp, paths),
+        paths,
+        lambda path: (images.read_image(path, form), 0),
     )
-    class_names, numbers = strata(specs, table)
-    ends = np.cumsum([len(files.paths) for files in splits.values()])[:-1]
-    for files, part in zip(splits.values(), np.split(numbers, ends), strict=True):
-        files.labels = [class_names[number] for number in part]
-    return class_names, specs, dict(zip(splits, np.split(table, ends), strict=True))
+    store, rows, failures = decoded(job, form, reading.root)
+    causes = {paths[place]: cause for place, cause in failures.items()}
+    report_unreadable(causes, reading.config.skip_unreadable, len(failures) == len(paths))
+
+    named = {
+        name: [getattr(e, name) for e in examples] for name in ("subject", "slice", "is_picked")
+    }
+    weights = np.array([example.weight for example in examples], float)
+    whole = Split(store["pixels"], rows, table[is_kept, 0], new_table(paths, **named), weights)
+    splits = {name: whole.take(sides[is_kept] == name) for name in wanted}
+    labelled = Dataset.labelled(splits, targets, table[is_kept])
+
+    def readable(name: str, split: Split) -> Split:
+        if (split.rows < 0).all():
+            raise UserError(f"No image of the {name} split of {source} can be read.")
+        is_weighed = name == "train" and not np.isnan(weights).all()
+        own = np.nan_to_num(weights[: len(split)], nan=1) if is_weighed else None
+        return replace(split, weights=own).take(split.rows >= 0)
+
+    return replace(labelled.changed(readable), form=form)
+
+
+def _targets(
+    examples: Sequence[Example], are_tags: bool, reading: ReadOptions
+) -> tuple[tuple[Target, ...], np.ndarray]:
+    rows = [example.labels or {} for example in examples]
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    if "" in names and len(names) > 1:
+        raise UserError("One split's table has several targets, and another's has one class.")
+    if are_tags:
+        names = sorted({*names, *(target.name for target in reading.targets if target.name)})
+        if len(names) < 2:
+            raise UserError(
+                f"The data has under two different tags: {abbreviated(names) or 'none'}."
+            )
+    cells = {name: [row.get(name, "0" if are_tags else None) for row in rows] for name in names}
+    ordered = names_in(reading.config.ordered)
+    return read_targets(
+        cells, [name for name in ordered if name in names] if reading.targets else ordered
+    )
 
 
 def report_unreadable(causes: Mapping[str, str], skip: bool, are_all: bool = False) -> None:
@@ -98,16 +137,6 @@ def report_unreadable(causes: Mapping[str, str], skip: bool, are_all: bool = Fal
         raise UserError("\n".join(["None of the images can be read:", *lines]))
     mend = "Mend or remove them, or pass --skip-unreadable (data.skip_unreadable in a config)."
     raise UserError("\n".join([f"{counted(len(causes), 'image')} cannot be read:", *lines, mend]))
-
-
-def _only(files: Files, labels: set[str]) -> Files:
-    kept = Files(
-        weights=files.weights, subjects=files.subjects, slices=files.slices, picked=files.picked
-    )
-    for path, label in zip(files.paths, files.labels, strict=True):
-        if label in labels:
-            kept.add(path, label)
-    return kept
 
 
 def stamp(path: str) -> tuple[object, ...]:

@@ -17,6 +17,7 @@ from dre_jax.errors import UserError
 
 # Above a 108-megapixel phone photo. Larger images are refused from their header alone.
 MOST_PIXELS = 120_000_000
+LONGEST_SIDE = 65_535
 HEIC_SUFFIXES = frozenset({".heic", ".heif", ".hif"})
 _IMAGE_NAME = re.compile(
     r".\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|p[pgbn]m|jp2|hei[cf]|hif)\Z", re.IGNORECASE
@@ -28,9 +29,6 @@ _HEIC_ADVICE = "HEIC images need the heic extra: pip install pillow-heif"
 _TOO_LARGE = f"more than the limit of {MOST_PIXELS // 10**6} megapixels"
 _GREY_MODES = frozenset({"1", "L", "LA", "La", "I", "F", "I;16", "I;16B", "I;16L", "I;16N"})
 _JPEG_END = b"\xff\xd9"
-# The rules by which files become pixels. A model keeps those that it was trained with. 2 follows
-# colour profiles and a TIFF's tags, and never takes a HEIC file's thumbnail.
-DECODING = 2
 
 
 class UnreadableImage(UserError):
@@ -48,6 +46,7 @@ class Header(NamedTuple):
     width: int
     channels: int  # 1 or 3
     is_deep: bool  # Whether it has more than 8 bits.
+    has_frames: bool = False  # Whether it is animated, or has several pages.
 
     @classmethod
     def of(cls, content: Image.Image | np.ndarray) -> "Header":
@@ -58,17 +57,18 @@ class Header(NamedTuple):
         return cls(content.height, content.width, channels, content.mode.startswith(("I", "F")))
 
 
-def read_picture(path: str, least_side: int, decoding: int) -> Picture:
+def read_picture(path: str, least_side: int, srgb: bool) -> Picture:
     """A JPEG may come at a fraction of its size, down to ``least_side``, which is far faster."""
     with unreadable_on_error():
-        if (image := _open(path)) is None:
+        image = _open(path)
+        if (image) is None:
             return _read_unusual(path)
         with image:
-            if _has_deep_colour(image) or (decoding > 1 and _is_deep_grey_tiff(image)):
+            if _has_deep_colour(image) or (srgb and _is_deep_grey_tiff(image)):
                 content = _read_unusual(path).content
                 return Picture(content, _orientation(image), image.info.get("icc_profile"))
             try:
-                is_drafted = decoding == 1 or image.format != "HEIF"
+                is_drafted = not srgb or image.format != "HEIF"
                 return picture_of(_loaded(image, least_side) if is_drafted else image)
             except OSError:
                 if image.format == "JPEG" and (whole := _with_its_end(path, least_side)):
@@ -78,14 +78,18 @@ def read_picture(path: str, least_side: int, decoding: int) -> Picture:
 
 def read_header(path: str) -> Header:
     with unreadable_on_error():
-        if (image := _open(path)) is None:
+        image = _open(path)
+        if (image) is None:
             return Header.of(_read_unusual(path).content)
         with image:
             header = Header.of(image)
             # Pillow gives a TIFF's size upright. A PNG would be decoded whole to find the tag.
-            if image.format in ("JPEG", "MPO", "WEBP") and 5 <= _orientation(image) <= 8:
+            is_cheap = image.format != "PNG" or "exif" in image.info
+            if image.format != "TIFF" and is_cheap and 5 <= _orientation(image) <= 8:
                 header = header._replace(height=header.width, width=header.height)
-            return header._replace(is_deep=header.is_deep or _has_deep_colour(image))
+            has_frames = image.format != "MPO" and getattr(image, "is_animated", False)
+            is_deep = header.is_deep or _has_deep_colour(image)
+            return header._replace(is_deep=is_deep, has_frames=has_frames)
 
 
 def picture_of(image: Image.Image) -> Picture:
@@ -132,14 +136,20 @@ def _formats() -> tuple[str, ...]:
 def _open(path: str) -> Image.Image | None:
     """None if Pillow does not understand the file."""
     try:
-        image = Image.open(path, formats=_formats())
+        # Given a path, Pillow maps an uncompressed TIFF and then turns it wrongly.
+        is_tiff = Path(path).suffix.lower() in (".tif", ".tiff")
+        image = Image.open(
+            io.BytesIO(Path(path).read_bytes()) if is_tiff else path, formats=_formats()
+        )
     except Image.DecompressionBombError:
         raise UnreadableImage(_TOO_LARGE) from None
     except (UnidentifiedImageError, ValueError):
         return None
-    if image.height * image.width > MOST_PIXELS:
+    try:
+        _check_size(image.height, image.width)
+    except UnreadableImage:
         image.close()
-        raise UnreadableImage(_TOO_LARGE)
+        raise
     return image
 
 
@@ -218,3 +228,5 @@ def _read_tiff(path: str) -> Picture:
 def _check_size(height: int, width: int) -> None:
     if height * width > MOST_PIXELS:
         raise UnreadableImage(_TOO_LARGE)
+    if max(height, width) > LONGEST_SIDE:  # Each row, and each step of scaling, takes memory.
+        raise UnreadableImage(f"a side is longer than the limit of {LONGEST_SIDE:,} pixels")

@@ -31,7 +31,7 @@ _UPRIGHT = {
 }
 
 
-class Form(NamedTuple):
+class ImageForm(NamedTuple):
     """What images are made into."""
 
     shape: tuple[int, ...]  # (H, W, C)
@@ -39,16 +39,16 @@ class Form(NamedTuple):
     # What becomes black and white in images of more than 8 bits. By default, their type's ends.
     pixel_range: tuple[float, ...] | None = None
     stretch: bool = False  # Change the picture's proportions instead of cropping it.
-    decoding: int = formats.DECODING
+    srgb: bool = True  # Follow colour profiles and a TIFF's tags.
 
 
-def read_image(source: AnyImage, form: Form) -> np.ndarray:
+def read_image(source: AnyImage, form: ImageForm) -> np.ndarray:
     """The picture, upright, as uint8 of the form's shape."""
-    content, orientation, profile = picture(source, 4 * max(form.shape[:2]), form.decoding)
+    content, orientation, profile = picture(source, 4 * max(form.shape[:2]), form.srgb)
     height, width, channels = form.shape
     with formats.unreadable_on_error():
         image = content if isinstance(content, Image.Image) else _as_image(content, form)
-        if profile and form.decoding > 1:
+        if profile and form.srgb:
             image = _in_srgb(image, profile)
         if orientation in _UPRIGHT:
             image = image.transpose(_UPRIGHT[orientation])
@@ -62,18 +62,19 @@ def read_image(source: AnyImage, form: Form) -> np.ndarray:
         return np.asarray(image).reshape(form.shape)
 
 
-def conform_batch(images: np.ndarray, form: Form) -> np.ndarray:
+def conform_batch(images: np.ndarray, form: ImageForm) -> np.ndarray:
     """Images (N, H, W, 1 to 4), each changed as its file would be."""
     if images.shape[1:] == tuple(form.shape) and images.dtype == np.uint8:
         return images
     return np.array([read_image(each, form) for each in images], np.uint8).reshape(-1, *form.shape)
 
 
-def picture(source: AnyImage, least_side: int, decoding: int = formats.DECODING) -> Picture:
+def picture(source: AnyImage, least_side: int, srgb: bool = True) -> Picture:
     if isinstance(source, np.ndarray):
         return Picture(source)
-    if path := _file_of(source):
-        return formats.read_picture(path, least_side, decoding)
+    path = _file_of(source)
+    if path:
+        return formats.read_picture(path, least_side, srgb)
     with formats.unreadable_on_error():
         return formats.picture_of(source)  # type: ignore[arg-type]
 
@@ -133,7 +134,9 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         if "srgb" in ImageCms.getProfileDescription(source).lower():
             return None
-        target, shared = ImageCms.createProfile("sRGB"), ImageCms.Flags.NOCACHE  # Among threads.
+        # Among threads.
+        target = ImageCms.createProfile("sRGB")
+        shared = ImageCms.Flags.NOCACHE
         return ImageCms.buildTransform(
             source, target, mode, mode.replace("CMYK", "RGB"), flags=shared
         )
@@ -141,7 +144,7 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
         return None
 
 
-def _as_image(values: np.ndarray, form: Form) -> Image.Image:
+def _as_image(values: np.ndarray, form: ImageForm) -> Image.Image:
     if values.dtype != np.uint8:
         colour = colours(values)
         alpha = values[..., colour.shape[-1] :] * (255 / full_scale(values))
@@ -149,7 +152,7 @@ def _as_image(values: np.ndarray, form: Form) -> Image.Image:
     return Image.fromarray(values[..., 0] if values.shape[-1] == 1 else values)
 
 
-def _eight_bits(values: np.ndarray, form: Form) -> np.ndarray:
+def _eight_bits(values: np.ndarray, form: ImageForm) -> np.ndarray:
     low, high = form.pixel_range or (0, full_scale(values))
     if not np.isfinite(values).all():
         raise ValueError("some of its values are NaN or infinite")

@@ -1,120 +1,150 @@
-"""A CSV of image paths and labels, and optionally splits."""
+"""A table of image files: which column holds what, and the examples in its rows."""
 
 import collections
 import re
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from dre_jax import terminal
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.decoding.formats import has_image_suffix
-from dre_jax.data.labels import SPLIT_NAMES
-from dre_jax.data.listing import labelled
-from dre_jax.data.listing.csv_columns import NoLabels, find_columns
-from dre_jax.data.listing.csv_labels import label_names, missing, row_labels
+from dre_jax.data.listing.cells import Fault, holds_marks, label_names, one_column, several_targets
 from dre_jax.data.listing.csv_table import (
     PATH_HEADERS,
     Row,
+    Table,
     header_key,
     read_rows,
     read_table,
 )
-from dre_jax.data.listing.files import Files
-from dre_jax.data.listing.finder import Finder
-from dre_jax.data.request import spread
-from dre_jax.errors import UserError, counted
+from dre_jax.data.listing.examples import Example, Labels, Listing
+from dre_jax.data.listing.folders import found_files
+from dre_jax.data.targets import SPLIT_NAMES, Target, names_in
+from dre_jax.errors import UserError, abbreviated, counted
 
+# From the surest name down.
+LABEL_HEADERS = (
+    {"label"},
+    {"labels", "class", "classname", "labelname", "tags"},
+    {"category", "target", "y", "level", "choice"},
+)
+SPLIT_HEADERS = {"split", "set", "subset", "partition", "usage"}
+_SUBJECT = re.compile(r"(patient|subject|participant|person|lesion|specimen|case|video)(id|no)?")
+_ROW_NUMBERS = ("", "unnamed0", "id", "index")  # As pandas and R head them.
 # A decimal comma will do, unless it could also separate thousands.
 _WEIGHT = re.compile(r"(?![1-9]\d{0,2},\d{3}$)\+?(\d{1,30}[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?")
 
 
-def list_csv(path: Path, config: DataConfig) -> dict[str, Files]:
-    """The labelled images by split. Without a split column they are all "train"."""
-    own_header = config.image_column and {header_key(config.image_column)}
-    table = read_table(path, own_header or PATH_HEADERS)
-    picked, is_decisions = set[int](), labelled.is_labelled_table(table)
-    if is_decisions:
-        table, separator, picked = labelled.labelled_rows(table)
-        config = replace(
-            config, image_column="image", label_column="label", tag_separator=separator
-        )
-    if not table.rows:
-        raise UserError(f"{path} has a header but no {'labels' if is_decisions else 'rows'}.")
-    image, labels, split, weight, subject, slices, are_marks = find_columns(path, table, config)
-    narrowest = min(len(row.cells) for row in table.rows)
-    width = (
-        len(table.header.cells)
-        if table.header
-        else max(image + 1, labels[0] + 1, (split or 0) + 1, narrowest)
-    )
-    finder = Finder(
-        path, config.images, [table.rows[i].cell(image) for i in spread(len(table.rows))]
-    )
-    said, group_by = row_labels(path, table, labels, are_marks, config), config.group_by
-    subjects = {} if subject is None else label_names({row.cell(subject) for row in table.rows})
-    missing_subjects = missing(set(subjects))
+class _Columns:
+    """Hands out a table's columns, each once. Those that are left are not used."""
 
-    def fault(row: Row, cause: str) -> UserError:
-        return UserError(f"{path}, line {row.line}: {cause}.")
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.header = table.header or Row(0, [])
+        width = max(len(row.cells) for row in [self.header, *table.rows[:200]])
+        self.left = [
+            column for column in range(width) if any(self.cells(column)) or self.key(column)
+        ]
 
-    splits: dict[str, Files] = collections.defaultdict(Files)
-    first_rows: dict[str, tuple[int, str, str]] = {}
-    for row, label in zip(table.rows, said, strict=True):
-        name = str(label)
-        role = (
-            "train"
-            if split is None
-            else SPLIT_NAMES.get(row.cell(split).lower() or "train" * is_decisions)
-        )
-        if len(row.cells) > width:
-            raise fault(row, f"it has {len(row.cells)} cells, not {width}. Quote text with commas")
-        if "\n" in row.cell(image) or "\r" in row.cell(image):
-            raise fault(
-                row, "a path or label runs over several lines. Look for a lone quotation mark"
+    def cells(self, column: int) -> list[str]:
+        return [row.cell(column) for row in self.table.rows]
+
+    def key(self, column: int) -> str:
+        return header_key(self.header.cell(column))
+
+    def titles(self, columns: Iterable[int]) -> list[str]:
+        return [self.header.cell(column) or str(column + 1) for column in columns]
+
+    def headed(self, keys: Collection[str]) -> list[int]:
+        return [column for column in self.left if self.key(column) in keys]
+
+    def take(self, columns: list[int]) -> list[int]:
+        self.left = [column for column in self.left if column not in columns]
+        return columns
+
+    def named(self, names: str | None, field: str) -> list[int]:
+        """Those of a config's field, with commas between. A header may hold commas itself."""
+        keys = [*map(header_key, self.header.cells)]
+        found = []
+        for name in [names] if names and header_key(names) in keys else names_in(names):
+            if not keys and name.isdecimal() and 1 <= int(name) <= len(self.table.rows[0].cells):
+                found.append(int(name) - 1)
+            elif keys.count(header_key(name)) == 1:
+                found.append(keys.index(header_key(name)))
+            else:
+                raise UserError(
+                    f"data.{field} needs one column {name!r}. Its headers are: "
+                    f"{abbreviated(map(repr, self.header.cells)) or 'none'}."
+                )
+        return self.take(list(dict.fromkeys(found)))
+
+    def only(self, kind: str, *choices: list[int]) -> list[int]:
+        """The first of the choices that has any column, if it has just one."""
+        matches = next(filter(None, choices), [])
+        if len(matches) != 1:
+            raise UserError(
+                f"cannot tell which column holds the {kind}, among "
+                f"{abbreviated(map(repr, self.titles(matches or self.left)))}. Name it with "
+                f"--config.data.{kind}_column=HEADER"
+                + ", or several with commas between" * (kind == "label")
+                + "."
             )
-        if not row.cell(image):
-            raise fault(row, "it names no image. Fill it in, or remove the row")
-        if label is None:
-            continue
-        if role is None:
-            raise fault(row, f"the split {row.cell(split or 0)!r} is none of train, val and test")
-        file = finder.find(row.cell(image))
-        line, *earlier = first_rows.setdefault(file, (row.line, name, role))
-        if earlier != [name, role]:
-            raise fault(row, f"{row.cell(image)!r} has another label or split on line {line}")
-        if line == row.line:
-            splits[role].add(file, name)
-        if row.line in picked:
-            splits[role].picked.add(file)
-        if isinstance(label, dict):
-            splits[role].targets[file] = label
-        if subject is not None:
-            if (cell := row.cell(subject)) in missing_subjects:
-                raise fault(row, f"{row.cell(image)!r} has no {group_by} ({cell!r})")
-            if splits[role].subjects.setdefault(file, subjects[cell]) != subjects[cell]:
-                raise fault(row, f"{row.cell(image)!r} has another {group_by} on line {line}")
-        if slices:
-            splits[role].slices[file] = ", ".join(row.cell(c or 0) or "(empty)" for c in slices)
-        if weight is not None and role == "train":
-            cell = row.cell(weight)
-            if not _WEIGHT.fullmatch(cell):
-                raise fault(row, f"its weight, {cell!r}, is not a plain number such as 0.5 or 1000")
-            value = float(cell.replace(",", "."))
-            if splits[role].weights.setdefault(file, value) != value:
-                raise fault(row, f"{row.cell(image)!r} has another weight on line {line}")
-    finder.check_found()
-    if not first_rows:
-        raise NoLabels(f"No row of {path} has a label. dre-jax label helps to give some.")
-    if blank := [row.line for row, label in zip(table.rows, said, strict=True) if label is None]:
-        terminal.say(
-            f"Note: left out, for want of a label: {counted(len(blank), 'row')} of {path.name}, "
-            f"such as line {blank[0]}"
-        )
-    if repeats := len(table.rows) - len(blank) - len(first_rows):
-        terminal.say(
-            f"Note: left out, as repeating an earlier one: {counted(repeats, 'row')} of {path}"
-        )
-    return dict(splits)
+        return self.take(matches)
+
+    def of_images(self) -> list[int]:
+        rows = self.table.rows[:200]
+        files = [
+            c for c in self.left if 2 * sum(has_image_suffix(r.cell(c)) for r in rows) > len(rows)
+        ]
+        titled = [column for column in files or self.left if self.key(column) in PATH_HEADERS]
+        return self.only("image", [c for c in titled if self.key(c) == "path"], titled, files)
+
+    def of_splits(self, has_labels: bool) -> list[int]:
+        found = self.headed(SPLIT_HEADERS)
+        if not found and (has_labels or len(self.left) > 1):
+            found = [
+                c for c in self.left if all(cell.lower() in SPLIT_NAMES for cell in self.cells(c))
+            ]
+        return found and self.only("split", found)
+
+    def of_labels(self, graded: list[int]) -> list[int]:
+        """Where the config names none but the ``graded``."""
+        by_name = [self.headed(keys) for keys in LABEL_HEADERS]
+        titled = [
+            column
+            for column in self.left
+            if not self.header.cells
+            or not (self.key(column) in _ROW_NUMBERS or _SUBJECT.fullmatch(self.key(column)))
+        ]
+        marks = [
+            c for c in titled if self.key(c) and any(self.cells(c)) and holds_marks(self.cells(c))
+        ]
+        if graded or (len(marks) > 1 and not any(by_name)):
+            return self.take(sorted(graded + (marks if len(marks) > 1 else [])))
+        marks = [column for column in marks if len(set(self.cells(column))) > 1]
+        if by_name[-1] and not any(by_name[:-1]) and set(marks) - set(by_name[-1]):
+            every = ",".join(self.titles(sorted({*marks, *by_name[-1]})))
+            raise UserError(
+                "it can be read in two ways. For one target, add "
+                f"--config.data.label_column={self.titles(by_name[-1])[0]}. For several, add "
+                f"--config.data.label_column={every}"
+            )
+        if not self.header.cells and len({len(row.cells) for row in self.table.rows}) == 1:
+            after = [c for c in titled if c - 1 not in self.left and c > 0]
+            titled = (after or titled)[:1]
+        return titled and self.only("label", *by_name, titled)
+
+
+def list_csv(path: Path, config: DataConfig, known: Sequence[Target] = ()) -> Listing:
+    """With the rows that have no label. ``known`` are the targets of a model that is to read it."""
+    table = read_table(
+        path, {header_key(config.image_column)} if config.image_column else PATH_HEADERS
+    )
+    if not table.rows:
+        raise UserError(f"{path} has a header but no rows.")
+    try:
+        return _listing(path, table, config, known)
+    except UserError as error:
+        raise UserError(f"{path}{', ' if isinstance(error, Fault) else ': '}{error}") from None
 
 
 def listed_images(path: Path) -> list[str]:
@@ -124,12 +154,117 @@ def listed_images(path: Path) -> list[str]:
         c for r in rows for c, x in enumerate(r.cells) if has_image_suffix(x)
     )
     titled = [c for r in rows[:1] for c, x in enumerate(r.cells) if header_key(x) in PATH_HEADERS]
-    if not (columns := [column for column, _ in counts.most_common(1)] or titled):
+    columns = [column for column, _ in counts.most_common(1)] or titled
+    if not (columns):
         raise UserError(f"{path} has no column of image files.")
     cells = [row.cell(columns[0]) for row in rows]
     first = next((at for at, cell in enumerate(cells) if has_image_suffix(cell)), 1)
-    if not (cells := [c for c in cells[first:] if header_key(c) not in {"", *PATH_HEADERS}]):
+    cells = [c for c in cells[first:] if header_key(c) not in {"", *PATH_HEADERS}]
+    if not (cells):
         raise UserError(f"{path} has a header but no rows.")
-    finder = Finder(path, None, [cells[index] for index in spread(len(cells))])
-    finder.check_found()
-    return list(map(finder.find, cells))
+    return found_files(path, None, cells)
+
+
+def _listing(path: Path, table: Table, config: DataConfig, known: Sequence[Target]) -> Listing:
+    columns = _Columns(table)
+    rows = table.rows
+    weight = columns.named(config.example_weights, "example_weights")
+    subject = columns.named(config.group_by, "group_by")
+    slices = columns.named(config.slice_by, "slice_by")
+    split = columns.named(config.split_column, "split_column")
+    labels = columns.take(columns.headed({header_key(t.name) for t in known if len(known) > 1}))
+    labels = labels or columns.named(config.label_column, "label_column")
+    # With one class a row, data.ordered need not name its column.
+    graded = [] if labels else columns.named(config.ordered, "ordered")
+    (image,) = columns.named(config.image_column, "image_column") or columns.of_images()
+    split = split or columns.of_splits(bool(labels or graded))
+    may_be_one_hot = not (labels or graded)
+    labels = labels or columns.of_labels(graded)
+
+    are_tags = False
+    said: list[Labels | None] = [None] * len(rows)
+    if len(labels) > 1 or (
+        len(known) > 1 and columns.titles(labels[:1]) in ([t.name] for t in known)
+    ):
+        if table.header is None:
+            raise UserError("several targets need a header, which names them.")
+        said = several_targets(table.header, rows, labels, may_be_one_hot)
+    elif labels:
+        said, are_tags = one_column(rows, labels[0], config.tag_separator, known)
+
+    width = len(columns.header.cells) or max(
+        image + 1, *(c + 1 for c in labels + split), min(len(row.cells) for row in rows)
+    )
+    for row in rows:
+        if len(row.cells) > width:
+            raise Fault(row, f"it has {len(row.cells)} cells, not {width}. Quote text with commas")
+        if re.search("[\r\n]", row.cell(image)):
+            raise Fault(
+                row, "a path or label runs over several lines. Look for a lone quotation mark"
+            )
+        if not row.cell(image):
+            raise Fault(row, "it names no image. Fill it in, or remove the row")
+    subjects = label_names(set(columns.cells(subject[0]))) if subject else {}
+
+    def example(row: Row, file: str, own: Labels | None) -> Example:
+        side = row.cell(split[0]) if split else "train"
+        if side.lower() not in SPLIT_NAMES and (side or own is not None):
+            raise Fault(row, f"the split {side!r} is none of train, val and test")
+        found = Example(file, own, SPLIT_NAMES.get(side.lower(), "train"))
+        if subject:
+            found = found._replace(subject=subjects[row.cell(subject[0])])
+            if found.subject is None and own is not None:
+                raise Fault(
+                    row, f"{row.cell(image)!r} has no {config.group_by} ({row.cell(subject[0])!r})"
+                )
+        if weight and found.split == "train" and (own is not None or row.cell(weight[0])):
+            cell = row.cell(weight[0])
+            if not _WEIGHT.fullmatch(cell):
+                raise Fault(row, f"its weight, {cell!r}, is not a plain number such as 0.5 or 1000")
+            found = found._replace(weight=float(cell.replace(",", ".")))
+        return found._replace(slice=", ".join(row.cell(c) or "(empty)" for c in slices) or None)
+
+    files = found_files(path, config.images, columns.cells(image))
+    examples = _merged(rows, image, [*map(example, rows, files, said)], are_tags, config)
+    unused = [c for c in columns.left if columns.key(c) not in _ROW_NUMBERS[:2] or not table.header]
+    notes = [
+        f"if several images show one {name}, add --config.data.group_by={name} to keep them on "
+        "one side of the split."
+        for name in columns.titles(unused)
+        if _SUBJECT.fullmatch(header_key(name)) and not config.names_groups
+    ]
+    repeats = len(rows) - len(examples)
+    if repeats:
+        notes.append(
+            f"merged with an earlier one of their image: {counted(repeats, 'row')} of {path}"
+        )
+    description = f"the {'tags' if are_tags else 'labels'} are in {path.name}"
+    description += f", under {abbreviated(columns.titles(labels))}"
+    description += f"; columns not used: {abbreviated(columns.titles(unused), 20)}" * bool(unused)
+    return Listing(examples, description, notes, are_tags, is_table=True)
+
+
+def _merged(
+    rows: Sequence[Row], image: int, examples: Sequence[Example], are_tags: bool, config: DataConfig
+) -> list[Example]:
+    """One for each file. An image's tags may stand in several rows."""
+    first: dict[str, tuple[int, Example]] = {}
+    for row, example in zip(rows, examples, strict=True):
+        line, earlier = first.get(example.path, (row.line, example))
+        if earlier.labels is None or example.labels is None:
+            first[example.path] = line, example if earlier.labels is None else earlier
+            continue
+        if are_tags:
+            earlier = earlier._replace(labels={**earlier.labels, **example.labels})
+            example = example._replace(labels=earlier.labels)
+        first[example.path] = line, earlier
+        titles = ("", "label", "split", config.group_by, config.slice_by, "weight", "")
+        for title, old, new in zip(titles, earlier, example, strict=True):
+            if old != new:
+                advice = ". If each row gives one tag, add --config.data.tag_separator='|'"
+                raise Fault(
+                    row,
+                    f"{row.cell(image)!r} has another {title} on line {line}"
+                    + advice * (title == "label"),
+                )
+    return [example for _, example in first.values()]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dre_jax.data.decoding.formats import has_image_suffix
-from dre_jax.data.labels import tidy
+from dre_jax.data.targets import tidy
 from dre_jax.errors import UserError
 
 MOST_BYTES = 500_000_000
@@ -17,8 +17,13 @@ PATH_HEADERS = frozenset(
     {"path", "file", "image", "img", "filename", "filepath", "fname", "id", "photo", "picture"}
     | {prefix + word for prefix in ("image", "img") for word in ("path", "file", "name", "id")}
 )
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 _DELIMITERS = "\t;,|"
 _SNIFFED_CHARACTERS = 1 << 16
+
+
+class NoLabels(UserError):
+    """The data gives no label at all, as before anyone has labelled it."""
 
 
 class Row(NamedTuple):
@@ -49,7 +54,7 @@ def read_table(path: Path, keys: Collection[str] = PATH_HEADERS) -> Table:
     if named:
         start = named[-1] if first_image is not None else named[0]
     elif first_image is None:
-        raise UserError(
+        raise NoLabels(
             f"{path} has no rows of an image file and a label. Write a header such as path,label "
             "and under it rows such as cat/1.jpg,cat."
         )
@@ -100,7 +105,8 @@ def read_rows(path: Path, keys: Collection[str]) -> list[Row]:
 
 
 def rows_below(path: Path, header: Row, rows: list[Row]) -> list[Row]:
-    if wide := next((row for row in rows if len(row.cells) > len(header.cells)), None):
+    wide = next((row for row in rows if len(row.cells) > len(header.cells)), None)
+    if wide:
         raise UserError(f"{path}, line {wide.line}: it has more cells than the header.")
     return [row for row in rows if row.cells != header.cells]
 
@@ -110,20 +116,20 @@ def is_header(row: Row, keys: Collection[str]) -> bool:
 
 
 def _read_text(path: Path) -> str:
-    from bs4 import UnicodeDammit
+    import chardet
 
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
     if path.stat().st_size > MOST_BYTES:
         raise UserError(f"{path} is over the limit of {MOST_BYTES // 10**6} MB for a CSV.")
     content = path.read_bytes()
-    decoded = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "cp1252"])
-    text = (decoded.unicode_markup or "").rstrip("\x1a\0")
-    if "\0" in text or not (decoded.original_encoding or "utf").startswith(("utf", "cp1252")):
+    found = chardet.detect(content, max_bytes=MOST_BYTES, include_encodings=_ENCODINGS)
+    try:
+        return content.decode(str(found["encoding"])).rstrip("\x1a\0")
+    except (LookupError, UnicodeError):
         raise UserError(
             f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV UTF-8."
-        )
-    return text
+        ) from None
 
 
 def _rows(text: str, delimiter: str, keys: Collection[str]) -> Iterator[Row]:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from dre_jax.config.schema import DataConfig
-from dre_jax.data.labels import SPLIT_NAMES, tidy
-from dre_jax.data.listing import names
-from dre_jax.data.listing.files import Files
+from dre_jax.data.listing import folders as names
+from dre_jax.data.listing.csv_table import NoLabels
+from dre_jax.data.listing.examples import Example, Listing, of_class
+from dre_jax.data.targets import SPLIT_NAMES, tidy
 from dre_jax.errors import UserError, abbreviated
 
 # Each image's path, and its parts below the folder in question.
@@ -25,17 +26,11 @@ class _Side(NamedTuple):
 Sides: TypeAlias = Mapping[_Side, Tree]
 
 
-class Listing(NamedTuple):
-    splits: dict[str, Files]
-    description: str
-    notes: Sequence[str] = ()
-    is_guess: bool = False  # Whether a table of labels would be the better source.
-
-
 def list_tree(root: Path, paths: Sequence[str], config: DataConfig) -> Listing:
     start = len(os.path.join(root, ""))
     whole = {path: tuple(path[start:].split(os.sep)) for path in paths}
-    layout, pattern = config.layout or "auto", config.label_pattern
+    layout = config.layout or "auto"
+    pattern = config.label_pattern
     if layout == "folders" and not pattern:
         sides = _split_folders(root, whole, is_strict=True)
         return _by_folders(root, sides, _described(sides))
@@ -115,11 +110,13 @@ def _split_folders(root: Path, tree: Tree, is_strict: bool = False) -> Sides:
     is_alone = len(nested) == 1 and all(loose.values())
     if not is_strict and (is_alone or max(held.values(), default=0) > 1):
         roles = loose
-    if not (first := next((name for name in nested if roles[name]), None)):
+    first = next((name for name in nested if roles[name]), None)
+    if not (first):
         return {_Side("train"): tree}
     # A folder such as seg_pred has no classes, and is left out.
     labelled = [name for name, inside in nested.items() if inside.keys() - {name}]
-    if others := [name for name in (folders if is_strict else labelled) if not roles[name]]:
+    others = [name for name in (folders if is_strict else labelled) if not roles[name]]
+    if others:
         raise UserError(
             f"{root} mixes the split folder {first} with other folders of images: "
             f"{abbreviated(others)}. Move those, or name them train, val or test."
@@ -158,18 +155,19 @@ def _described(sides: Sides) -> str:
     return "".join(f", {side.folder} is {side.split}" for side in renamed)
 
 
-def _listed(sides: Sides, label: Callable[[str, Sequence[str]], str | None]) -> dict[str, Files]:
-    splits: dict[str, Files] = collections.defaultdict(Files)
-    for side, tree in sides.items():
-        for path, parts in tree.items():
-            if name := label(path, parts):
-                splits[side.split].add(path, name)
-    return dict(splits)
+def _listed(sides: Sides, label: Callable[[str, Sequence[str]], str | None]) -> list[Example]:
+    """Nothing, if no image has a label."""
+    examples = [
+        Example(path, of_class(label(path, parts)), side.split)
+        for side, tree in sides.items()
+        for path, parts in tree.items()
+    ]
+    return examples if any(example.labels for example in examples) else []
 
 
 def _by_folders(root: Path, sides: Sides, rest: str, level: str = "folders") -> Listing:
-    splits = _listed(sides, lambda _, parts: tidy(parts[0]) if len(parts) > 1 else None)
-    if not splits:
+    examples = _listed(sides, lambda _, parts: tidy(parts[0]) if len(parts) > 1 else None)
+    if not examples:
         raise _no_classes(root)
     notes = []
     inner = {tuple(parts[:2]) for tree in sides.values() for parts in tree.values() if parts[2:]}
@@ -178,7 +176,7 @@ def _by_folders(root: Path, sides: Sides, rest: str, level: str = "folders") -> 
             f"the subfolders of each class are merged, such as {os.path.join(*min(inner))}. To "
             "make them the classes, set --config.data.layout=subfolders."
         )
-    return Listing(splits, f"the classes are the {level}{rest}", notes)
+    return Listing(examples, f"the classes are the {level}{rest}", notes)
 
 
 def _by_file_names(root: Path, sides: Sides, is_guess: bool = False) -> Listing:
@@ -195,9 +193,12 @@ def _by_file_names(root: Path, sides: Sides, is_guess: bool = False) -> Listing:
         side: not classes.isdisjoint(map(names.class_in, file_names(side.split))) for side in sides
     }
     kept = {side: tree for side, tree in sides.items() if is_labelled[side] or not classes}
-    if not (splits := _listed(kept, lambda _, parts: names.class_in(parts[-1]))):
+    examples = _listed(kept, lambda _, parts: names.class_in(parts[-1]))
+    if not (examples):
         raise _no_classes(root)
-    return Listing(splits, f"the classes are in the files' names{_described(kept)}", (), is_guess)
+    return Listing(
+        examples, f"the classes are in the files' names{_described(kept)}", is_guess=is_guess
+    )
 
 
 def _by_pattern(root: Path, sides: Sides, whole: Tree, pattern: str) -> Listing:
@@ -210,14 +211,17 @@ def _by_pattern(root: Path, sides: Sides, whole: Tree, pattern: str) -> Listing:
         match = compiled.search("/".join(whole[path]))
         return tidy(match[min(1, compiled.groups)] or "") if match else None
 
-    if not (splits := _listed(sides, label)):
+    examples = _listed(sides, label)
+    if not (examples):
         some = abbreviated(map("/".join, whole.values()), 3) or "there are none"
         raise UserError(f"data.label_pattern finds no class in the paths below {root}: {some}.")
-    return Listing(splits, f"the classes are what {pattern} finds in the paths{_described(sides)}")
+    return Listing(
+        examples, f"the classes are what {pattern} finds in the paths{_described(sides)}"
+    )
 
 
 def _no_classes(root: Path) -> UserError:
-    return UserError(
+    return NoLabels(
         f"{root} holds no class folders with images, and the files' names give no classes. Put "
         f"each class's images in a folder of its own, such as {root / 'cat' / '1.jpg'}; or give a "
         "CSV of paths and labels; or set data.label_pattern."

@@ -4,22 +4,20 @@ It says what it concluded. Where two readings are plausible it stops, and names 
 """
 
 import collections
-import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from dre_jax import terminal
 from dre_jax.config.schema import DataConfig
-from dre_jax.data.listing import labelled
 from dre_jax.data.listing.csv_files import list_csv, listed_images
-from dre_jax.data.listing.csv_table import read_table
-from dre_jax.data.listing.files import Files
-from dre_jax.data.listing.folder_tree import Listing, list_tree
-from dre_jax.data.listing.folders import image_files
-from dre_jax.data.listing.names import split_of
+from dre_jax.data.listing.csv_table import NoLabels
+from dre_jax.data.listing.decisions import DECISIONS, overlaid, read_decisions, source_and_decisions
+from dre_jax.data.listing.examples import Example, Listing
+from dre_jax.data.listing.folder_tree import list_tree
+from dre_jax.data.listing.folders import image_files, split_of
+from dre_jax.data.targets import Target
 from dre_jax.errors import UserError, abbreviated, counted
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
@@ -31,180 +29,171 @@ def is_listable(path: Path) -> bool:
     return path.is_dir() or path.suffix.lower() in (*_TABLE_SUFFIXES, ".txt")
 
 
-def list_images(path: Path, config: DataConfig, with_decisions: bool = True) -> dict[str, Files]:
-    """The labelled images of a folder or a table, by split. Without splits they are all "train"."""
-    decisions = path / labelled.NAME if path.is_dir() else labelled.table_for(path)
-    if with_decisions and decisions != path and _holds_decisions(decisions):
-        listing = Listing(
-            _with_decisions(path, decisions, config), f"the labels are in {decisions.name}"
+def list_images(path: Path, config: DataConfig, known: Sequence[Target] = ()) -> Listing:
+    """The labelled images of a folder or a table, with any decisions of the page laid over them."""
+    source, decisions = source_and_decisions(path)
+    records = read_decisions(decisions)
+    listing = list_source(source, config, known, may_lack_labels=bool(records))
+    if records:
+        listing = overlaid(listing, records, decisions, config)
+    tested = {name.casefold() for name in listing.classes("test")}
+    trained = {name.casefold() for name in listing.classes("train")}
+    notes = list(listing.notes)
+    # Loaders that insist on class folders make people put unlabelled images into test/unknown.
+    if config.layout != "folders" and trained and len(tested) == 1 and not tested & trained:
+        notes.append(
+            f"the test images are all {min(listing.classes('test'))!r}, which is no label, and "
+            "are left out."
         )
-    elif path.is_dir():
-        listing = _list_folder(path, config)
-    else:
-        listing = Listing(list_csv(path, config), f"the labels are in {path.name}")
-    if config.layout != "folders" and _is_unlabelled(listing.splits):
-        label = listing.splits.pop("test").labels[0]
-        terminal.say(
-            f"Note: the test images are all {label!r}, which is no label, and are left out."
+        listing = listing._replace(examples=[e for e in listing.examples if e.split != "test"])
+    examples = [example for example in listing.examples if example.labels is not None]
+    if not examples:
+        raise NoLabels(f"No image of {path} has a label. dre-jax label helps to give some.")
+    unused = [
+        os.path.relpath(e.path, decisions.parent) for e in listing.examples if e.labels is None
+    ]
+    if unused:
+        notes.append(
+            f"left out, for want of a label: {counted(len(unused), 'image')}, such as "
+            f"{abbreviated(unused[:3])}"
         )
-    sizes = ", ".join(f"{len(files.paths):,} {name}" for name, files in listing.splits.items())
-    terminal.say(f"Layout: {listing.description}; images: {sizes}")
-    _note_masks([file for files in listing.splits.values() for file in files.paths])
-    return listing.splits
-
-
-def _holds_decisions(path: Path) -> bool:
-    is_named_so = path.name.endswith(labelled.NAME) and path.is_file()
-    return is_named_so and labelled.is_labelled_table(read_table(path))
-
-
-def _with_decisions(source: Path, decisions: Path, config: DataConfig) -> dict[str, Files]:
-    """And any images that have been filed under its classes since."""
-    splits, decided = (
-        list_csv(decisions, config),
-        set(map(os.path.normpath, listed_images(decisions))),
+    sizes = collections.Counter(example.split for example in examples)
+    terminal.say(
+        f"Layout: {listing.description}; images: "
+        f"{', '.join(f'{n:,} {name}' for name, n in sizes.items())}"
     )
-    classes = {label for files in splits.values() for label in files.labels}
-    with contextlib.suppress(UserError), terminal.silenced():
-        for name, files in list_images(source, config, with_decisions=False).items():
-            for path, label in zip(files.paths, files.labels, strict=True):
-                if os.path.normpath(path) not in decided and label in classes and not files.targets:
-                    splits.setdefault(name, Files()).add(path, label)
-    return splits
+    for note in notes:
+        terminal.say(f"Note: {note}")
+    _note_masks([example.path for example in examples])
+    return listing._replace(examples=examples)
 
 
-class _Table(NamedTuple):
-    path: str
-    split: str | None  # That its name or its folder's gives.
-    splits: dict[str, Files]
-
-
-def _list_folder(root: Path, config: DataConfig) -> Listing:
+def list_source(
+    path: Path, config: DataConfig, known: Sequence[Target] = (), may_lack_labels: bool = True
+) -> Listing:
+    """All its images, with the labels that it gives by itself."""
     others: list[str] = []
-    paths = list(image_files(root, others))
+    paths = [*image_files(path, others)] if path.is_dir() else []
+    try:
+        listing = (
+            _list_folder(path, paths, others, config, known)
+            if path.is_dir()
+            else list_csv(path, config, known)
+        )
+    except NoLabels:
+        if not may_lack_labels:
+            raise
+        listing = Listing([])
+        paths = paths if path.is_dir() else listed_images(path)
+    examples = {os.path.normpath(example.path): example for example in listing.examples}
+    unlisted = [Example(file) for file in paths if os.path.normpath(file) not in examples]
+    return listing._replace(examples=listing.examples + unlisted)
+
+
+def _list_folder(
+    root: Path, paths: list[str], others: list[str], config: DataConfig, known: Sequence[Target]
+) -> Listing:
+    others = [path for path in others if not path.endswith(DECISIONS)]
     is_open = config.layout in (None, "auto") and not config.label_pattern
     candidates = [path for path in others if is_open and path.lower().endswith(_TABLE_SUFFIXES)]
-    candidates = [path for path in candidates if not _holds_decisions(Path(path))]
-    faults: list[UserError] = []
-    tables = list(_tables(root, candidates[:_MOST_TABLES], paths, config, faults))
-    names = abbreviated(os.path.relpath(table.path, root) for table in tables)
+    tables, faults = _tables(candidates[:_MOST_TABLES], paths, config, known)
+    names = abbreviated(os.path.relpath(table, root) for table in tables)
     try:
         listing = list_tree(root, paths, config)
-    except UserError as error:
+    except UserError:
         if not (tables or faults):
             raise
-        if not tables:
-            raise UserError(f"{error} A table there cannot be used: {faults[0]}") from None
-        listing = None
-    classes = (
-        {name for files in listing.splits.values() for name in files.labels} if listing else ()
-    )
+        listing = Listing([], is_guess=True)
+    classes = listing.classes()
     # Hugging Face's layout spreads images over numbered folders, beside a table of this name.
     is_sharded = all(map(str.isdecimal, classes)) and any(
-        Path(t.path).stem == "metadata" for t in tables
+        Path(t).stem == "metadata" for t in tables
     )
-    if (config.label_column or len(classes) == 1 or is_sharded) and (tables or faults):
-        if not tables:
-            raise faults[0]
-        listing = None
-    if listing and not all(_agrees(table, listing) for table in tables):
-        if not listing.is_guess:
+    is_weak = config.label_column or len(classes) < 2 or is_sharded
+    if faults and not tables and (is_weak or listing.is_guess):
+        raise UserError(f"{root} has no class folders, and its table cannot be used: {faults[0]}")
+    if tables and (is_weak or not all(_agrees(table, listing) for table in tables.values())):
+        if not (is_weak or listing.is_guess):
             raise UserError(
                 f"{root} can be read in two ways: {listing.description}, or the labels are in "
                 f"{names}. For the first, set --config.data.layout=folders. For the second, give "
-                f"a table as the data: --data {tables[0].path}"
+                f"a table as the data: --data {next(iter(tables))}"
             )
-        listing = None
-    if listing is None:
-        listing = Listing(_joined(root, tables), f"the labels are in {names}")
-        others = sorted(set(others) - {table.path for table in tables})
-    _note_unused(root, others, paths, listing)
-    return listing
+        listing = _joined(root, tables)
+        others = [path for path in others if path not in tables]
+    if not others:
+        return listing
+    names = abbreviated((os.path.relpath(path, root) for path in others), 5)
+    note = f"left out, as no images: {names}"
+    if any(path.lower().endswith(_TABLE_SUFFIXES) for path in others):
+        note += ". To take the labels from a table, give it as --data."
+    return listing._replace(notes=[*listing.notes, note])
 
 
 def _tables(
-    root: Path, tables: list[str], paths: list[str], config: DataConfig, faults: list[UserError]
-) -> Iterator[_Table]:
-    """Those that give classes to images of this folder."""
-    present = set(map(os.path.normpath, paths if tables else ()))
-    for path in tables:
-        if "submission" in os.path.basename(path).lower():
-            continue
+    candidates: list[str], paths: list[str], config: DataConfig, known: Sequence[Target]
+) -> tuple[dict[str, Listing], list[UserError]]:
+    """Those that give labels to images of this folder, and why others cannot be read."""
+    present = set(map(os.path.normpath, paths if candidates else ()))
+    tables = {}
+    faults = []
+    for path in (path for path in candidates if "submission" not in os.path.basename(path).lower()):
         try:
-            with terminal.silenced():
-                splits = list_csv(Path(path), config)
+            listing = list_csv(Path(path), config, known)
         except UserError as error:
-            faults.append(error)
+            faults += [] if isinstance(error, NoLabels) else [error]
             continue
-        listed = [file for files in splits.values() for file in files.paths]
-        classes = {label for files in splits.values() for label in files.labels}
-        if 2 * len(present.intersection(listed)) > len(listed) > len(classes) > 1:
-            named = map(split_of, reversed(Path(path).relative_to(root).with_suffix("").parts))
-            yield _Table(path, next(filter(None, named), None), splits)
+        listed = [example.path for example in listing.examples]
+        values = {str(example.labels) for example in listing.examples}
+        if 2 * len(present.intersection(listed)) > len(listed) > len(values) > 1:
+            tables[path] = listing
+    return tables, faults
 
 
-def _agrees(table: _Table, listing: Listing) -> bool:
+def _agrees(table: Listing, folders: Listing) -> bool:
     """Whether the table sorts most images as the folders do, if by other names."""
-    by_folders = {
-        os.path.normpath(path): label
-        for files in listing.splits.values()
-        for path, label in zip(files.paths, files.labels, strict=True)
-    }
+    by_folders = {os.path.normpath(example.path): example.label for example in folders.examples}
     pairs = [
-        (by_folders[path], label)
-        for files in table.splits.values()
-        for path, label in zip(files.paths, files.labels, strict=True)
-        if path in by_folders
+        (by_folders[e.path], e.label or str(e.labels))
+        for e in table.examples
+        if e.labels is not None and by_folders.get(e.path)
     ]
     is_renaming = len(set(pairs)) == len(dict(pairs))
     return is_renaming or 2 * sum(first == second for first, second in pairs) > len(pairs)
 
 
-def _joined(root: Path, tables: Sequence[_Table]) -> dict[str, Files]:
-    splits: dict[str, Files] = {}
-    for table in tables:
-        is_one = len(tables) > 1 and table.splits.keys() == {"train"}
-        added = {table.split or "train": table.splits["train"]} if is_one else table.splits
-        if added.keys() & splits:
-            names = abbreviated(os.path.relpath(each.path, root) for each in tables)
+def _joined(root: Path, tables: Mapping[str, Listing]) -> Listing:
+    """A table's name, or its folder's, may give its split."""
+    examples: list[Example] = []
+    for path, table in tables.items():
+        added = table.examples
+        if len(tables) > 1 and all(example.split == "train" for example in added):
+            named = map(split_of, reversed(Path(path).relative_to(root).with_suffix("").parts))
+            split = next(filter(None, named), "train")
+            added = [example._replace(split=split) for example in added]
+        if {example.split for example in added} & {example.split for example in examples}:
+            names = abbreviated(os.path.relpath(each, root) for each in tables)
             raise UserError(
                 f"{root} holds several tables of labels for one split: {names}. Give one of them "
-                f"as the data, such as --data {tables[0].path}"
+                f"as the data, such as --data {next(iter(tables))}"
             )
-        splits |= added
-    return splits
-
-
-def _is_unlabelled(splits: Mapping[str, Files]) -> bool:
-    """Loaders that insist on class folders make people put such images into test/unknown."""
-    if not {"train", "test"} <= splits.keys() or splits["test"].targets:
-        return False
-    tested = {label.casefold() for label in set(splits["test"].labels)}
-    return len(tested) == 1 and tested.isdisjoint(map(str.casefold, set(splits["train"].labels)))
-
-
-def _note_unused(root: Path, others: list[str], paths: list[str], listing: Listing) -> None:
-    for note in listing.notes:
-        terminal.say(f"Note: {note}")
-    if others:
-        names = abbreviated((os.path.relpath(path, root) for path in others), 5)
-        has_table = any(path.lower().endswith(_TABLE_SUFFIXES) for path in others)
-        advice = ". To take the labels from a table, give it as --data." if has_table else ""
-        terminal.say(f"Note: left out, as no images: {names}{advice}")
-    used = {os.path.normpath(path) for files in listing.splits.values() for path in files.paths}
-    if unused := [os.path.relpath(p, root) for p in paths if os.path.normpath(p) not in used]:
-        terminal.say(
-            f"Note: left out, for want of a label: {counted(len(unused), 'image')}, such as "
-            f"{abbreviated(unused[:3])}"
-        )
+        examples += added
+    are_tags = any(table.are_tags for table in tables.values())
+    if are_tags:  # One split's cells may happen to hold a single tag each.
+        examples = [e._replace(labels={e.label: "1"}) if e.label else e for e in examples]
+    description = "; ".join(table.description for table in tables.values())
+    notes = [note for table in tables.values() for note in table.notes]
+    return Listing(examples, description, notes, are_tags, is_table=True)
 
 
 def _note_masks(paths: Sequence[str]) -> None:
     by_stem = collections.defaultdict(list)
     for path in paths:
         by_stem[_MASK_ENDING.sub("", os.path.splitext(path)[0])].append(path)
-    if twins := [namesakes for namesakes in by_stem.values() if len(namesakes) > 1]:
-        first, second = twins[0][0], os.path.basename(twins[0][1])
+    twins = [namesakes for namesakes in by_stem.values() if len(namesakes) > 1]
+    if twins:
+        first = twins[0][0]
+        second = os.path.basename(twins[0][1])
         terminal.say(
             f"Note: {sum(map(len, twins)):,} files share a name with another, such as {first} and "
             f"{second}. All are read as photos; if some are masks, move those away."

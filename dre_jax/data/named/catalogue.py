@@ -9,15 +9,15 @@ import numpy as np
 
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.dataset import Dataset, Split
-from dre_jax.data.named import cifar, imagenet_subsets, mnist, svhn, tfds
-from dre_jax.data.named.digits import read_digits
+from dre_jax.data.decoding.survey import ReadOptions
+from dre_jax.data.named import arrays, photos, tfds
+from dre_jax.data.named.arrays import read_digits
 from dre_jax.data.named.download import Remote, find
-from dre_jax.data.named.retinopathy import read_retinopathy
-from dre_jax.data.request import Request
+from dre_jax.data.named.photos import read_retinopathy
 
 
 class Source(NamedTuple):
-    read: Callable[[Request], Dataset]
+    read: Callable[[ReadOptions], Dataset]
     # If none of these is under data.dir, a prepared TFDS copy saves the download.
     places: Sequence[str] = ()
     tfds_names: Sequence[str] = ()
@@ -28,30 +28,30 @@ def _archives(versions: Mapping[str, Remote]) -> list[str]:
     return [*versions, *(remote.name for remote in versions.values())]
 
 
-def _cifar(files: cifar.CifarFiles, name: str) -> Source:
-    return Source(lambda r: cifar.read_cifar(files, r.root), _archives(files.versions), [name])
+def _cifar(files: arrays.CifarFiles, name: str) -> Source:
+    return Source(lambda r: arrays.read_cifar(files, r.root), _archives(files.versions), [name])
 
 
-def _mnist(files: mnist.MnistFiles, name: str) -> Source:
-    return Source(lambda r: mnist.read_mnist(files, r.root), mnist.places(files), [name])
+def _mnist(files: arrays.MnistFiles, name: str) -> Source:
+    return Source(lambda r: arrays.read_mnist(files, r.root), arrays.mnist_places(files), [name])
 
 
 def _fast_ai(versions: dict[str, Remote], name: str) -> Source:
     tfds_names = [f"{name}/{config}-v2" for config in ("320px", "full-size", "160px")]
-    read = partial(imagenet_subsets.read_fast_ai, versions)
-    return Source(read, _archives(versions), tfds_names, imagenet_subsets.FAST_AI_SIDE)
+    read = partial(photos.read_fast_ai, versions)
+    return Source(read, _archives(versions), tfds_names, photos.FAST_AI_SIDE)
 
 
 SOURCES: Mapping[str, Source] = {
-    "digits": Source(lambda request: read_digits()),
-    "cifar10": _cifar(cifar.CIFAR10, "cifar10"),
-    "cifar100": _cifar(cifar.CIFAR100, "cifar100"),
-    "mnist": _mnist(mnist.MNIST, "mnist"),
-    "fashion_mnist": _mnist(mnist.FASHION_MNIST, "fashion_mnist"),
-    "svhn": Source(svhn.read_svhn, svhn.places(), ["svhn_cropped"]),
-    "tiny_imagenet": Source(imagenet_subsets.read_tiny_imagenet),
-    "imagenette": _fast_ai(imagenet_subsets.IMAGENETTE, "imagenette"),
-    "imagewoof": _fast_ai(imagenet_subsets.IMAGEWOOF, "imagewoof"),
+    "digits": Source(lambda reading: read_digits()),
+    "cifar10": _cifar(arrays.CIFAR10, "cifar10"),
+    "cifar100": _cifar(arrays.CIFAR100, "cifar100"),
+    "mnist": _mnist(arrays.MNIST, "mnist"),
+    "fashion_mnist": _mnist(arrays.FASHION_MNIST, "fashion_mnist"),
+    "svhn": Source(arrays.read_svhn, arrays.svhn_places(), ["svhn_cropped"]),
+    "tiny_imagenet": Source(photos.read_tiny_imagenet),
+    "imagenette": _fast_ai(photos.IMAGENETTE, "imagenette"),
+    "imagewoof": _fast_ai(photos.IMAGEWOOF, "imagewoof"),
     "retinopathy": Source(partial(read_retinopathy, None)),
     "retinopathy_binary": Source(partial(read_retinopathy, 1)),
     "retinopathy_referable": Source(partial(read_retinopathy, 2, is_balanced=True)),
@@ -82,7 +82,9 @@ def own_shape(name: str) -> tuple[int, ...]:
 def stand_in(config: DataConfig) -> Dataset:
     """Blank images, as many and as large as a named set's, for planning without its files."""
     _, classes, sizes = _SIZES[config.name]
-    shape = with_default_size(config.name, Request(config)).shape(lambda: [own_shape(config.name)])
+    shape = with_default_size(config.name, ReadOptions(config)).shape(
+        lambda: [own_shape(config.name)]
+    )
     train, val, test = (
         Split.of(np.broadcast_to(np.uint8(0), (size, *shape)), np.arange(size) % classes) or None
         for size in sizes
@@ -90,23 +92,24 @@ def stand_in(config: DataConfig) -> Dataset:
     return Dataset(tuple(map(str, range(classes))), train, val, test)
 
 
-def with_default_size(name: str, request: Request) -> Request:
-    size = request.config.image_size or (SOURCES[name].image_size if name in SOURCES else None)
-    return dataclasses.replace(request, config=dataclasses.replace(request.config, image_size=size))
+def with_default_size(name: str, reading: ReadOptions) -> ReadOptions:
+    size = reading.config.image_size or (SOURCES[name].image_size if name in SOURCES else None)
+    return dataclasses.replace(reading, config=dataclasses.replace(reading.config, image_size=size))
 
 
 def is_named(name: str) -> bool:
     return name in SOURCES or name.startswith(tfds.PREFIX)
 
 
-def read_named(name: str, request: Request) -> Dataset:
+def read_named(name: str, reading: ReadOptions) -> Dataset:
     if name.startswith(tfds.PREFIX):
-        return tfds.read_tfds(name.removeprefix(tfds.PREFIX), request)
+        return tfds.read_tfds(name.removeprefix(tfds.PREFIX), reading)
     source = SOURCES[name]
-    if source.tfds_names and not find(request.root, source.places):
+    if source.tfds_names and not find(reading.root, source.places):
         for tfds_name in source.tfds_names:
-            if folder := tfds.prepared_folder(request.root, tfds_name):
-                dataset = tfds.read_prepared(folder, request)
+            folder = tfds.prepared_folder(reading.root, tfds_name)
+            if folder:
+                dataset = tfds.read_prepared(folder, reading)
                 # As with the set's own files, a lone validation split is the test split.
                 return dataclasses.replace(dataset, val=None, test=dataset.test or dataset.val)
-    return source.read(request)
+    return source.read(reading)

@@ -7,15 +7,15 @@ import tarfile
 import tempfile
 import time
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import IO, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import pooch
 import requests
 
 from dre_jax import terminal
-from dre_jax.data.storage import writable
+from dre_jax.data.cache import writable
 from dre_jax.errors import UserError
 from dre_jax.files import errors_naming
 
@@ -44,7 +44,8 @@ def find(root: Path, names: Sequence[str]) -> Path | None:
 
 def fetch(root: Path, remote: Remote, subfolder: str = "") -> Path:
     """The file from ``root / subfolder``, downloaded first if it is not there."""
-    if path := find(root, [str(Path(subfolder, remote.name))]):
+    path = find(root, [str(Path(subfolder, remote.name))])
+    if path:
         return path
 
     def download(url: str, partial: str, _: object) -> None:
@@ -80,10 +81,12 @@ def unpacked(root: Path, versions: Mapping[str, Remote]) -> Path:
 
     Only the first archive is ever downloaded.
     """
-    if path := find(root, list(versions)):
+    path = find(root, list(versions))
+    if path:
         return path
     for folder, remote in versions.items():
-        if archive := find(root, [remote.name]):
+        archive = find(root, [remote.name])
+        if archive:
             return extract(archive, folder, writable(root))
     folder, remote = next(iter(versions.items()))
     return extract(fetch(root, remote), folder, writable(root))
@@ -124,34 +127,20 @@ def extract(archive: Path, folder: str, parent: Path) -> Path:
 
 
 def _write_files(archive: Path, target: Path) -> None:
-    total = 0
-    for name, size, source in _regular_files(archive):
-        windows = PureWindowsPath(name)
-        if windows.anchor or ".." in windows.parts:
-            raise UserError(f"{archive} holds {name!r}, which points outside its folder.")
-        total += size
-        if total > _MOST_UNPACKED_BYTES:
+    def check_size(sizes: Iterable[int]) -> None:
+        if sum(sizes) > _MOST_UNPACKED_BYTES:
             raise UserError(f"{archive} unpacks to over {_MOST_UNPACKED_BYTES >> 30} GB.")
-        path = target / PurePosixPath(name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with source, path.open("wb") as file:
-            shutil.copyfileobj(source, file)
 
-
-def _regular_files(archive: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
-    # Links and devices are left out, so nothing written later can be led elsewhere.
     if archive.suffix == ".zip":
         with zipfile.ZipFile(archive) as zipped:
-            for entry in zipped.infolist():
-                if not entry.is_dir():
-                    yield entry.filename, entry.file_size, zipped.open(entry)
+            check_size(entry.file_size for entry in zipped.infolist())
+            zipped.extractall(target)
         return
     with tarfile.open(archive) as tar:
-        for member in tar:
-            if member.isfile() and (source := tar.extractfile(member)):
-                yield member.name, member.size, source
-        # gzip checks its CRC only at the very end of the stream.
-        while tar.fileobj.read(1 << 20):
+        files = [member for member in tar if member.isfile()]
+        check_size(member.size for member in files)
+        tar.extractall(target, files, filter="data")
+        while tar.fileobj.read(1 << 20):  # gzip checks its CRC only at the very end.
             pass
 
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from dre_jax.data.cache import writable
 from dre_jax.data.dataset import Dataset, Split
-from dre_jax.data.decoding.cached import Job, decoded
+from dre_jax.data.decoding.files import Job, decoded
 from dre_jax.data.decoding.images import read_image
-from dre_jax.data.labels import SPLIT_NAMES
+from dre_jax.data.decoding.survey import SHAPE_SAMPLE, ReadOptions
 from dre_jax.data.named.download import damaged
-from dre_jax.data.request import SHAPE_SAMPLE, Request
-from dre_jax.data.storage import writable
+from dre_jax.data.targets import SPLIT_NAMES
 from dre_jax.errors import UserError
 
 PREFIX = "tfds:"
@@ -35,12 +35,12 @@ def prepared_folder(root: Path, name: str) -> Path | None:
     return None
 
 
-def read_tfds(name: str, request: Request) -> Dataset:
-    folder = prepared_folder(request.root, name) or _prepare(name, request.root)
-    return read_prepared(folder, request)
+def read_tfds(name: str, reading: ReadOptions) -> Dataset:
+    folder = prepared_folder(reading.root, name) or _prepare(name, reading.root)
+    return read_prepared(folder, reading)
 
 
-def read_prepared(folder: Path, request: Request) -> Dataset:
+def read_prepared(folder: Path, reading: ReadOptions) -> Dataset:
     tfds = _import_tfds()
     try:
         builder = tfds.builder_from_directory(folder)
@@ -58,13 +58,13 @@ def read_prepared(folder: Path, request: Request) -> Dataset:
         for split, name in names.items()
         if next(_examples(builder, name))[label_key] >= 0
     }
-    wanted = request.wanted(labelled)
+    wanted = reading.wanted(labelled)
 
     def sample() -> list[tuple[int, ...]]:
         examples = zip(range(SHAPE_SAMPLE), _examples(builder, labelled[wanted[0]]), strict=False)
         return [np.atleast_3d(example[image_key]).shape for _, example in examples]
 
-    form = request.form(request.shape(sample))
+    form = reading.form(reading.shape(sample))
 
     def read(example: dict[str, Any]) -> tuple[np.ndarray, int]:
         return read_image(np.atleast_3d(example[image_key]), form), int(example[label_key])
@@ -74,7 +74,7 @@ def read_prepared(folder: Path, request: Request) -> Dataset:
         stamp = hash(tuple((path.stat().st_size, path.stat().st_mtime_ns) for path in files))
         stamps = ((stamp, row) for row in range(builder.info.splits[name].num_examples))
         job = Job(f"{folder} ({name})", stamps, _examples(builder, name), read)
-        store, rows, _ = decoded(job, form, request.root)
+        store, rows, _ = decoded(job, form, reading.root)
         split = Split.of(store["pixels"], store["label"]).take(rows[rows >= 0])
         return split.take(split.labels >= 0)
 
@@ -131,7 +131,8 @@ def _keys(info: Any, tfds: Any) -> Sequence[str]:
 
 
 def _examples(builder: Any, split: str) -> Iterator[dict[str, Any]]:
-    file_format, read = builder.info.file_format, 0
+    file_format = builder.info.file_format
+    read = 0
     if file_format is None or file_format.value == "tfrecord":
         paths = builder.info.splits[split].filepaths
         records = (record for path in paths for record in _tfrecords(Path(path)))

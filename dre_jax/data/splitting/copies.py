@@ -12,18 +12,23 @@ import scipy
 from PIL import Image
 
 SMALLEST_SIDE = 32  # Below it, different pictures are too often alike.
-_SIDE, _SKETCH_SIDE = 32, 8
-_CANDIDATES, _LEAST_SKETCH_LIKENESS = 3, 0.6
+_SIDE = 32
+_SKETCH_SIDE = 8
+_CANDIDATES = 3
+_LEAST_SKETCH_LIKENESS = 0.6
 _MOST_COLOUR_GAP = 16.0  # Between the mean colours, of 255.
 _LEAST_DETAIL_LIKENESS = 0.975
 _FAINTEST_DETAIL = 0.25  # In grey levels. Rounding alone makes about this much.
 _MARGIN = 1 / 8  # Of the side, which a crop may lack.
 _ALIGNING_BLURS = (2.0, 2.0, 1.0, 1.0, 0.7)
-_BLOCK_VALUES, _BLOCK_PAIRS = 1 << 24, 1024
+_BLOCK_VALUES = 1 << 24
+_BLOCK_PAIRS = 1024
 _LARGEST_COMPARED = 224
 _REGION_BLUR = 1 / 90  # Of the side. Scaling and JPEG change what is finer than this.
 # In grey levels, where a picture is even. docs/audit.md says how these were chosen.
-_MOST_REGION_GAP, _GAP_FOR_LOST_DETAIL, _GAP_FOR_EDGES = 1.7, 2.0, 0.15
+_MOST_REGION_GAP = 1.7
+_GAP_FOR_LOST_DETAIL = 2.0
+_GAP_FOR_EDGES = 0.15
 
 
 class Thumbnails(NamedTuple):
@@ -33,7 +38,8 @@ class Thumbnails(NamedTuple):
     @classmethod
     def of(cls, blocks: Iterable[np.ndarray], side: int = _SIDE) -> "Thumbnails":
         """Of uint8 images (N, H, W, C) that come in blocks."""
-        greys, colours = [], []
+        greys = []
+        colours = []
         for block in blocks:
             small = np.array([_scaled(image, side) for image in block])
             greys.append(_grey(small).astype(np.uint8))
@@ -62,7 +68,8 @@ def is_one_picture(first: np.ndarray, second: np.ndarray) -> bool:
     blur = max(1.0, _REGION_BLUR * side)
     fixed, moved = (scipy.ndimage.gaussian_filter(image, blur) for image in pair)
     # Exposure, the last of the misalignment and a difference in sharpness are fitted away.
-    (down, right), (y, x) = np.gradient(moved), np.indices(moved.shape) / side
+    (down, right) = np.gradient(moved)
+    (y, x) = np.indices(moved.shape) / side
     terms = [
         np.ones_like(moved),
         moved,
@@ -94,7 +101,8 @@ def _grey(images: np.ndarray) -> np.ndarray:
 
 def _overlaid(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The part that both show, with the second zoomed and shifted onto the first."""
-    side, centre = len(first), (len(first) - 1) / 2
+    side = len(first)
+    centre = (len(first) - 1) / 2
     blurs = np.maximum(side / _SIDE * np.array([*_ALIGNING_BLURS, 0.4, 0.25]), 0.5)
     zoom, *shifts = _aligned(first[None], second[None], blurs.tolist())[0]
     places = [(1 + zoom) * (np.arange(side) - centre) + centre + shift for shift in shifts]
@@ -142,7 +150,8 @@ def _detail_likeness(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def _aligned(first: np.ndarray, second: np.ndarray, blurs: Iterable[float]) -> np.ndarray:
     """The zoom, and the shifts down and right. Gauss-Newton steps, as in Lucas and Kanade 1981."""
-    places, warp = _middle(first.shape[1]), np.zeros((len(first), 3), np.float32)
+    places = _middle(first.shape[1])
+    warp = np.zeros((len(first), 3), np.float32)
     limits = np.array([0.25, *[5 * first.shape[1] / _SIDE] * 2])
     for blur in blurs:
         target = _view(first, 0 * warp[:1], blur)
@@ -157,7 +166,8 @@ def _aligned(first: np.ndarray, second: np.ndarray, blurs: Iterable[float]) -> n
 
 def _view(images: np.ndarray, warp: np.ndarray, blur: float) -> np.ndarray:
     """The images' middles, zoomed, shifted and blurred."""
-    zoom, side = 1 + warp[:, :1, None], images.shape[1]
+    zoom = 1 + warp[:, :1, None]
+    side = images.shape[1]
 
     def weights(shift: np.ndarray) -> np.ndarray:
         pixels = np.arange(side, dtype=np.float32) - (side - 1) / 2

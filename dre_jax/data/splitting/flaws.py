@@ -8,7 +8,9 @@ import numpy as np
 from dre_jax.data.dataset import Split
 from dre_jax.errors import UserError
 
-_SHORTCUT_SHARE, _CAST, _BLOCK = 0.95, 0.6, 256
+_SHORTCUT_SHARE = 0.95
+_CAST = 0.6
+_BLOCK = 256
 
 
 def imbalanced(split: Split, classes: int, ratio: float, random: np.random.RandomState) -> Split:
@@ -51,6 +53,7 @@ def with_shortcut(
         return block
 
     examples = split.examples.copy()
-    examples["slice"], examples["digest"] = [f"{kind} {hue}" for hue in hues], 0
+    examples["slice"] = [f"{kind} {hue}" for hue in hues]
+    examples["digest"] = 0
     blocks = map(painted, range(0, len(split), _BLOCK), split.blocks(_BLOCK))
     return replace(split.with_blocks(blocks), examples=examples)

@@ -2,28 +2,35 @@
 
 import dataclasses
 import re
+from collections.abc import Mapping
 from pathlib import PurePath
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from dre_jax import terminal
-from dre_jax.data.dataset import Dataset
-from dre_jax.data.labels import note_spellings
+from dre_jax.data.dataset import Dataset, Split
 from dre_jax.data.splitting import copies
+from dre_jax.data.targets import note_spellings
 from dre_jax.errors import UserError, abbreviated, counted
 
 MOST_SEARCHED = 500_000  # The search's time grows with the square.
 _QUICKLY_SEARCHED = 5000
-_LARGEST_SHARE, _LARGEST_COUNT = 0.05, 50  # A picture with more near-copies than both is a scene.
+# A picture with more near-copies than both is a scene.
+_LARGEST_SHARE = 0.05
+_LARGEST_COUNT = 50
+_SIDE = 64
+_MOST_SKETCHED = 50_000
+SKETCH = np.dtype([("digest", "<u8"), ("grey", np.uint8, (_SIDE, _SIDE)), ("colour", "<f4", (3,))])
 
 
-def grouped(dataset: Dataset, look_alikes: np.ndarray | None = None) -> tuple[Dataset, np.ndarray]:
-    """With the table's numbers set, and the pairs of look-alikes, unless those are given.
+def grouped(dataset: Dataset, look_alikes: np.ndarray | None = None) -> Dataset:
+    """With the table's numbers set. The pairs of look-alikes are searched for, unless given.
 
     A pair is two digests, and 1 if they are copies of one picture. Others, such as two shots of one
-    part, only share a group. Runs from before that was checked stored the digests alone.
+    part, only share a group.
     """
     table = dataset.examples.copy()
     table["digest"] = np.concatenate([split.digests() for split in dataset.splits().values()])
@@ -37,17 +44,15 @@ def grouped(dataset: Dataset, look_alikes: np.ndarray | None = None) -> tuple[Da
                 advance(len(are_copies))
         look_alikes = np.c_[table["digest"][pairs], np.array(are_copies, np.uint64)]
     present = look_alikes[np.isin(look_alikes[:, :2], distinct).all(axis=1)]
-    pairs, exact = (
-        firsts[np.searchsorted(distinct, present[:, :2])],
-        np.c_[: len(table), firsts[places]],
-    )
+    pairs = firsts[np.searchsorted(distinct, present[:, :2])]
+    exact = np.c_[: len(table), firsts[places]]
     table["picture"] = _joined(len(table), np.r_[exact, pairs[present[:, 2:].all(axis=1)]])
     seen: dict[object, int] = {}
     named = [(row, seen.setdefault(s, row)) for row, s in enumerate(table["subject"]) if s]
     note_spellings([str(subject) for subject in seen], "groups")
     table["group"] = _joined(len(table), np.r_[exact, pairs, np.array(named, int).reshape(-1, 2)])
     parts = dataset.by_split(table)
-    return dataset.changed(lambda n, s: dataclasses.replace(s, examples=parts[n])), look_alikes
+    return dataset.changed(lambda n, s: dataclasses.replace(s, examples=parts[n]))
 
 
 def named_in_paths(paths: list[str], root: PurePath, pattern: str, kind: str) -> dict[str, str]:
@@ -59,7 +64,8 @@ def named_in_paths(paths: list[str], root: PurePath, pattern: str, kind: str) ->
     pure = map(PurePath, paths)
     names = [(p.relative_to(root) if p.is_relative_to(root) else p).as_posix() for p in pure]
     matches = [compiled.search(name) for name in names]
-    if missed := [name for name, match in zip(names, matches, strict=True) if not match]:
+    missed = [name for name, match in zip(names, matches, strict=True) if not match]
+    if missed:
         raise UserError(
             f"data.{kind}_pattern finds no {kind} in {counted(len(missed), 'path')}: "
             f"{abbreviated(missed, 3)}."
@@ -72,7 +78,8 @@ def _searched(dataset: Dataset, rows: np.ndarray) -> np.ndarray:
     """Pairs of look-alikes among these rows of the table."""
     is_searched = dataset.by_split(np.isin(np.arange(len(dataset.labels)), rows))
     splits = [split.take(is_searched[name]) for name, split in dataset.splits().items()]
-    count, none = len(rows), np.empty((0, 2), int)
+    count = len(rows)
+    none = np.empty((0, 2), int)
     if min(splits[0].image_shape[:2]) < copies.SMALLEST_SIDE:
         return none
     if count > MOST_SEARCHED:
@@ -96,3 +103,38 @@ def _joined(count: int, links: np.ndarray) -> np.ndarray:
     """A number from 1 for each set of places that the links join."""
     graph = coo_array((np.ones(len(links), bool), tuple(links.T)), shape=(count, count))
     return connected_components(graph, directed=False)[1] + 1
+
+
+class History(NamedTuple):
+    """What a run's splits rest on, beside its data and config."""
+
+    learnt: np.ndarray | None = None  # Digests of the images that its members knew at the start.
+    sketches: np.ndarray = np.empty(0, SKETCH)  # Of those images.
+    folds: Mapping[int, int] = {}  # By digest: the member that has never learnt the image.
+    look_alikes: np.ndarray | None = None  # If they are known already. See `grouped`.
+    splits_stay: bool = True  # As images are added.
+    keeps_copies: bool = True  # On one side.
+
+
+def sketched(split: Split) -> np.ndarray:
+    """Of images that are large enough to be told apart, and not too many."""
+    if not 0 < len(split) <= _MOST_SKETCHED or min(split.image_shape[:2]) < copies.SMALLEST_SIDE:
+        return np.empty(0, SKETCH)
+    sketches = np.empty(len(split), SKETCH)
+    small = copies.Thumbnails.of(split.blocks(), _SIDE)
+    sketches["digest"], sketches["grey"], sketches["colour"] = split.digests(), *small
+    return sketches
+
+
+def with_copies(digests: np.ndarray, sketches: np.ndarray, split: Split) -> np.ndarray:
+    """The digests, and those of the split's near-copies of the images that have one of them."""
+    old = sketches[np.isin(sketches["digest"], digests)]
+    if not len(old) or not len(new := sketched(split.take(~np.isin(split.digests(), digests)))):
+        return digests
+    both = np.concatenate([old, new])
+    greys = both["grey"][..., None]
+    small = copies.Thumbnails.of([greys])._replace(colours=both["colour"])
+    rows = [
+        b for a, b in copies.look_alikes(small, len(old)) if copies.is_one_picture(*greys[[a, b]])
+    ]
+    return np.union1d(digests, both["digest"][rows])

@@ -27,13 +27,11 @@ def augment(key: Array, images: Array, config: AugmentConfig, preprocess: Prepro
         pixels = flip(flip_key, pixels)
     if config.color_jitter:
         pixels = color_jitter(jitter_key, pixels, config.color_jitter)
-    if config.cutout and config.cutout_fill == "own_mean":
-        pixels = flatten_square(cutout_key, pixels, config.cutout)
+    if config.cutout:
+        pixels = cutout(cutout_key, pixels, config.cutout)
     if config.tone_jitter:
         pixels = tone_jitter(jax.random.fold_in(key, 5), pixels)
-    inputs = preprocess.normalise(pixels)
-    is_blanked = config.cutout and config.cutout_fill == "mean"
-    return cutout(cutout_key, inputs, config.cutout) if is_blanked else inputs
+    return preprocess.normalise(pixels)
 
 
 def pad_and_crop(key: Array, images: Array, pad: int, fill: str = "black") -> Array:
@@ -89,26 +87,17 @@ def tone_jitter(key: Array, pixels: Array) -> Array:
     return jnp.clip(jnp.maximum(pixels, 0) ** power * (1 + 0.2 * gain) + 0.1 * offset, 0, 1)
 
 
-def cutout(key: Array, inputs: Array, size: int) -> Array:
-    """Set a square about a random pixel of each normalised image to 0, the mean colour."""
-    return jnp.where(_squares(key, inputs, size, is_whole=False), 0.0, inputs)
-
-
-def flatten_square(key: Array, pixels: Array, size: int) -> Array:
+def cutout(key: Array, pixels: Array, size: int) -> Array:
     """Set a random square inside each image to its own mean colour."""
-    square = _squares(key, pixels, size, is_whole=True)
-    return jnp.where(square, pixels.mean(axis=(1, 2), keepdims=True, where=square), pixels)
 
-
-def _squares(key: Array, images: Array, size: int, is_whole: bool) -> Array:
     def covered(key: Array, length: int) -> Array:
-        places, before = (max(1, length - size + 1), 0) if is_whole else (length, size // 2)
-        start = jax.random.randint(key, (len(images), 1), 0, places) - before
+        start = jax.random.randint(key, (len(pixels), 1), 0, max(1, length - size + 1))
         offsets = jnp.arange(length)[None] - start
         return (offsets >= 0) & (offsets < size)
 
-    rows, columns = map(covered, jax.random.split(key), images.shape[1:3])
-    return rows[:, :, None, None] & columns[:, None, :, None]
+    rows, columns = map(covered, jax.random.split(key), pixels.shape[1:3])
+    square = rows[:, :, None, None] & columns[:, None, :, None]
+    return jnp.where(square, pixels.mean(axis=(1, 2), keepdims=True, where=square), pixels)
 
 
 def mixup(key: Array, inputs: Array, targets: Any, alpha: float) -> tuple[Array, Any]:

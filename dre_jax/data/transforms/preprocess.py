@@ -8,8 +8,7 @@ import numpy as np
 from jax import Array
 
 from dre_jax.data.dataset import Split
-from dre_jax.data.decoding.formats import DECODING
-from dre_jax.data.decoding.images import Form
+from dre_jax.data.decoding.images import ImageForm
 
 # The ImageNet convention: scale to 256 and test on the middle 224.
 CENTRE_SHARE = 224 / 256
@@ -22,16 +21,16 @@ class Preprocessing:
     mean: tuple[float, ...]  # A value a channel, for pixels in [0, 1].
     std: tuple[float, ...]
     crop_size: int = 0  # If set, the network sees a crop scaled to this side.
-    # How other images become such uint8 ones. See `Form`.
+    # How other images become such uint8 ones. See `ImageForm`.
     resample: str = "bilinear"
     pixel_range: tuple[float, ...] | None = None
     stretch: bool = False
-    decoding: int = DECODING
+    srgb: bool = True
     mirror: bool = False  # Whether a prediction is the mean of those for both mirror images.
 
     @property
-    def form(self) -> Form:
-        return Form(self.image_shape, self.resample, self.pixel_range, self.stretch, self.decoding)
+    def form(self) -> ImageForm:
+        return ImageForm(self.image_shape, self.resample, self.pixel_range, self.stretch, self.srgb)
 
     def __call__(self, images: Array) -> Array:
         pixels = to_unit_range(images)
@@ -66,7 +65,8 @@ def channel_statistics(split: Split) -> tuple[tuple[float, ...], tuple[float, ..
     for block in sample.blocks():
         for channel, row in enumerate(counts):
             row += np.bincount(block[..., channel].ravel(), minlength=256)
-    shares, levels = counts / counts.sum(axis=1, keepdims=True), np.arange(256) / 255
+    shares = counts / counts.sum(axis=1, keepdims=True)
+    levels = np.arange(256) / 255
     mean = shares @ levels
     std = np.sqrt(np.maximum(shares @ levels**2 - mean**2, 1e-4))
     return tuple(mean.round(4).tolist()), tuple(std.round(4).tolist())

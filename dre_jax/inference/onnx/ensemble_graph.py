@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from onnx import TensorProto, helper
 
-from dre_jax.calibration.abstention import RISKS
-from dre_jax.calibration.held_out import Answers
 from dre_jax.calibration.query import Query
+from dre_jax.calibration.stage import Answers
+from dre_jax.calibration.thresholds import RISKS
 from dre_jax.calibration.unknown import SIGNALS
 from dre_jax.errors import UserError
 from dre_jax.inference.ensemble import Ensemble
@@ -20,16 +20,18 @@ from dre_jax.inference.graph import Unsupported, trace
 from dre_jax.inference.model_file import common_arrays
 from dre_jax.inference.onnx.export import outputs_of
 from dre_jax.inference.onnx.primitives import INPUT, Writer, translate
-from dre_jax.inference.targets import Target
+from dre_jax.inference.prediction import FittedTarget
 from dre_jax.models.pretrained.backbone import Pretrained
 
-_OPSET, _IR_VERSION = 18, 8
+_OPSET = 18
+_IR_VERSION = 8
 _KINDS = {"f": TensorProto.FLOAT, "b": TensorProto.BOOL, "i": TensorProto.INT64}
 _MOST_BYTES = 2_000_000_000  # Protobuf's limit.
 
 
 def to_onnx(ensemble: Ensemble) -> bytes:
-    network, is_pretrained = ensemble.network, isinstance(ensemble.backbone, Pretrained)
+    network = ensemble.network
+    is_pretrained = isinstance(ensemble.backbone, Pretrained)
     is_shared = is_pretrained and len(ensemble.members) > 1
     write = Writer([*common_arrays(ensemble.members).values()] if is_shared else ())
     # Fusing would multiply a pretrained network's kernels, which then need all their bits.
@@ -75,18 +77,14 @@ def _top(ensemble: Ensemble, slot: int, inputs: jax.Array) -> jax.Array:
 
 def _output(write: Writer, ensemble: Ensemble, stacked: str, name: str) -> Any:
     """One of the decision's answers, from every member's `_top` side by side."""
-    (at, field), targets, classes = (
-        outputs_of(ensemble)[name],
-        ensemble.targets,
-        ensemble.network.classes,
-    )
+    (at, field) = outputs_of(ensemble)[name]
+    targets = ensemble.targets
+    classes = ensemble.network.classes
     has_signals = bool(targets[0].decision.clusters)
     # An isotonic map can be steep between close knots, which needs float64.
-    dtype = (
-        np.float64 if "irova" in targets[0].decision.calibrator.recipe.calibrator else np.float32
-    )
+    dtype = np.float64 if "irova" in targets[0].decision.calibrator.calibrator else np.float32
 
-    def of_target(target: Target, tops: jax.Array) -> jax.Array:
+    def of_target(target: FittedTarget, tops: jax.Array) -> jax.Array:
         signals = tops[..., classes:].mean(axis=1) if has_signals else None
         answers = Answers(tops[..., target.columns].transpose(1, 0, 2), signals)
         return getattr(target.decision.apply(answers, target.decision.rule), field)
@@ -94,7 +92,7 @@ def _output(write: Writer, ensemble: Ensemble, stacked: str, name: str) -> Any:
     def answer(tops: jax.Array) -> jax.Array:
         tops = tops.astype(dtype).reshape(len(tops), len(ensemble.members), -1)
         if at is None and len(targets) > 1:
-            return jnp.hstack([of_target(each, tops)[:, each.spec.shown] for each in targets])
+            return jnp.hstack([of_target(each, tops)[:, each.shown] for each in targets])
         return of_target(targets[at or 0], tops)
 
     width = len(ensemble.members) * (classes + SIGNALS * has_signals)
@@ -109,17 +107,19 @@ def _output(write: Writer, ensemble: Ensemble, stacked: str, name: str) -> Any:
 
 def _metadata(ensemble: Ensemble) -> dict[str, str]:
     notes: dict[str, Any] = {"class_names": ensemble.class_names}
-    if detector := ensemble.detector:
+    detector = ensemble.detector
+    if detector:
         notes |= {"unknown_threshold": detector.threshold, "false_alarms": detector.false_alarms}
     first, *others = ensemble.targets
     if others or first.kind != "class":
-        notes["targets"] = [spec._asdict() for spec in ensemble.specs]
-    if (thresholds := first.decision.thresholds) and not others:
+        notes["targets"] = [target.description for target in ensemble.targets]
+    thresholds = first.decision.thresholds
+    if (thresholds) and not others:
         # No confidence reaches 2, and JSON has no infinity.
         notes["risk_thresholds"] = {r: min(thresholds.least_confidence(Query(r)), 2) for r in RISKS}
     if not all(target.decision.rule.is_empty for target in ensemble.targets):
         notes["rules"] = [target.decision.rule._asdict() for target in ensemble.targets]
     form = ensemble.network.preprocess.form
-    notes |= {"pixel_range": form.pixel_range, "stretch": form.stretch, "srgb": form.decoding > 1}
+    notes |= {"pixel_range": form.pixel_range, "stretch": form.stretch, "srgb": form.srgb}
     texts = {name: json.dumps(value) for name, value in notes.items()}
     return texts | {"resample": form.resample}

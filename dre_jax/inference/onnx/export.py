@@ -12,7 +12,8 @@ from dre_jax.inference.ensemble import Ensemble
 @xla.in_32_bits
 def export_onnx(ensemble: Ensemble, path: PathLike) -> None:
     """Write one ONNX graph: uint8 ``images`` (N, H, W, C) in, and ``probs`` first out."""
-    check_export(path := Path(path).expanduser())
+    path = Path(path).expanduser()
+    check_export(path)
     from dre_jax.inference.onnx.ensemble_graph import to_onnx
 
     with atomic_write(path) as file:
@@ -22,7 +23,8 @@ def export_onnx(ensemble: Ensemble, path: PathLike) -> None:
 def check_export(path: Path | None) -> None:
     if importlib.util.find_spec("onnx") is None:
         raise UserError("Exporting needs the onnx extra: pip install onnx.")
-    if path := path and path.expanduser():
+    path = path and path.expanduser()
+    if path:
         check_output(path, is_replaceable=path.suffix == ".onnx" and path.is_file())
 
 
@@ -31,7 +33,8 @@ def outputs_of(ensemble: Ensemble) -> dict[str, tuple[int | None, str]]:
     outputs: dict[str, tuple[int | None, str]] = {"probs": (None, "probs")}
     outputs |= {name: (0, name) for name in ("unknown", "unknown_score") if ensemble.detector}
     for at, target in enumerate(ensemble.targets):
-        rule, prefix = target.decision.rule, f"{target.name}_" * (len(ensemble.targets) > 1)
+        rule = target.decision.rule
+        prefix = f"{target.name}_" * (len(ensemble.targets) > 1)
         asked = {"unsure": rule.asks_unsure, "flagged": rule.catch, "cheapest": rule.costs}
         outputs |= {prefix + name: (at, name) for name, is_asked in asked.items() if is_asked}
     return outputs

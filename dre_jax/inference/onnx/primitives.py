@@ -2,17 +2,21 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from dre_jax.inference.graph import BATCH, Node, Unsupported, pool_window
-from dre_jax.inference.onnx.constants import compact
+from dre_jax.inference.tensor_file import in_8_bits
 
 INPUT = "images"
-_TO_CHANNELS_FIRST, _TO_CHANNELS_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
+_TO_CHANNELS_FIRST = (0, 3, 1, 2)
+_TO_CHANNELS_LAST = (0, 2, 3, 1)
+_SMALL = 4096
+# Each byte's bits. Not every runtime can shift them.
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(np.float32)
 
 
 class Writer:
@@ -20,7 +24,8 @@ class Writer:
 
     def __init__(self, common: Sequence[np.ndarray] = ()) -> None:
         """Of the ``common`` arrays, members have masked copies."""
-        self._common, self._unpacked = common, dict[str, str]()
+        self._common = common
+        self._unpacked = dict[str, str]()
         self.nodes: list[Any] = []
         self.constants: dict[str, Any] = {}  # By content, so that each is stored once.
 
@@ -69,7 +74,8 @@ def _pads(padding: Sequence[Sequence[int]]) -> list[int]:
 
 
 def _linear(write: Writer, node: Node, x: str, residual: str | None = None) -> str:
-    kernel, bias = node.params["kernel"], node.params["bias"]
+    kernel = node.params["kernel"]
+    bias = node.params["bias"]
     if len(node.shape) == 2:
         x = write("Gemm", x, kernel[0, 0], bias)
     else:
@@ -81,7 +87,8 @@ def _linear(write: Writer, node: Node, x: str, residual: str | None = None) -> s
 
 
 def _convolution(write: Writer, node: Node, x: str, kernel: Any) -> str:
-    params, numbers = node.params, node.params["dimension_numbers"]
+    params = node.params
+    numbers = node.params["dimension_numbers"]
     if set(params["lhs_dilation"]) != {1}:
         raise Unsupported("a transposed convolution")
     x = write(
@@ -97,7 +104,8 @@ def _convolution(write: Writer, node: Node, x: str, kernel: Any) -> str:
 
 
 def _pool(write: Writer, node: Node, x: str) -> str:
-    if (window := pool_window(node)) is None:
+    window = pool_window(node)
+    if (window) is None:
         raise Unsupported("pooling over other axes than rows and columns")
     sizes, strides, padding = window
     options = {"kernel_shape": sizes, "strides": strides, "pads": _pads(padding)}
@@ -112,10 +120,12 @@ def _product(write: Writer, node: Node, left: Any, right: Any) -> str:
     summed, batched = node.params["dimension_numbers"]
 
     def matrices(value: Any, side: int) -> str:
-        shape, outer = node.inputs[side].shape, list(batched[side])
+        shape = node.inputs[side].shape
+        outer = list(batched[side])
         free = [axis for axis in range(len(shape)) if axis not in (*summed[side], *outer)]
         rows, columns = (summed[side], free) if side else (free, summed[side])
-        if (order := [*outer, *rows, *columns]) != sorted(order):
+        order = [*outer, *rows, *columns]
+        if (order) != sorted(order):
             value = write("Transpose", value, perm=order)
         lengths = [math.prod(shape[a] for a in axes) for axes in (*zip(outer), rows, columns)]
         return value if len(rows) == len(columns) == 1 else _reshaped(write, value, lengths)
@@ -234,3 +244,22 @@ _RULES: Mapping[str, Callable[..., str]] = {
     "erfc": lambda write, node, x: write("Sub", np.ones((), node.dtype), write("Erf", x)),
     "expm1": lambda write, node, x: write("Sub", write("Exp", x), np.ones((), node.dtype)),
 }
+
+
+def compact(write: Callable[..., str], array: np.ndarray, common: Iterable[np.ndarray]) -> Any:
+    """Nodes that give the array, if it is a masked copy of a ``common`` one or has few bits."""
+    if array.dtype != np.float32 or array.size < _SMALL:
+        return None
+    for whole in (each.reshape(array.shape) for each in common if each.size == array.size):
+        is_kept = array == whole
+        if not (is_kept.all() or array[~is_kept].any() or array.size % 8):
+            packed = np.packbits(is_kept).view(np.int8)[None]  # OpenCV misreads unsigned bytes.
+            mask = write("Gather", _BITS, write("Cast", packed, to=TensorProto.INT32))
+            return write("Mul", whole, write("Reshape", mask, list(array.shape)))
+    steps, scales = in_8_bits(array)
+    if array.ndim > 1 and np.allclose(steps * scales, array, rtol=1e-6, atol=0):
+        return write("Mul", write("Cast", steps, to=TensorProto.FLOAT), scales)
+    with np.errstate(over="ignore"):
+        halved = array.astype(np.float16)
+        is_half = np.array_equal(halved, array)
+    return write("Cast", halved, to=TensorProto.FLOAT) if is_half else None

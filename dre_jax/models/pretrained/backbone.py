@@ -18,7 +18,6 @@ from dre_jax.models.pretrained.resnet import RESNET
 from dre_jax.models.pretrained.transformer import TRANSFORMER, packing
 
 FAMILIES: Mapping[str, Family] = {"transformer": TRANSFORMER, "resnet": RESNET}
-_BITS = {"int16": 16, "int8": 8}
 _SUPPORTED = (
     "DINOv2 without registers or SwiGLU (facebook/dinov2-small, -base, -large), ViT "
     "(google/vit-base-patch16-224), and timm's resnet18, 34, 50, 101 and 152 "
@@ -49,20 +48,23 @@ class Pretrained(NamedTuple):
     def network(
         self, preprocess: Preprocessing, classes: int, trunk: Variables, is_exact: bool = False
     ) -> Network:
-        size, end = preprocess.image_shape[:2], self.blocks + 2
+        size = preprocess.image_shape[:2]
+        end = self.blocks + 2
         # With heads alone, the pooling is shared too.
         cut = end - 1 - self.depth if self.depth else end
         reading = (preprocess.image_shape, preprocess.mean, preprocess.std)
-        bits = _BITS.get(self.trunk_precision) if self.family == "transformer" else None
-        pack = packing(self.module(), bits) if bits else None
-        rounding = f"blocks in {bits} bits" if pack else is_exact
-        top, shared = self.module(size, range(cut, end), classes), self.module(size, range(cut))
+        is_packed = self.family == "transformer" and self.trunk_precision == "int16"
+        pack = packing(self.module()) if is_packed else None
+        rounding = "blocks in 16 bits" if pack else is_exact
+        top = self.module(size, range(cut, end), classes)
+        shared = self.module(size, range(cut))
         depth: int | str = self.depth
         head_parts: tuple[int, ...] = ()
         if self.tokens == "class":
             top = ClassToken(size, range(0), classes, **self.layout)
             shared = Context(size, range(0), None, **self.layout)
-            depth, head_parts = self.tokens, top.head_parts
+            depth = self.tokens
+            head_parts = top.head_parts
         identity = ascii((self.revision, self.layout, depth, reading, rounding))
         return Network(
             top, preprocess, classes, Trunk(shared, trunk, identity, pack), head_parts=head_parts
@@ -98,7 +100,8 @@ def published_preprocessing(backbone: Pretrained) -> Pixels:
 
 
 def check_side(backbone: Pretrained, side: int) -> None:
-    if side % (step := backbone.module().side_step):
+    step = backbone.module().side_step
+    if side % (step):
         raise UserError(
             f"{backbone.name} reads patches of {step} pixels, so data.image_size and any "
             f"data.image_width must be a multiple of that, "
@@ -111,7 +114,8 @@ def load_network(
 ) -> Network:
     """Unless ``is_exact``, matrices are rounded to float16, which halves the model file."""
     with _understood(files := Files(backbone.name, backbone.revision)):
-        convert, size = FAMILIES[backbone.family].parameters, preprocess.image_shape[:2]
+        convert = FAMILIES[backbone.family].parameters
+        size = preprocess.image_shape[:2]
         arrays = convert(files.tensors(), backbone.module(size))
     for path, array in arrays.items():
         kept = array if is_exact or array.ndim < 2 else array.astype(np.float16)
@@ -121,7 +125,8 @@ def load_network(
         shapes = network.shapes.params
         head = {p: np.zeros(s.shape, s.dtype) for p, s in shapes.items() if p.startswith(HEAD)}
         known: dict[str, Any] = arrays | head
-        if unlike := [p for p in shapes if np.shape(known.get(p, ())) != shapes[p].shape]:
+        unlike = [p for p in shapes if np.shape(known.get(p, ())) != shapes[p].shape]
+        if unlike:
             raise UserError(
                 f"The weights of {files.name} do not fit its config.json: {abbreviated(unlike, 3)}."
             )

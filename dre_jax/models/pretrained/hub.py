@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,10 +17,6 @@ _SHARDS = f"{_WEIGHTS}.index.json"
 _PINNED = {"facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056"}
 
 
-class Unreachable(UserError):
-    """The Hub does not answer, and its cache on this machine lacks the file."""
-
-
 class Files(NamedTuple):
     name: str  # On the Hub, or a folder's absolute path.
     revision: str  # The Hub's commit, or a digest of a folder's weights.
@@ -29,12 +24,14 @@ class Files(NamedTuple):
     def path(self, file: str) -> Path:
         if not is_folder(self.name):
             return _download(self.name, file, self.revision)
-        if not (path := Path(self.name, file)).is_file():
+        path = Path(self.name, file)
+        if not (path).is_file():
             raise UserError(f"{self.name} has no {file}, which model.pretrained needs.")
         return path
 
     def json(self, file: str) -> Any:
-        content = (path := self.path(file)).read_bytes()
+        path = self.path(file)
+        content = (path).read_bytes()
         try:
             return json.loads(content)
         except ValueError as error:
@@ -75,12 +72,7 @@ def absolute_name(name: str) -> str:
 def locate(name: str, revision: str | None = None) -> Files:
     """``revision`` is a branch, tag or commit on the Hub. A folder has only what it holds."""
     if not is_folder(name):
-        try:
-            config = _download(name, "config.json", revision or _PINNED.get(name))
-        except UserError:
-            if revision or not (other := _cached(name, "config.json", None)):
-                raise
-            config = other  # Another commit is far better than no network.
+        config = _download(name, "config.json", revision or _PINNED.get(name))
         return Files(name, config.parent.name)
     if not Path(name).is_dir():
         raise UserError(f"model.pretrained takes a folder or a Hub name; {name} is no folder.")
@@ -93,35 +85,16 @@ def locate(name: str, revision: str | None = None) -> Files:
     return Files(name, digest.hexdigest()[:40])
 
 
-def _cached(name: str, file: str, revision: str | None) -> Path | None:
+def _download(name: str, file: str, revision: str | None) -> Path:
     import huggingface_hub  # Runs from scratch do without it.
 
     try:
-        path = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
-    except ValueError:  # No name that the Hub could have.
-        return None
-    return Path(path) if isinstance(path, str) else None
-
-
-def _download(name: str, file: str, revision: str | None) -> Path:
-    import huggingface_hub as hub
-
-    cached = _cached(name, file, revision)
-    if cached and re.fullmatch("[0-9a-f]{40}", revision or ""):
-        return cached
-    try:
-        # A download would try again for half a minute before it gave up.
-        hub.get_hf_file_metadata(hub.hf_hub_url(name, file, revision=revision))
-        return Path(hub.hf_hub_download(name, file, revision=revision))
+        return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
     except Exception as error:  # Its kinds differ between releases and HTTP libraries.
-        if cached:
-            return cached
-        lines = (line for line in str(error).splitlines() if not line.startswith(("Please", "If ")))
-        cause = " ".join(" ".join(lines).split()) or type(error).__name__
-        missing = (hub.errors.RepositoryNotFoundError, hub.errors.RevisionNotFoundError)
-        kind = UserError if isinstance(error, missing) else Unreachable
-        raise kind(
-            f"{name} is no folder here, and its {file}"
-            + (f" at the revision {revision}" if revision else "")
-            + f" cannot be had from the Hugging Face Hub: {cause}"
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise UserError(
+            f"{name} is no folder here, and its {file} cannot be had from the Hugging Face Hub "
+            f"({cause}). Try again once the Hub answers and HF_HOME can be written; or copy the "
+            "network here and set model.pretrained=FOLDER; or train from scratch, far less "
+            "accurately, with --config auto."
         ) from None

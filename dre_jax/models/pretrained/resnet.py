@@ -29,7 +29,8 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        window, padding = (self.size, self.size), self.size // 2
+        window = (self.size, self.size)
+        padding = self.size // 2
         x = nn.Conv(self.width, window, self.stride, padding, use_bias=False, name="conv")(x)
         scale = self.param("scale", nn.initializers.ones, (self.width,))
         bias = self.param("bias", nn.initializers.zeros, (self.width,))
@@ -65,7 +66,8 @@ class ResNet(Span):
         return self.headed(x)
 
     def _block(self, x: Array, name: str, stage: int, number: int) -> Array:
-        width, stride = 64 << stage, 2 if stage and not number else 1
+        width = 64 << stage
+        stride = 2 if stage and not number else 1
         basic = [(width, 3, stride), (width, 3, 1)]
         layers = [(width, 1, 1), basic[0], (4 * width, 1, 1)] if self.bottleneck else basic
         y = x
@@ -85,7 +87,8 @@ def _layout(config: Mapping[str, Any]) -> dict[str, Any] | None:
 
 def _pixels(read: Callable[[str], Any]) -> Pixels:
     settings = read("config.json")["pretrained_cfg"]
-    mean, std = tuple(settings["mean"]), tuple(settings["std"])
+    mean = tuple(settings["mean"])
+    std = tuple(settings["std"])
     return Pixels(settings["input_size"][-1], mean, std, settings["interpolation"])
 
 

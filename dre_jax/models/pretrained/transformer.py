@@ -12,9 +12,10 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 from PIL import Image
 
-from dre_jax.kernels import blocks
+from dre_jax import xla
 from dre_jax.models.layers import attention
 from dre_jax.models.pretrained.family import Family, Pixels, Span, Tensors, channels_last
+from dre_jax.optional import cpu_kernels
 
 # Our name for each layer of a block, and DINOv2's and ViT's.
 _LAYERS = {
@@ -25,6 +26,7 @@ _LAYERS = {
     "mlp_in": ("mlp.fc1", "intermediate.dense"),
     "mlp_out": ("mlp.fc2", "output.dense"),
 }
+_PACKED = "packed"
 _GAINS = {"attention_gain": "layer_scale1.lambda1", "mlp_gain": "layer_scale2.lambda1"}
 
 
@@ -40,11 +42,12 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x: Array, patch_weight: float) -> Array:
         """Each patch stands for ``patch_weight`` of them."""
-        if self.has_variable("params", blocks.PACKED):
-            packed: Any = self.get_variable("params", blocks.PACKED)
-            return blocks.apply(packed, x, self.heads, self.epsilon)
+        if self.has_variable("params", _PACKED):
+            packed: Any = self.get_variable("params", _PACKED)
+            return cpu_kernels().packed_block(packed, x, self.heads, self.epsilon)
         # Tokens are the rows of one matrix, since plain products are the fastest on a CPU.
-        (batch, tokens, width), rows = x.shape, x.reshape(-1, x.shape[-1])
+        (batch, tokens, width) = x.shape
+        rows = x.reshape(-1, x.shape[-1])
 
         def normed(name: str, rows: Array) -> Array:
             return nn.LayerNorm(self.epsilon, use_fast_variance=False, name=name)(rows)
@@ -104,7 +107,8 @@ class Transformer(Span):
         return Block(self.heads, self.hidden, self.epsilon, name=f"block{number}")
 
     def tokens(self, images: Array) -> Array:
-        batch, (rows, columns) = len(images), self.grid
+        batch = len(images)
+        (rows, columns) = self.grid
         patches = images.reshape(batch, rows, self.patch, columns, -1).transpose(0, 1, 3, 2, 4)
         x = nn.Dense(self.width, name="patches")(patches.reshape(batch * rows * columns, -1))
         x = jnp.pad(x.reshape(batch, rows * columns, -1), ((0, 0), (1, 0), (0, 0)))
@@ -112,18 +116,20 @@ class Transformer(Span):
         return x + self.param("positions", nn.initializers.zeros, x.shape[1:])[None]
 
 
-def packing(module: Transformer, bits: int) -> Callable[[Any], Any] | None:
+def packing(module: Transformer) -> Callable[[Any], Any] | None:
     """What turns the blocks among some parameters into integers, if this machine has the loops."""
+
+    cpu = cpu_kernels() if xla.on_cpu() else None
+    pack_block: Any = cpu and cpu.block_packing(module.width, module.heads, module.hidden)
 
     def pack(params: Mapping[str, Any]) -> dict[str, Any]:
         nested = unflatten_dict(params, sep="/")
         for name in [name for name in nested if name.startswith("block")]:
             block = flatten_dict(nested[name], sep="/")
-            nested[name] = {blocks.PACKED: blocks.packed(block, module.heads, bits)}
+            nested[name] = {_PACKED: pack_block(block)}
         return flatten_dict(nested, sep="/")
 
-    is_covered = blocks.covers(module.width, module.heads, module.hidden)
-    return pack if is_covered and blocks.is_available(bits) else None
+    return pack if pack_block else None
 
 
 def _layout(config: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -163,7 +169,8 @@ def _parameters(tensors: Tensors, module: Transformer) -> dict[str, np.ndarray]:
     layers = {"patches": "embeddings.patch_embeddings.projection", "norm": "layernorm"}
     arrays = {"positions": _positions(tensors, module.grid)}
     for block in range(module.blocks):
-        ours, theirs = f"block{block + 1}/", f"encoder.layer.{block}."
+        ours = f"block{block + 1}/"
+        theirs = f"encoder.layer.{block}."
         for name, names in _LAYERS.items():
             is_first = f"{theirs}{names[0]}.weight" in tensors
             layers[ours + name] = theirs + names[0 if is_first else -1]
@@ -182,7 +189,8 @@ def _parameters(tensors: Tensors, module: Transformer) -> dict[str, np.ndarray]:
 def _positions(tensors: Tensors, grid: tuple[int, ...]) -> np.ndarray:
     (positions,) = tensors["embeddings.position_embeddings"]
     old = math.isqrt(len(positions) - 1)
-    mixes, square = [_bicubic(old, new) for new in grid], positions[1:].reshape(old, old, -1)
+    mixes = [_bicubic(old, new) for new in grid]
+    square = positions[1:].reshape(old, old, -1)
     patches = np.einsum("ia,jb,abw->ijw", *mixes, square, optimize=True).reshape(
         math.prod(grid), -1
     )

@@ -23,7 +23,8 @@ _REPORT_SECONDS = 10  # Calibrating, drawing and saving.
 
 def fitted_to_budget(plan: Plan, state: State, deadline: float) -> Plan:
     """The plan with the epochs that end by ``deadline``, a time of `time.monotonic`."""
-    trainer, started = plan.trainer, time.monotonic()
+    trainer = plan.trainer
+    started = time.monotonic()
     chunk = trainer.member_chunk(state)
     trial = trainer.trial(state, chunk)
     compiling = time.monotonic() - started
@@ -42,7 +43,8 @@ def fitted_to_budget(plan: Plan, state: State, deadline: float) -> Plan:
 
     def schedule() -> dict[str, Any]:
         seconds = _USABLE_SHARE * (deadline - time.monotonic() - fixed)
-        if (fields := _schedule(plan, seconds, member_step, validation)) is None:
+        fields = _schedule(plan, seconds, member_step, validation)
+        if (fields) is None:
             spent = 60 * (plan.config.train.minutes or 0) - deadline + time.monotonic()
             raise UserError(
                 f"train.minutes is too short for one step: starting and evaluating alone take "
@@ -69,10 +71,13 @@ def _schedule(
         most = max(most, _MOST_EPOCHS)
     epochs = fewer = 1
     while epochs < most and affordable_steps(epochs) > whole:
-        fewer, epochs = epochs, int(min(most, max(epochs + 1, epochs * 1.05)))
+        fewer = epochs
+        epochs = int(min(most, max(epochs + 1, epochs * 1.05)))
     # Short epochs cannot be cut finely, and then fewer whole ones hold more steps.
-    if (steps := int(affordable_steps(epochs))) * epochs < whole * fewer and epochs > 1:
-        epochs, steps = fewer, whole
+    steps = int(affordable_steps(epochs))
+    if (steps) * epochs < whole * fewer and epochs > 1:
+        epochs = fewer
+        steps = whole
     if steps < 1:
         return None
     fields = {"train.epochs": epochs} if epochs != plan.config.train.epochs else {}
@@ -81,7 +86,8 @@ def _schedule(
 
 def _prediction_seconds(trainer: Trainer, state: State, engine: str) -> float:
     """For one image and all members."""
-    network, split = trainer.network, trainer.inputs.train
+    network = trainer.network
+    split = trainer.inputs.train
     outputs = make_engine(engine, network, jax.device_get(trainer.variables(state)[:1])).outputs
     images = split.images(np.arange(network.batch_size) % len(split))
     outputs(images)  # Compiles.

@@ -1,7 +1,7 @@
 """What a user hands to `fit` as code. A run cannot store it, and so stores fingerprints."""
 
 import hashlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,30 +10,24 @@ import optax
 
 from dre_jax import terminal
 from dre_jax.errors import UserError
-from dre_jax.methods.table import METHODS
-from dre_jax.models.adapters import OwnModule
+from dre_jax.methods.table import method_entry
 from dre_jax.models.behaviour import ends_in_softmax, module_outputs
 from dre_jax.models.network import Network
 from dre_jax.training.step import ExampleLoss
-from dre_jax.training.trainer import OwnOptimizer, Trainer
+from dre_jax.training.trainer import Trainer
 
 _PROBE_EXAMPLES = _PROBE_STEPS = 4
 
 
-class OwnCode(NamedTuple):
-    module: OwnModule | None = None
-    optimizer: OwnOptimizer | None = None
-    loss: ExampleLoss | None = None
-
-
-def check_own_code(code: OwnCode, trainer: Trainer) -> None:
+def check_own_code(trainer: Trainer) -> None:
+    code = trainer.code
     name = trainer.config.method.name
     if code.module is not None and ends_in_softmax(trainer.network):
         terminal.warn(
             "module ends in a softmax, and the loss applies another, so it will learn badly and "
             "never be confident. Return the values from before the softmax."
         )
-    if code.optimizer is not None and METHODS[name].sets_rates:
+    if code.optimizer is not None and method_entry(trainer.config.method).sets_rates:
         raise UserError(f"{name} sets its own learning rates, so use train.optimizer with it.")
     if code.optimizer is not None:
         try:
@@ -43,30 +37,28 @@ def check_own_code(code: OwnCode, trainer: Trainer) -> None:
                 "optimizer must be an Optax optimiser, such as optax.adam(1e-3), or a function "
                 f"from the number of steps to one. This one failed: {error}"
             ) from error
-    if code.loss is not None and trainer.data.targets:
-        raise UserError(
-            "Your own loss is for one plain class, and not for several targets or grades."
-        )
     if code.loss is not None:
         advice = (
             "loss(logits, targets) gets two arrays of shape (examples, classes), the second of "
             "probabilities, and must return one loss an example."
         )
         try:
-            shape = _loss_probe(code.loss, trainer.network.classes).shape
+            shape = _loss_probe(code.loss, len(trainer.data.targets[0].class_names)).shape
         except Exception as error:
             raise UserError(f"{advice} This one failed: {error}") from error
         if shape != (_PROBE_EXAMPLES,):
             raise UserError(f"{advice} For {_PROBE_EXAMPLES} examples it returns shape {shape}.")
 
 
-def code_fingerprints(code: OwnCode, trainer: Trainer) -> dict[str, Any]:
+def code_fingerprints(trainer: Trainer) -> dict[str, Any]:
     """Functions have no stable text, so they are known by what they give for fixed inputs."""
+    code = trainer.code
     return {
         "module": None if code.module is None else _module_fingerprint(trainer.network),
         "module_outputs": code.module and module_outputs(trainer.network),
         "optimizer": code.optimizer and jax.jit(lambda: _optimizer_probe(trainer))().tolist(),
-        "loss": code.loss and _loss_probe(code.loss, trainer.network.classes).tolist(),
+        "loss": code.loss
+        and _loss_probe(code.loss, len(trainer.data.targets[0].class_names)).tolist(),
     }
 
 
@@ -90,7 +82,8 @@ def _loss_probe(loss: ExampleLoss, classes: int) -> jax.Array:
 
 def _optimizer_probe(trainer: Trainer) -> jax.Array:
     """The sizes of the first updates to a tree with the model's paths and tiny arrays."""
-    state, optimizer = trainer.state_shapes, trainer.optimizer
+    state = trainer.state_shapes
+    optimizer = trainer.optimizer
     tiny = {
         path: jnp.ones((2,) * (value.ndim - 1)) for path, value in state.members.trained.items()
     }

@@ -11,28 +11,27 @@ import psutil
 
 from dre_jax.calibration.decision import Decision
 from dre_jax.config.fields import updated
-from dre_jax.config.resolved import Resolved
-from dre_jax.config.schema import Config
+from dre_jax.config.schema import Config, Resolved
 from dre_jax.data.cache import key_of
 from dre_jax.data.dataset import TrainingData
-from dre_jax.data.loading import load_training_data
-from dre_jax.data.request import Request
-from dre_jax.data.splitting.learnt import Past
+from dre_jax.data.decoding.images import ImageForm
 from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.errors import UserError, counted
 from dre_jax.inference.ensemble import Ensemble
-from dre_jax.inference.targets import Target
-from dre_jax.methods.table import METHODS, folded_members
+from dre_jax.inference.prediction import FittedTarget
+from dre_jax.methods.table import method_entry
 from dre_jax.models.backbones import Backbone, learns_affine
 from dre_jax.models.network import Network, Variables
 from dre_jax.models.pretrained.backbone import Pretrained, configured, load_network
 from dre_jax.runs.folder import RunFolder
-from dre_jax.runs.planning.own_code import OwnCode, check_own_code, code_fingerprints
+from dre_jax.runs.manifest import Manifest
+from dre_jax.runs.planning.checks import check_combinations
+from dre_jax.runs.planning.own_code import check_own_code, code_fingerprints
 from dre_jax.runs.planning.resolve import Requested, resolved_config
-from dre_jax.runs.planning.warm_start import past_of_start
-from dre_jax.training.batches import with_class_weights
-from dre_jax.training.encoding import trunk_cache
-from dre_jax.training.trainer import Trainer
+from dre_jax.runs.planning.warm_start import start_history
+from dre_jax.runs.run_data import new_splits, own_splits
+from dre_jax.training.batches import trunk_cache, with_class_weights
+from dre_jax.training.trainer import OwnCode, Trainer
 
 
 class Teacher(NamedTuple):
@@ -44,9 +43,9 @@ class Teacher(NamedTuple):
 class Plan:
     trainer: Trainer
     backbone: Backbone | Pretrained | None  # None for a user's own module.
-    code: OwnCode
     chosen: frozenset[str] = frozenset()  # The config's fields that the run chose.
-    past: Past = Past()
+    manifest: Manifest | None = None
+    source: str = ""  # The fingerprint of its data.
     teacher: Teacher | None = None
 
     @property
@@ -55,17 +54,18 @@ class Plan:
 
     def ensemble(self, members: Sequence[Variables]) -> Ensemble:
         """Of trained members, with nothing fitted yet, and all the logits as one target."""
-        network, names = self.trainer.network, self.trainer.data.logit_names
-        target = Target(names, Decision.unfitted(len(members), len(names)))
+        network = self.trainer.network
+        names = self.trainer.data.logit_names
+        target = FittedTarget("", names, decision=Decision.unfitted(len(members), len(names)))
         return Ensemble(network, self.backbone, members, [target])
 
     @functools.cached_property
     def fingerprints(self) -> dict[str, Any]:
         teacher = self.teacher.fingerprint if self.teacher else None
-        of_code = code_fingerprints(self.code, self.trainer)
+        of_code = code_fingerprints(self.trainer)
         if self.config.method.robust_over == "slices":
             of_code["slices"] = key_of(self.trainer.data.train.examples["slice"].tolist())
-        return {"data": self.trainer.data.fingerprint, "teacher": teacher} | of_code
+        return {"data": self.source, "teacher": teacher} | of_code
 
     def choosing(self, fields: Mapping[str, Any]) -> "Plan":
         trainer = dataclasses.replace(self.trainer, config=updated(self.config, fields))
@@ -78,17 +78,20 @@ def make_plan(
     code: OwnCode = OwnCode(),  # noqa: B008
     *,
     begun: RunFolder | None = None,
-    is_teacher: bool = False,
     devices: Sequence[Any] | None = None,
 ) -> Plan:
-    """``begun`` is a run whose splits must be made again: the one to resume, or a teacher."""
-    past = begun.learnt.read_past() if begun else past_of_start(requested.config)
-    members = folded_members(requested.config)
-    config, splits, past = load_training_data(requested.config, data, past, members)
-    if begun and not is_teacher:
-        begun.check_same_data(splits.fingerprint)
+    """``begun`` is the run to resume."""
+    config = requested.config
+    if begun:
+        found = own_splits(begun, config, data)._replace(source=begun.read_fingerprints()["data"])
+    else:
+        start = config.train.start_from
+        found = new_splits(
+            config, data, start_history(RunFolder.finished(start), config) if start else None
+        )
+    plan = plan_for(found.config, found.splits, code, devices)
     return dataclasses.replace(
-        plan_for(config, splits, code, devices), chosen=requested.chosen, past=past
+        plan, chosen=requested.chosen, manifest=found.manifest, source=found.source
     )
 
 
@@ -99,23 +102,24 @@ def plan_for(
     devices: Sequence[Any] | None = None,
 ) -> Plan:
     config = resolved_config(requested, splits)
-    config.eval.settings  # noqa: B018 (for its errors)
-    with_class_weights(splits.train, config.train.class_weights, len(splits.class_names))
+    check_combinations(config, splits)
+    with_class_weights(splits.train, config.train.class_weights, splits.targets)
 
     devices = devices or jax.devices()
     backbone, network = _networks(config, splits, code, devices[0].platform == "cpu")
     _check_memory(network, config.method.members)
     trunk_cache(network, config.data, len(splits.examples))  # For its errors.
-    trainer = Trainer(config, splits, network, devices, code.optimizer, code.loss)
+    trainer = Trainer(config, splits, network, devices, code)
     trainer.method  # noqa: B018 (it is built now, for its errors)
-    check_own_code(code, trainer)
-    return Plan(trainer, backbone, code)
+    check_own_code(trainer)
+    return Plan(trainer, backbone)
 
 
 def _check_memory(network: Network, members: int) -> None:
     """Against the least that the host holds: the frozen weights, and two arrays of each member."""
     weights = sum(leaf.size for leaf in network.shapes.params.values())
-    needed, there = 4 * weights * (1 + 2 * members), psutil.virtual_memory().total
+    needed = 4 * weights * (1 + 2 * members)
+    there = psutil.virtual_memory().total
     if needed > there:
         raise UserError(
             f"{counted(members, 'member')} of {weights:,} weights would need over "
@@ -127,8 +131,10 @@ def _check_memory(network: Network, members: int) -> None:
 def _networks(
     config: Resolved, data: TrainingData, code: OwnCode, on_cpu: bool
 ) -> tuple[Backbone | Pretrained | None, Network]:
-    model, classes = config.model, len(data.logit_names)
-    form, crop = Request(config.data).form(data.train.image_shape), config.augment.resized_crop
+    model = config.model
+    classes = len(data.logit_names)
+    form = data.form or ImageForm(data.train.image_shape)
+    crop = config.augment.resized_crop
     preprocess = Preprocessing(
         form.shape, config.data.mean, config.data.std, crop, *form[1:], model.mirror
     )
@@ -140,8 +146,9 @@ def _networks(
         return published, dataclasses.replace(network, on_cpu=on_cpu)
     if code.module is not None:
         return None, Network.of_own(code.module, preprocess, classes, on_cpu=on_cpu)
+    assert model.name is not None
     is_learned = config.method.learned_affine and learns_affine(model.name)
-    affine = METHODS[config.method.name].trains_weights or is_learned
+    affine = method_entry(config.method).trains_weights or is_learned
     backbone = Backbone(model.name, classes, affine, model.width, model.stem)
     return backbone, _network(backbone, preprocess, on_cpu)
 

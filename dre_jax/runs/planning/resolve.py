@@ -1,40 +1,46 @@
-"""From the fields that the user gave to a config without open ones. `photos` helps to choose.
+"""From the fields that the user gave to a config without open ones.
 
-Later layers win: the schema's defaults; the default recipe, or the run to start from; what a run
-that is resumed chose when it began; the given fields. What is still open follows from the data.
+Later layers win: the schema's defaults; a preset, or the run to start from; what a resumed run
+chose when it began; the user's fields. The data then decides what is still open.
 """
 
+import functools
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dre_jax import xla
-from dre_jax.calibration.catching import check_examples
-from dre_jax.calibration.decision import COSTS_AND_RISK
-from dre_jax.calibration.query import Query
-from dre_jax.config.default_recipe import from_scratch_fields, photo_fields, recipe_fields
-from dre_jax.config.fields import FIELDS, checked, updated, values_of
-from dre_jax.config.loading import read_config
-from dre_jax.config.resolved import Resolved
-from dre_jax.config.schema import Config
+from dre_jax import terminal, xla
+from dre_jax.config.fields import DEFAULTS, checked, given_fields, read_config, updated, values_of
+from dre_jax.config.schema import Config, ModelConfig, Resolved, stage_of
 from dre_jax.data.dataset import TrainingData
-from dre_jax.data.decoding.formats import DECODING
-from dre_jax.data.slices import MOST_CELLS
-from dre_jax.data.splitting.splits import SPLITTING
+from dre_jax.data.loading import SMALLEST_PHOTO, source_shape
+from dre_jax.data.named.catalogue import is_named
 from dre_jax.data.transforms.preprocess import channel_statistics
-from dre_jax.errors import UserError, counted, unknown_name
-from dre_jax.inference.targets import queries, rule_names
-from dre_jax.methods.table import METHODS, is_robust, member_count
-from dre_jax.metrics.sampling import independent_count
-from dre_jax.models.backbones import BACKBONES, has_stem
+from dre_jax.errors import UserError, abbreviated, counted
+from dre_jax.methods.table import member_count, method_entry
+from dre_jax.models.backbones import has_stem
+from dre_jax.models.pretrained import hub
+from dre_jax.models.pretrained.backbone import check_side, describe, published_preprocessing
 from dre_jax.models.pretrained.hub import absolute_name
-from dre_jax.runs.folder import RunFolder, StoredConfig
-from dre_jax.runs.planning import photos
-from dre_jax.runs.planning.warm_start import inherited_fields
+from dre_jax.runs.folder import RunFolder
+from dre_jax.runs.planning.checks import check_names
 
+# Each of these asks for a method, and so turns the default recipe off.
+_METHOD_FIELDS = ("method.name", "method.lams", "method.lam_schedule", "method.stop_gradient")
+# These say that the user has a network from scratch in mind.
+_FROM_SCRATCH = re.compile(
+    r"model\.(?!depth|tokens|revision|trunk_precision).*|method\.(?!members|first_member|robust_over).*"
+    r"|data\.(image_size|image_width|channels|mean|std)|augment\.resized_crop|train\.(optimizer|learning_rate)"
+)
+_INHERITED = re.compile(
+    r"(model|method|augment)\..*|eval\.(pooling|calibrator)"
+    r"|data\.(mean|std|image_size|image_width|channels|resample|pixel_range|stretch|out_of_fold)"
+    r"|train\.(optimizer|learning_rate|schedule|momentum|nesterov|weight_decay)"
+)
 # Defaults for data of any size: about this many steps, within a range of epochs.
 _STEPS = 3000
 _EPOCHS = (10, 100)
@@ -43,20 +49,10 @@ _MANY_CLASSES = 20
 _WHITENED_SIDES = range(24, 48)  # Where whitened_net has been compared with resnet8.
 _IMAGES_A_CORE_MINUTE = 5000  # That can be learnt twice, with the time for predictions.
 _ADAMW_RATE = 3e-3
-# A run that has begun goes on by the rules of then. The mean says in how many channels it reads.
-_RULES_OF_THEN = (
-    "data.keep_copies_together",
-    "data.layout",
-    "data.pixel_range",
-    "data.decoding",
-    "data.splitting",
-    "data.mean",
-    "data.stretch",
-    "data.image_width",
-    "model.tokens",
-    "model.trunk_precision",
-    "train.keep",
-)
+# A member sees about this many images, in at most so many epochs.
+_SHOWN = {"all": 5000, "class": 4000}
+_MOST_EPOCHS = 10
+_LONGEST = 6  # Times as long as wide.
 
 
 class Requested(NamedTuple):
@@ -66,215 +62,159 @@ class Requested(NamedTuple):
 
 def requested_config(
     given: Mapping[str, Any],
-    stored: StoredConfig | None = None,
+    earlier: Mapping[str, Any] | None = None,
     data: Any = None,
     has_own_code: bool = False,
 ) -> Requested:
-    """All that is known before the images are decoded."""
+    """All that is known before the images are decoded. ``earlier`` is a resumed run's choices."""
+    given = {name: _absolute(name, checked(name, value)) for name, value in given.items()}
     plain = read_config(given)
-    given = {name: checked(name, value) for name, value in given.items()}
-    set_fields = {name for name, value in given.items() if value is not None}
-    if name := plain.model.pretrained:
-        given["model.pretrained"] = absolute_name(name)
-    for field in set_fields & {"data.corrections", "data.images"}:
-        paths = [str(Path(path).expanduser().absolute()) for path in np.atleast_1d(given[field])]
-        given[field] = paths[0] if len(paths) == 1 else paths
-    if start := plain.train.start_from:
-        given["train.start_from"] = str(Path(start).expanduser().absolute())
-        # A run that is resumed has its own record of these, and the old one may be gone.
-        base = stored.choices if stored else inherited_fields(RunFolder.finished(start))
-    elif name or (not has_own_code and _gets_photo_recipe(given, stored, data)):
-        base = photo_fields(given)
-        set_fields -= base.keys()
+    shape = functools.cache(lambda: source_shape(plain, data))
+    start = plain.train.start_from
+    if start:
+        old = {} if earlier else values_of(RunFolder.finished(start).read_config())
+        preset = {name: value for name, value in old.items() if _INHERITED.fullmatch(name)}
+    elif plain.model.pretrained or (
+        earlier.get("model.pretrained")
+        if earlier
+        else not has_own_code and _are_photos(given, shape)
+    ):
+        given = _without_untouched(given)
+        preset = _preset("photos", given)
     else:
-        base = recipe_fields(given, stored.config if stored else None)
-    if plain.train.optimizer == "adamw" and base.get("train.optimizer") != "adamw" and not name:
-        base["train.learning_rate"] = _ADAMW_RATE
-    base = {"data.decoding": DECODING, "data.splitting": SPLITTING} | base
-    base |= {"data.keep_copies_together": True}
-    if stored:
-        base |= {name: values_of(stored.config)[name] for name in _RULES_OF_THEN}
-        if not stored.chosen:  # Version 1 does not say that it chose its network.
-            base["model.name"] = stored.config.model.name
-    config = read_config(base | {name: given[name] for name in set_fields})
-    _check_names(config)
-    if not (stored or start):
-        whole = photos.whole_picture_fields(config, data)
-        base |= (whole := {name: value for name, value in whole.items() if name not in set_fields})
-        config = updated(config, whole)
+        preset = {} if given.keys() & _METHOD_FIELDS else _preset("auto", given)
+        preset |= {"train.learning_rate": _ADAMW_RATE} if plain.train.optimizer == "adamw" else {}
+    own = {name: value for name, value in given.items() if value is not None}
+    # With a time budget, given epochs are only the most that the run may choose.
+    if (
+        earlier
+        and plain.train.minutes
+        and earlier.get("train.epochs", math.inf) <= own.get("train.epochs", 0)
+    ):
+        del own["train.epochs"]
+    chosen = preset | {name: value for name, value in (earlier or {}).items() if stage_of(name)}
+    config = read_config(chosen | own)
+    check_names(config)
+    if config.model.pretrained:
+        is_new = not (earlier or start or config.data.image_size)
+        chosen |= network_fields(config, given, shape()[1] if is_new else None)
+        config = read_config(chosen | own | {"model.revision": chosen["model.revision"]})
     left_open = {name for name, value in values_of(config).items() if value is None}
-    chosen = frozenset((base.keys() | left_open) - set_fields)
-    if stored:
-        earlier = _earlier_choices(config, chosen, stored)
-        config, chosen = updated(config, earlier), chosen.union(earlier)
-    return Requested(updated(config, photos.network_fields(config, given)), chosen)
+    return Requested(config, frozenset(left_open.union(chosen) - own.keys()))
 
 
 def resolved_config(config: Config, data: TrainingData) -> Resolved:
-    entry, (height, width, _) = METHODS[config.method.name], data.train.image_shape
-    side, examples = config.augment.resized_crop or min(height, width), len(data.train)
-    batch_size = config.train.batch_size or _batch_size(examples)
-    epochs = round(_STEPS / math.ceil(examples / batch_size))
-    backbone, is_masked = _backbone_fields(config, data, side), config.method.name == "sne"
-    choices = backbone | {
+    side = config.augment.resized_crop or min(data.train.image_shape[:2])
+    batch_size = config.train.batch_size or _batch_size(len(data.train))
+    epochs = round(_STEPS / math.ceil(len(data.train) / batch_size))
+    choices = _backbone_fields(config, data, side) | {
         "augment.pad": 0 if config.augment.resized_crop else side // 16,
         "model.tokens": "all",
         "model.trunk_precision": "float32",
         "method.members": member_count(config),
         "train.batch_size": batch_size,
-        "train.epochs": min(max(epochs, _EPOCHS[0]), _EPOCHS[1]),
-        "train.keep": "best" if config.model.pretrained and is_masked else "trained",
-        "eval.pooling": entry.pooling,
+        "train.epochs": np.clip(epochs, *_EPOCHS),
+        "train.keep": "trained",
+        "eval.pooling": method_entry(config.method).pooling,
         "eval.order": "pool_then_calibrate" if data.calibration_examples else "pool",
     }
     if config.model.pretrained:
-        choices |= photos.schedule_fields(config, data.member_examples) | {"model.width": None}
+        choices |= schedule_fields(config, data.member_examples)
     values = values_of(config)
-    choices = {name: value for name, value in choices.items() if values[name] is None}
-    if config.model.pretrained or not has_stem(backbone["model.name"]):
-        choices["model.stem"] = None
-    resolved = Resolved.of(updated(config, choices | _normalisation(config, data)))
-    _check_combinations(resolved, data)
-    names = rule_names(data.specs)
-    for at, rule in enumerate(queries(data.specs, **resolved.eval.rule)):
-        _check_rule(rule, data.of_target(at), names[at])
-    return resolved
+    config = updated(
+        config, {name: value for name, value in choices.items() if values[name] is None}
+    )
+    if not has_stem(str(config.model.name)):
+        config = updated(config, {"model.stem": None})
+    return Resolved.of(updated(config, _normalisation(config, data)))
+
+
+def _absolute(name: str, value: Any) -> Any:
+    if value and name == "model.pretrained":
+        return absolute_name(value)
+    if value and name in ("data.corrections", "data.images", "train.start_from"):
+        paths = [str(Path(path).expanduser().absolute()) for path in np.atleast_1d(value)]
+        return paths[0] if len(paths) == 1 else paths
+    return value
+
+
+def _preset(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    has_method = given.keys() & _METHOD_FIELDS
+    fields = {
+        field: value
+        for field, value in given_fields(name).items()
+        if field not in given and not (has_method and field.startswith("method."))
+    }
+    terminal.detail(
+        f"Recipe: {name}, which sets {', '.join(f'{n}={v}' for n, v in fields.items())}"
+    )
+    return fields
+
+
+def _without_untouched(given: dict[str, Any]) -> dict[str, Any]:
+    """A config from `get_config` lists every field, and its SGD would ruin a pretrained network."""
+    untouched = {name for name, value in given.items() if value == DEFAULTS[name]}
+    is_listing = untouched >= {"train.optimizer", "train.learning_rate"}
+    left_out = untouched - {*_METHOD_FIELDS} if is_listing else ()
+    return {name: value for name, value in given.items() if name not in left_out}
+
+
+def _are_photos(given: Mapping[str, Any], shape: Callable[[], tuple[int, float]]) -> bool:
+    blocking = [*filter(_FROM_SCRATCH.fullmatch, given)]
+    if (
+        any(name.startswith("model.") for name in blocking)
+        or given_fields("auto").keys() <= given.keys()
+    ):
+        return False
+    if (blocking and is_named(given.get("data.name", ""))) or shape()[0] < SMALLEST_PHOTO:
+        return False
+    if blocking:
+        terminal.say(
+            f"Warning: because of {abbreviated(blocking, 3)}, these photos get a small network "
+            "from scratch, which is usually far less accurate. To keep the pretrained one, add "
+            f"--config.model.pretrained={read_config('photos').model.pretrained}."
+        )
+    return not blocking
 
 
 def _backbone_fields(config: Config, data: TrainingData, side: int) -> dict[str, Any]:
-    model, is_small = config.model, len(data.train) < _MANY_EXAMPLES
+    model = config.model
+    is_small = len(data.train) < _MANY_EXAMPLES
     is_crowded = len(data.class_names) > _MANY_CLASSES
-    # A config that gives a width or a stem has a ResNet in mind.
-    is_open = not (model.name or model.width or model.stem)
-    if is_open and is_small and config.method.learned_affine and side in _WHITENED_SIDES:
-        name, width, stem = "whitened_net", 64 if is_crowded else 32, "strided"
-        return {"model.name": name, "model.width": width, "model.stem": stem}
+    is_open = not (model.width or model.stem)  # A config that gives either has a ResNet in mind.
+    narrow = {"model.name": "whitened_net", "model.width": 32, "model.stem": "strided"}
     if (
-        model.name == "whitened_net"
-        and not (model.width or model.stem)
-        and _is_hurried(config, data)
+        is_open
+        and not model.name
+        and is_small
+        and config.method.learned_affine
+        and side in _WHITENED_SIDES
     ):
-        return {"model.name": model.name, "model.width": 32, "model.stem": "strided"}
+        return narrow | {"model.width": 64 if is_crowded else 32}
+    if is_open and model.name == "whitened_net" and _is_hurried(config, data):
+        return narrow
     name = model.name or ("resnet8" if is_small else "resnet18")
-    wider = 64 if is_crowded and name == "resnet8" else None
-    return {"model.name": name, "model.width": wider, "model.stem": _stem(name, side)}
+    # The small ResNet has one stage fewer, and so must shrink its input sooner.
+    strided_from = 24 if name == "resnet8" else 48
+    stem = "cifar" if side < strided_from else "strided" if side < 2 * strided_from else "imagenet"
+    return {
+        "model.name": name,
+        "model.width": 64 if is_crowded and name == "resnet8" else None,
+        "model.stem": stem,
+    }
 
 
 def _is_hurried(config: Config, data: TrainingData) -> bool:
     """Whether a CPU's time budget would give masks over the full whitened_net under two epochs."""
-    if not (config.train.minutes and xla.on_cpu()) or METHODS[config.method.name].trains_weights:
+    if not (config.train.minutes and xla.on_cpu()) or method_entry(config.method).trains_weights:
         return False
     images = len(data.train) * member_count(config)
     return images > _IMAGES_A_CORE_MINUTE * config.train.minutes * xla.cores()
 
 
-def _gets_photo_recipe(given: Mapping[str, Any], stored: StoredConfig | None, data: Any) -> bool:
-    if stored:
-        return stored.config.model.pretrained is not None and not from_scratch_fields(given)
-    return photos.gets_photo_recipe(given, data)
-
-
-def _earlier_choices(
-    config: Config, chosen: frozenset[str], stored: StoredConfig
-) -> dict[str, Any]:
-    """Of the fields left to the run both then and now, so that newer rules do not change it."""
-    earlier = values_of(stored.config)
-    kept = set(chosen).intersection(stored.chosen)
-    # With a time budget, given epochs are only the most that the run may choose.
-    is_within = earlier["train.epochs"] <= (config.train.epochs or 0)
-    if config.train.minutes and is_within and "train.epochs" in stored.choices:
-        kept.add("train.epochs")
-    return {name: earlier[name] for name in kept if FIELDS[name].metadata["stage"]}
-
-
-def _check_names(config: Config) -> None:
-    for kind, name, table in (
-        ("method.name", config.method.name, METHODS),
-        ("model.name", None if config.model.pretrained else config.model.name, BACKBONES),
-    ):
-        if name is not None and name not in table:
-            raise unknown_name(kind, name, table)
-
-
-def _check_combinations(config: Resolved, data: TrainingData) -> None:
-    method = config.method
-    if is_robust(method) and len(method.lams) != method.members:
-        raise UserError(
-            f"method.members is {method.members}, but method.lams has {len(method.lams)} values. "
-            "The robust loss takes one lam a member."
-        )
-    if data.folds is not None and method.members > max(len(data.train), 5):
-        raise UserError(
-            f"method.members is {method.members:,}, but each member leaves out a fold, and there "
-            f"are only {len(data.train):,} training images. Lower it, or set data.val_size."
-        )
-    if config.augment.mixup and not METHODS[method.name].allows_mixup:
-        raise UserError(
-            f"{method.name} weighs single examples, and augment.mixup blends them. Drop one."
-        )
-    if len(data.targets) > 1 and not METHODS[method.name].allows_mixup:
-        raise UserError(
-            f"{method.name} weighs examples by one class, and the data has several targets."
-        )
-    if method.robust_over != "examples":
-        _check_slices(config, data)
-    if config.eval.soften_unfamiliar and not data.calibration_examples:
-        raise UserError("eval.soften_unfamiliar fits on validation data. Set data.val_size.")
-    if config.eval.order != "pool" and not data.calibration_examples:
-        raise UserError(
-            f"eval.order={config.eval.order} fits on validation data, and this run has none. Set "
-            "data.val_size, or eval.order=pool."
-        )
-
-
-def _check_slices(config: Resolved, data: TrainingData) -> None:
-    name = config.method.name
-    if config.augment.mixup or not METHODS[name].allows_mixup:
-        other = (
-            "augment.mixup blends examples" if config.augment.mixup else f"{name} weighs examples"
-        )
-        raise UserError(f"method.robust_over weighs slices, and {other}. Drop one.")
-    if config.method.robust_over == "clusters":
-        return
-    if (slices := data.train.slices) is None:
-        raise UserError(
-            "method.robust_over=slices needs data.slice_by or data.slice_pattern to name them. "
-            "If they are not known, use method.robust_over=clusters."
-        )
-    if (count := len(set(slices))) * len(data.class_names) > MOST_CELLS:
-        raise UserError(
-            f"{count:,} slices of {len(data.class_names):,} classes pass the limit of "
-            f"{MOST_CELLS:,} combinations. A slice is a camera or a site, and not a subject."
-        )
-    if len(set(zip(slices, data.train.labels, strict=True))) == count:
-        raise UserError(
-            "Each slice holds one class alone, so no training can tell the class from the slice. "
-            "Add images of other classes to the slices."
-        )
-
-
-def _check_rule(rule: Query, data: TrainingData, names: tuple[str, ...]) -> None:
-    if data.targets and not (
-        len(data.tested_rows)
-        and (data.val is None or data.val)
-        and (data.folds is None or data.calibration_examples)
-    ):
-        raise UserError(
-            f"{data.specs[0].name} is unknown for all held-out images. Label more of it."
-        )
-    if rule.asks_unsure and rule.costs:
-        raise UserError(COSTS_AND_RISK)
-    if (rule.asks_unsure or rule.catch) and not data.calibration_examples:
-        raise UserError("A risk or catch is fixed on validation data. Set data.val_size.")
-    for catch in rule.catch:
-        rows = data.calibration_rows[data.labels[data.calibration_rows] == catch.label]
-        groups = data.examples["group"][rows]
-        count = independent_count(groups) if groups.any() else len(rows)
-        check_examples(catch, count, names)
-
-
 def _normalisation(config: Config, data: TrainingData) -> dict[str, tuple[float, ...]]:
-    given, channels = (config.data.mean, config.data.std), data.train.image_shape[-1]
+    given = (config.data.mean, config.data.std)
+    channels = data.train.image_shape[-1]
     measured = ((), ()) if all(given) else channel_statistics(data.train)
     fields = {}
     for name, stated, estimate in zip(("data.mean", "data.std"), given, measured, strict=True):
@@ -295,7 +235,56 @@ def _batch_size(examples: int) -> int:
     return next((size for size in sizes if -examples % size <= size // 2), usual)
 
 
-def _stem(model: str, side: int) -> str:
-    # The small ResNet has one stage fewer, and so must shrink its input sooner.
-    strided_from = 24 if model == "resnet8" else 48
-    return "cifar" if side < strided_from else "strided" if side < 2 * strided_from else "imagenet"
+def network_fields(config: Config, given: Collection[str], ratio: float | None) -> dict[str, Any]:
+    """The revision, the preprocessing and the kind of member.
+
+    With the photos' width over height, they keep those proportions at the network's usual area.
+    """
+    model = config.model
+    backbone = describe(hub.locate(str(model.pretrained), model.revision), model.depth)
+    pixels = published_preprocessing(backbone)
+    for side in filter(None, (config.data.image_size, config.data.image_width)):
+        check_side(backbone, side)
+    is_transformer = backbone.family == "transformer"
+    if model.tokens == "class" and not (is_transformer and model.depth):
+        raise UserError("model.tokens=class is for a transformer's last block. Drop it.")
+    # A config that lists every field has a depth that nobody chose.
+    has_depth = (
+        "model.depth" in given and "model.tokens" not in given
+    ) or model.depth != ModelConfig.depth
+    has_blocks = has_depth or not is_transformer or method_entry(config.method).trains_weights
+    fields = {
+        "data.image_size": pixels.side,
+        "data.channels": 3,
+        "data.mean": pixels.mean,
+        "data.std": pixels.std,
+        "data.resample": pixels.resample,
+        "model.tokens": "all" if has_blocks else "class",
+        "model.trunk_precision": "int16" if is_transformer else "float32",
+    }
+    values = values_of(config)
+    fields = {name: value for name, value in fields.items() if values[name] is None}
+    if ratio and not config.data.image_width:
+        step = backbone.module().side_step
+        stretch = np.clip(ratio, 1 / _LONGEST, _LONGEST) ** 0.5
+        height, width = (
+            step * max(1, round(pixels.side * by / step)) for by in (1 / stretch, stretch)
+        )
+        fields["data.stretch"] = True
+        fields |= {"data.image_size": height, "data.image_width": width} if height != width else {}
+    return fields | {"model.revision": backbone.revision}
+
+
+def schedule_fields(config: Config, examples: int) -> dict[str, Any]:
+    """``examples`` is what one member learns from."""
+    batch_size = config.train.batch_size or min(32, examples)
+    return {
+        "model.name": "pretrained",
+        "model.width": None,
+        "augment.pad": 0,
+        "train.keep": "best" if config.method.name == "sne" else "trained",
+        "train.batch_size": batch_size,
+        "train.epochs": min(math.ceil(_SHOWN[str(config.model.tokens)] / examples), _MOST_EPOCHS),
+        # A last partial batch would cost a second compilation.
+        "train.epoch_steps": max(1, examples // batch_size),
+    }

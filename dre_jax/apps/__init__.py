@@ -1,0 +1,1 @@
+"""What is built on the library: reports, the audit, explanations, labelling and serving."""

@@ -1,1 +1,0 @@
-"""Tables, plots and the HTML page."""
