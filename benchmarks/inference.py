@@ -29,7 +29,7 @@ IMAGES = np.random.default_rng(0).integers(256, size=(32, 32, 32, 3), dtype=np.u
 
 def untrained(model, members, density):
     split = Split.of(IMAGES, np.arange(len(IMAGES)) % 10)
-    settings = {"model.name": model, "method.name": "sne", "train.recompute_batch_norm": True}
+    settings = {"model.name": model, "method.name": "sne"}
     config = read_config(
         "cifar10", settings | {"method.members": members, "method.density": density}
     )

@@ -82,7 +82,7 @@ def pytorch_step(trainer, makers, dtype):
     rows, patches = torch.arange(len(tokens))[:, None], tokens.shape[1] - 1
 
     def step():
-        seen = torch.rand(len(tokens), patches).topk(round(config.augment.patch_share * patches))
+        seen = torch.rand(len(tokens), patches).topk(round(0.25 * patches))
         inputs = torch.cat([tokens[:, :1], tokens[rows, 1 + seen.indices]], 1).float()
         masked = {name: (weights[name] * (scores[name] > 0)).requires_grad_() for name in scores}
         with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
@@ -133,7 +133,7 @@ def main():
         masks = planned(**{"model.tokens": "all"})
         forms = {
             f"ours, {name}": untrained(planned(**{"model.depth": 0, "model.trunk_precision": name}))
-            for name in ("float32", "int16", "int8")
+            for name in ("float32", "int16")
         }
         forms["ours, the default's five members"] = untrained(planned(**{"method.members": 5}))
         makers = transformers.AutoModel.from_pretrained(masks.trainer.config.model.pretrained)

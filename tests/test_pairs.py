@@ -104,7 +104,7 @@ def test_a_pair_of_features(run_with, pair):
     assert results["overlap"]["examples"] == 0
     if "warm_start" in pair:
         with np.load(folder / "learnt.npz") as learnt:
-            assert not np.isin(learnt["calibrated"], learnt["inherited"]).any()
+            assert not np.isin(learnt.get("calibrated", []), learnt["inherited"]).any()
 
     if "class_shares" in pair:
         images, labels = draw(1000, seed=2, shares=SHARES)

@@ -31,7 +31,7 @@ from dre_jax.runs.metrics import assess, decide, joined_results
 from dre_jax.runs.planning.checks import check_rule
 from dre_jax.runs.predictions import Predictions, read_labels, read_predictions
 from dre_jax.runs.run_data import manifest_of, read_labelled, unseen
-from dre_jax.runs.scoring import split_outputs
+from dre_jax.runs.scoring import appearance_of, split_outputs
 
 FEWEST_IMAGES = 10
 _FOLDS = 5
@@ -135,11 +135,14 @@ def recalibrate(
 def _fitted(ensemble: Ensemble, split: Split, chosen: Settings) -> tuple[Decision, str]:
     """With what changes, in words."""
     outputs = split_outputs(ensemble, split, "Calibrating")
+    looks = appearance_of(split)
+    chosen = chosen._replace(has_subjects=all(split.examples["subject"]))
 
     def refitted(rows: np.ndarray) -> Decision:
         groups = None if split.groups is None else split.groups[rows]
         logits, features = (part[:, rows] for part in outputs)
-        return ensemble.decision.refitted(logits, features, split.labels[rows], groups, chosen)
+        columns = {"labels": split.labels[rows], "groups": groups, "appearance": looks[rows]}
+        return ensemble.decision.refitted(logits, features, chosen, **columns)
 
     folds = np.unique(split.examples["group"], return_inverse=True)[1] % _FOLDS
     with collected_warnings():  # They would be about parts of the images.

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,9 @@ from dre_jax import terminal
 from dre_jax.calibration.decision import FIXED_SHARES
 from dre_jax.calibration.query import Numbers
 from dre_jax.data.decoding.formats import has_image_suffix
+from dre_jax.data.listing.csv_files import listed_subjects
+from dre_jax.data.listing.layout import is_listable
+from dre_jax.data.splitting.groups import named_in_paths
 from dre_jax.data.targets import Target
 from dre_jax.errors import UserError, abbreviated, collected_warnings
 from dre_jax.files import check_output, write_csv
@@ -31,6 +34,7 @@ def predict(
     extras: Collection[str],
     class_shares: Numbers | None,
     skip_unreadable: bool = False,
+    group_by: str | None = None,
     **asked: Any,
 ) -> None:
     """``asked`` are options of `Ensemble.predict`, and ``extras`` name further columns."""
@@ -51,6 +55,10 @@ def predict(
         terminal.say(f"Estimated class shares: {abbreviated(listed, 20)}")
     if class_shares:
         ensemble = ensemble.with_class_shares(class_shares)
+    if group_by:
+        asked["groups"] = _subjects(inputs, group_by)
+        if all(target.decision.subjects for target in ensemble.targets):
+            terminal.say("Each row is a subject, and its confidence was calibrated as such.")
     with collected_warnings() as warned:
         table = _rows(
             ensemble.predictions(inputs, skip_unreadable, **asked), ensemble.targets, extras
@@ -63,6 +71,14 @@ def predict(
             terminal.say(f"Wrote {next(counter):,} predictions to {out}")
     for message in warned:
         terminal.warn(message)
+
+
+def _subjects(inputs: Sequence[str], group_by: str) -> Callable[[str], str]:
+    """From an image's path: by that column of the tables, or else by that pattern."""
+    if not all(is_listable(Path(each)) and Path(each).is_file() for each in inputs):
+        return lambda path: named_in_paths([path], Path(), group_by, "group")[path]
+    tables = (listed_subjects(Path(each), group_by) for each in inputs)
+    return {path: subject for table in tables for path, subject in table}.__getitem__
 
 
 def _rows(

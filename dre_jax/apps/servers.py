@@ -1,15 +1,16 @@
 """What our two servers have in common."""
 
 import contextlib
+import re
 import secrets
 import socket
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import uvicorn
 from starlette.requests import Request
 from starlette.responses import JSONResponse
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from dre_jax.errors import UserError
 
@@ -22,24 +23,35 @@ HEADERS = {
     "x-content-type-options": "nosniff",
 }
 LOCAL_NAMES = (LOCAL, "localhost", "::1")
+_LOCAL_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
+HEADER_SECONDS = 10
 
 
 def failure(status: int, cause: str, **headers: str) -> JSONResponse:
     return JSONResponse({"error": cause}, status, headers)
 
 
-def refusal(request: Request, token: str | None, is_local: bool) -> JSONResponse | None:
-    """Another site's page must not reach a local server, by its own address or through a name."""
-    origin = request.headers.get("origin")
+def is_foreign(request: Request) -> bool:
+    """Whether another site's page may have sent it, by our address or through a name of its own."""
     host = request.headers.get("host", "")
-    if is_local and request.url.hostname not in LOCAL_NAMES:
-        return failure(403, "This server answers only at 127.0.0.1 and localhost.")
-    if origin and origin.partition("://")[2] != host:
-        return failure(403, "Requests from other origins are refused.")
-    bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
+    origin = request.headers.get("origin", f"http://{host}")
+    # A proxy changes the Host, but the browser's own word on the origin stays.
+    is_own = request.headers.get("sec-fetch-site") == "same-origin"
+    return not (_LOCAL_HOST.fullmatch(host) and (is_own or origin.partition("://")[2] == host))
+
+
+def lacks_token(request: Request, token: str) -> bool:
+    bearer = re.sub("(?i)^bearer +", "", request.headers.get("authorization", ""))
     given = request.query_params.get("token") or bearer
-    if token and not secrets.compare_digest(given.encode(), token.encode()):
+    return not secrets.compare_digest(given.encode(), token.encode())
+
+
+def refusal(request: Request, token: str | None) -> JSONResponse | None:
+    """A token admits from anywhere. Without one, only this machine's own pages and programs are."""
+    if token and lacks_token(request, token):
         return failure(401, "The token is missing or wrong. Use the address that was printed.")
+    if not token and is_foreign(request):
+        return failure(403, "Without --token, this server answers only at 127.0.0.1 and localhost.")
     return None
 
 
@@ -54,8 +66,25 @@ def listening(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def run(app: Callable[..., Any], place: socket.socket) -> None:
-    """Until a signal, after which open requests finish."""
-    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=30)
+class _TimedHeaders(H11Protocol):
+    """Uvicorn would wait for ever for the end of a request's headers."""
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._await_headers()
+
+    def on_response_complete(self) -> None:
+        self._await_headers()
+        super().on_response_complete()
+
+    def _await_headers(self) -> None:
+        last = self.cycle
+        self.loop.call_later(HEADER_SECONDS, lambda: self.cycle is last and self.transport.close())
+
+
+def run(app: Any, place: socket.socket) -> None:
+    """Until a signal or ``app.state.server.should_exit``, after which open requests finish."""
+    config = uvicorn.Config(app, http=_TimedHeaders, log_config=None, timeout_graceful_shutdown=30)
+    app.state.server = uvicorn.Server(config)
     with contextlib.suppress(KeyboardInterrupt):
-        uvicorn.Server(config).run([place])
+        app.state.server.run([place])

@@ -156,7 +156,11 @@ def _for_one(decision: Decision) -> Decision:
     clusters = list[Clusters](decision.clusters[:1])
     sets = sets and replace(sets, calibrator=alone(sets.calibrator))
     return replace(
-        decision, calibrator=alone(decision.calibrator), clusters=clusters, conformal=sets
+        decision,
+        calibrator=alone(decision.calibrator),
+        clusters=clusters,
+        conformal=sets,
+        subjects=None,
     )
 
 

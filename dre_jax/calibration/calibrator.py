@@ -104,21 +104,21 @@ class Calibrator:
         pooled = pool_transformed(logits, self.pooling, self._each_member)
         if self.shares is None:
             return self.after(pooled)
-        offsets = np.log(np.maximum(np.array(self.shares), _TINY_SHARE) / self._assumed())
+        offsets = np.log(np.maximum(np.array(self.shares), _TINY_SHARE) / self.true_shares())
         if not self.wrong_share:
             return log_softmax(self.after(pooled) + offsets[None])
         return Map(mixture=self.after.mixture)(pooled / self.after.temperature + offsets[None])
 
     def with_class_shares(self, shares: Sequence[float] | np.ndarray) -> "Calibrator":
         """For examples whose classes come in these shares, or in proportion to these counts."""
-        self._assumed()
+        self.true_shares()
         return replace(self, shares=checked_shares(shares, self.classes).tolist())
 
     def estimate_class_shares(self, logits: AnyArray) -> np.ndarray:
         """The class shares of unlabelled examples, from their logits."""
         after = Map(self.after.temperature) if self.wrong_share else self.after
         of_true_class = replace(self, shares=None, after=after)
-        return estimated_shares(of_true_class.predict_proba(logits), self._assumed())
+        return estimated_shares(of_true_class.predict_proba(logits), self.true_shares())
 
     @property
     def is_discounted(self) -> bool:
@@ -137,7 +137,7 @@ class Calibrator:
         """Write a JSON file for `load_calibrator`."""
         write_versioned(path, self, FORMAT_VERSION)
 
-    def _assumed(self) -> np.ndarray:
+    def true_shares(self) -> np.ndarray:
         if self.assumed_shares is None:
             raise UserError(
                 "This calibrator does not hold the class shares that it assumes: it saw no "

@@ -8,8 +8,10 @@ import numpy as np
 
 from dre_jax.calibration.calibrator import Calibrator
 from dre_jax.calibration.conformal import ConformalSets
+from dre_jax.calibration.drift import FEWEST_IMAGES, Drift, DriftReference
 from dre_jax.calibration.query import Query, expected_costs
 from dre_jax.calibration.stage import Answers, AnyAnswers, HeldOut, Recipe, Settings, Stage
+from dre_jax.calibration.subjects import Subjects
 from dre_jax.calibration.thresholds import Catching, Thresholds, check_examples
 from dre_jax.calibration.unknown import Clusters, Detector, Softening
 from dre_jax.errors import UserError, unknown_name
@@ -18,13 +20,15 @@ from dre_jax.files import from_plain, to_plain
 # In the order in which they are fitted and applied.
 STAGES: Mapping[str, type[Stage]] = {
     "detector": Detector,
+    "drift": DriftReference,
     "softening": Softening,
     "calibrator": Calibrator,
     "conformal": ConformalSets,
     "thresholds": Thresholds,
     "catching": Catching,
+    "subjects": Subjects,
 }
-DETECTION = ("detector", "softening")  # The stages that need the members' features.
+DETECTION = ("detector", "drift", "softening")  # The stages that need the members' features.
 FIXED_SHARES = "A risk or coverage holds for the class shares of training, and not for others."
 COSTS_AND_RISK = "A risk or coverage is about the likeliest class, and costs answer another."
 _SET_KINDS = ("threshold", "by_class")  # The adaptive ones are randomised.
@@ -35,10 +39,12 @@ class Decision:
     calibrator: Calibrator
     clusters: Sequence[Clusters] = ()  # Of each member's features.
     detector: Detector | None = None
+    drift: DriftReference | None = None
     softening: Softening | None = None
     conformal: ConformalSets | None = None
     thresholds: Thresholds | None = None
     catching: Catching | None = None
+    subjects: Subjects | None = None
     rule: Query = Query()  # What is asked unless a prediction says otherwise.
 
     @classmethod
@@ -62,12 +68,15 @@ class Decision:
         self,
         logits: np.ndarray,
         features: np.ndarray,
-        labels: np.ndarray,
-        groups: np.ndarray | None,
         settings: Settings,
+        **columns: Any,
     ) -> "Decision":
-        """On the members' outputs for other examples. Half of them make any missing clusters."""
-        decision = self
+        """On the members' outputs for other examples. Half of them make any missing clusters.
+
+        ``columns`` are fields of `HeldOut`: the labels, and maybe the groups and the appearance.
+        """
+        decision = replace(self, drift=None, subjects=None)
+        labels = columns["labels"]
         unclustered = np.arange(len(labels))
         if not self.clusters:
             order = np.argsort(labels, kind="stable")
@@ -75,8 +84,8 @@ class Decision:
             half = order[::2]
             unclustered = order[1::2] if len(order) > 1 else order
             clusters = [Clusters.fit(member[half], labels[half], classes) for member in features]
-            decision = replace(self, clusters=clusters)
-        held = HeldOut(**vars(decision.observe(logits, features)), labels=labels, groups=groups)
+            decision = replace(decision, clusters=clusters)
+        held = HeldOut(**vars(decision.observe(logits, features)) | columns)
         held = replace(held, ordered=bool(self.conformal and self.conformal.ordered))
         settings = settings._replace(is_shared=bool(self.detector and not self.detector.weights[1]))
         decision = decision.fitted(held.take(unclustered), settings, DETECTION)
@@ -85,6 +94,10 @@ class Decision:
     def apply(self, answers: AnyAnswers, query: Query = Query()) -> AnyAnswers:  # noqa: B008
         for stage in self._stages().values():
             answers = stage.apply(answers, query)
+        if answers.sets is not None and self.calibrator.shares:
+            sets = answers.sets & (np.array(self.calibrator.shares) > 0)[None]
+            is_top = answers.log_probs == answers.log_probs.max(axis=1, keepdims=True)
+            answers = replace(answers, sets=np.where(sets.any(axis=1)[:, None], sets, is_top))
         if not query.costs:
             return answers
         return replace(answers, cheapest=expected_costs(answers.probs, query.costs).argmin(axis=1))
@@ -94,6 +107,44 @@ class Decision:
         members = zip(self.clusters, logits, features, strict=False)
         signals = [clusters.signals(*outputs) for clusters, *outputs in members]
         return Answers(logits, np.mean(signals, axis=0, dtype=float) if signals else None)
+
+    def check_share_estimate(self) -> None:
+        by_commonest = 1 - self.calibrator.true_shares().max()
+        error = self.thresholds.of_all.risk[-1] if self.thresholds else 0
+        if error > by_commonest / 2:
+            raise UserError(
+                f"This model is too weak to estimate class shares: it errs on {error:.0%}, and "
+                f"naming the commonest class would on {by_commonest:.0%}. State the shares."
+            )
+
+    def for_subjects(self) -> "Decision":
+        return replace(self, **self.subjects._asdict()) if self.subjects else self
+
+    def warning(self, unknown: np.ndarray, drift_scores: np.ndarray | None) -> str | None:
+        """What to say of a batch that has drifted, or has far more unknown images than usual."""
+        if self.detector and self.detector.are_far_more(int(unknown.sum()), len(unknown)):
+            cause = (
+                f"{unknown.sum():,} of {len(unknown):,} images ({unknown.mean():.0%}) are unlike "
+                f"the training images, where about {100 * self.detector.false_alarms:.2g}% is "
+                "usual."
+            )
+        elif (drift := self.drift_of(drift_scores)) and drift.drifted:
+            cause = (
+                f"These {len(unknown):,} images have drifted: as a batch they are unlike those "
+                f"that calibrated the model (p = {drift.p_value:.1g})."
+            )
+        else:
+            return None
+        return (
+            f"{cause} Do not trust their confidence. If they are of the same classes in a new "
+            "place, label a few dozen and run dre-jax calibrate MODEL --data PATH."
+        )
+
+    def drift_of(self, scores: np.ndarray | None) -> Drift | None:
+        """None if there are too few images to tell, or nothing to hold them against."""
+        if self.drift is None or scores is None or len(scores) < FEWEST_IMAGES:
+            return None
+        return self.drift.test(scores)
 
     def checked(self, query: Query, classes: Sequence[str]) -> Query:
         """With the rule and the defaults. What cannot be answered is refused, before any work."""

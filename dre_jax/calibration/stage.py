@@ -23,6 +23,8 @@ class Answers:
 
     logits: Any  # (members, examples, classes). All others start with the axis of examples.
     signals: Any = None  # What the detector reads of the members' features.
+    appearance: Any = None  # What the test of drift reads of the pixels.
+    drift_scores: Any = None
     unknown_score: Any = None
     unknown: Any = None
     log_probs: Any = None  # Pooled and calibrated.
@@ -144,6 +146,7 @@ class Settings(NamedTuple):
     coverage: float = 0.9  # Of the prediction sets.
     false_alarms: float = 0.05  # Of the detector.
     is_shared: bool = False  # Whether the detector serves several targets, and so reads no logits.
+    has_subjects: bool = False  # Whether the user named the groups.
 
     @classmethod
     def of(cls, wrong_labels: str = "ignore", **fields: Any) -> "Settings":

@@ -21,6 +21,7 @@ from dre_jax.pooling import floored_exp
 
 _RANGE = 100.0
 _UNDERFLOW = -math.log(SMALLEST_PROBABILITY)  # Where probabilities from a file are floored.
+_ZERO = _UNDERFLOW - 10  # A gap from which on a probability was 0.
 # Pooling averages away each member's own noise, which its temperature had to allow for.
 # docs/results.md has the measurement.
 _POOLING_GAIN = 0.06
@@ -71,8 +72,13 @@ def tail_depth(logits: np.ndarray, labels: np.ndarray) -> float | None:
     Naive Bayes, for one, can put the true class a million below, which alone would decide T.
     """
     gaps = logits.max(axis=-1) - logits[..., np.arange(len(labels)), labels]
-    if gaps.max() <= _UNDERFLOW:
+    if gaps.max() < _ZERO:
         return None
+    # A forest's probability of 0 is only a little less than the least that it does give.
+    every = logits.max(axis=-1, keepdims=True) - logits
+    deepest = float(every.max(where=every < _ZERO, initial=1))
+    if gaps.max() <= _UNDERFLOW + 1e-3:
+        return 1.5 * deepest if 2 * deepest < _ZERO else None
     mistakes = gaps[gaps > 0]
     usual = max(_median_margin(logits), float(np.median(mistakes)) * (len(mistakes) >= 10))
     return max(_UNDERFLOW, 2 * usual) if gaps.max() > _ABSURD * usual else None

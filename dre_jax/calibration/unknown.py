@@ -21,6 +21,7 @@ _RANK = 32  # Directions of the covariance that are kept. All others share one v
 _SHRINKAGE = 0.05
 _SIGNAL_WEIGHTS = np.array([1.0, 0.5, 0.0])  # The length serves only to soften.
 SIGNALS = len(_SIGNAL_WEIGHTS)
+_BY_CHANCE = 1e-3
 _TINY = 1e-12
 
 
@@ -104,6 +105,17 @@ class Detector(NamedTuple):
         # As a column, since OpenCV miscomputes with arrays of one axis.
         score = (answers.signals - np.array([self.centre])) @ np.array(self.weights)[:, None]
         return replace(answers, unknown_score=score[:, 0], unknown=(score > self.threshold)[:, 0])
+
+    def are_far_more(self, unknown: int, inputs: int) -> bool:
+        """Than expected: five times as many, or twice as many and more than chance explains."""
+        if unknown <= max(1, 2 * self.false_alarms * inputs):
+            return False
+        from scipy.stats import betabinom
+
+        # A threshold from few examples has an uncertain rate of its own.
+        shapes = np.array([self.false_alarms, 1 - self.false_alarms]) * (self.examples + 1)
+        is_plain = unknown >= max(10, 5 * self.false_alarms * inputs)
+        return is_plain or bool(betabinom.sf(unknown - 1, inputs, *shapes) < _BY_CHANCE)
 
 
 def _squared_distances(points: Any, means: np.ndarray) -> Any:

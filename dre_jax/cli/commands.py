@@ -120,6 +120,7 @@ def predict(options: Namespace) -> None:
         [name for name in ("probs", "set", "disagreement", "unknown") if getattr(options, name)],
         options.class_shares,
         options.skip_unreadable,
+        options.group_by,
         coverage=options.coverage,
         set_kind=options.set_kind,
         **_rule(options),
@@ -180,7 +181,14 @@ def serve(options: Namespace) -> None:
     cache_compilations()
     ensemble = _with_rule(dre_jax.load(options.model), options)
     token = options.token or os.environ.get("DRE_TOKEN")
-    service.serve(ensemble, Path(options.model).resolve().stem, options.host, options.port, token)
+    service.serve(
+        ensemble,
+        Path(options.model).resolve().stem,
+        options.host,
+        options.port,
+        token,
+        options.public,
+    )
 
 
 def distill(options: Namespace) -> None:

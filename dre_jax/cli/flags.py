@@ -121,6 +121,11 @@ FLAGS: dict[str, Flags] = {
         "--out": _valued("FILE.csv", "default: print a table", type=Path),
         **_TARGET,
         "--engine": _valued("NAME", "auto, xla or sparse", default="auto"),
+        "--group-by": _valued(
+            "COLUMN_OR_PATTERN",
+            "one answer for each subject: a column of the CSV, or a regular expression for the "
+            "paths",
+        ),
         "--probs": _switch("add every class's probability"),
         "--set": _switch("add the conformal set of classes"),
         "--disagreement": _switch("add the share of member pairs that disagree"),
@@ -157,7 +162,11 @@ FLAGS: dict[str, Flags] = {
         "--host": _valued(
             "ADDRESS", "default: this machine alone; 0.0.0.0 is everyone", default="127.0.0.1"
         ),
-        "--token": _valued("TOKEN", "that requests must give; default: $DRE_TOKEN, or none"),
+        "--token": _valued(
+            "TOKEN",
+            "that requests must give; default: $DRE_TOKEN, or beyond this machine a random one",
+        ),
+        "--public": _switch("need no token, and answer under any name"),
         **_RULE,
     },
     "distill": _RUN | {"--workdir": _valued("DIR", "the student's run folder", required=True)},

@@ -102,7 +102,7 @@ def _as_meant(name: str, value: Any) -> Any:
     kind = str(_type_of(name))
     if isinstance(value, os.PathLike) or (isinstance(value, bool) and "bool" not in kind):
         return str(value)
-    if "tuple" in kind and value not in ("full", "balanced"):
+    if "tuple" in kind and not ("Literal" in kind and str(value).isalpha()):
         items = (
             re.findall(r"[^][(),\s]+", value)
             if isinstance(value, str)

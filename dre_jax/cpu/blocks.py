@@ -99,4 +99,4 @@ def _packed(layer: Layer) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _loops(name: str) -> Any:
-    return importlib.import_module(f"dre_jax.cpu.compiling.{name}_loops")  # They need Numba.
+    return importlib.import_module(f"dre_jax.cpu.{name}_loops")  # They need Numba.

@@ -13,11 +13,13 @@ from dre_jax.data.dataset import Dataset
 from dre_jax.data.decoding.formats import UnreadableImage, read_header
 from dre_jax.data.splitting.copies import Thumbnails, sharpness
 from dre_jax.errors import collected_warnings
+from dre_jax.pooling import softmax
 
 ISSUES = ("conflicting_labels", "duplicate", "near_duplicate", "blank", "suspect_label", "outlier")
 _JUDGING = Settings(Recipe("logit_mean", calibrator="shrunk_ts"), wrong_labels="discount")
 _USUAL_WRONG_SHARE = 0.02  # Assumed of labels that show no share of their own.
 _SUSPECT_CHANCE = 0.25  # Looking at a right label costs less than missing a wrong one.
+_FOUND_SHARE = 0.25
 _OUTLIER_SCORE = 4.0
 _BLANK_RANGE = 6  # Grey levels in a thumbnail, which averages a sensor's noise away.
 # Of the median class.
@@ -101,17 +103,24 @@ def _model_findings(held: HeldOut, rows: np.ndarray) -> Iterator[Finding]:
         )
     held = decision.apply(held)
     share = decision.calibrator.wrong_share or _USUAL_WRONG_SHARE
-    # Bayes' rule, if labels err at random.
-    given = held.probs[np.arange(len(labels)), labels]
-    said = held.log_probs.argmax(axis=1)
+    # Bayes' rule, if labels err at random. The classes count as equally common, or the wrong labels
+    # of a common one would seem to outnumber all of a rare one.
+    counts = np.bincount(labels, minlength=classes)
+    probs = softmax(held.log_probs - np.log(counts + 1)[None])
+    given = probs[np.arange(len(labels)), labels]
+    said = probs.argmax(axis=1)
     wrong = share * (1 - given) / (classes - 1)
     chances = wrong / (wrong + (1 - share) * given)
-    for place in np.flatnonzero((chances > _SUSPECT_CHANCE) & (said != labels)):
-        of_likelier = chances[place] * np.exp(held.log_probs[place].max()) / (1 - given[place])
+    # A model that cannot find a class is no judge of it.
+    found = np.bincount(labels, said == labels, classes)
+    is_judged = (counts >= _FEWEST_IN_CLASS) & (found >= _FOUND_SHARE * counts)
+    scores = np.zeros(len(labels)) if held.unknown_score is None else held.unknown_score
+    is_doubted = (chances > _SUSPECT_CHANCE) & (said != labels) & is_judged[labels]
+    for place in np.flatnonzero(is_doubted & (scores <= _OUTLIER_SCORE)):
+        of_likelier = chances[place] * probs[place].max() / (1 - given[place])
         yield Finding(rows[place], "suspect_label", chances[place], None, said[place], of_likelier)
-    if held.unknown_score is not None:
-        for place in np.flatnonzero(held.unknown_score > _OUTLIER_SCORE):
-            yield Finding(rows[place], "outlier", held.unknown_score[place])
+    for place in np.flatnonzero(scores > _OUTLIER_SCORE):
+        yield Finding(rows[place], "outlier", scores[place])
 
 
 def _rare_classes(labels: np.ndarray, class_names: Sequence[str]) -> list[tuple[str, int]]:

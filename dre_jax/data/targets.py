@@ -154,8 +154,7 @@ def read_targets(
 
 def grades(name: str, values: Collection[str]) -> Target:
     """In the order of the numbers that they start with."""
-    starts = {value: re.match(r"-?[0-9]+([.,][0-9]+)?", value) for value in values}
-    numbers = {v: float(match[0].replace(",", ".")) for v, match in starts.items() if match}
+    numbers = {value: n for value in values if (n := grade_number(value)) is not None}
     if len(set(numbers.values())) < len(values):
         raise UserError(
             f"The order of {abbreviated(map(repr, sorted(values)), 5)} in {name} is not known. "
@@ -164,6 +163,11 @@ def grades(name: str, values: Collection[str]) -> Target:
     if len(values) > _MOST_GRADES:
         raise UserError(f"{name} has {len(values):,} grades, over the limit of {_MOST_GRADES}.")
     return Target(name, tuple(sorted(values, key=numbers.__getitem__)), "grade")
+
+
+def grade_number(name: str) -> float | None:
+    match = re.match(r"-?[0-9]+([.,][0-9]+)?", name)
+    return float(match[0].replace(",", ".")) if match else None
 
 
 def qualified_names(targets: Sequence[Target]) -> tuple[str, ...]:

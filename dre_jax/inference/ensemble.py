@@ -1,6 +1,9 @@
 """A trained ensemble."""
 
+import dataclasses
 import functools
+import itertools
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,22 +15,29 @@ from dre_jax.arrays import to_numpy
 from dre_jax.calibration import Calibrator, ConformalSets, load_calibrator
 from dre_jax.calibration.class_shares import shares_by_name
 from dre_jax.calibration.decision import Decision
+from dre_jax.calibration.drift import Drift, appearance
 from dre_jax.calibration.query import Numbers, Query, named_numbers
 from dre_jax.calibration.stage import Answers, Settings
+from dre_jax.calibration.subjects import by_subject
 from dre_jax.calibration.unknown import Detector
 from dre_jax.data.dataset import Split
 from dre_jax.data.decoding.images import conform_batch
 from dre_jax.data.decoding.inputs import NamedBatch, named_batches
 from dre_jax.data.targets import as_numbers, rule_names
-from dre_jax.errors import UserError, unknown_name
+from dre_jax.errors import DreWarning, UserError, unknown_name
 from dre_jax.files import PathLike, check_output
 from dre_jax.inference.engines import Engine, make_engine, remembering
 from dre_jax.inference.model_file import FORMAT, RUN_MODEL_NAME, Model, imported_model, save_model
-from dre_jax.inference.prediction import FittedTarget, Prediction, answers, queries, watched
+from dre_jax.inference.prediction import FittedTarget, Prediction, each_answers, queries
 from dre_jax.metrics.inputs import checked_labels
 from dre_jax.metrics.sampling import numbered_groups
 from dre_jax.models.adapters import OwnModule
 from dre_jax.models.network import Outputs
+
+_NOT_FOR_SUBJECTS = (
+    "The confidence was calibrated for single images, and not for a subject's pooled answer. For "
+    "that, train or calibrate with groups: at least 10 held-out subjects of one class each."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -110,12 +120,17 @@ class Ensemble(Model):
         """
         defaults = {"pooling": self.calibrator.pooling, "calibrator": "shrunk_ts"}
         fields = defaults | {"wrong_labels": "keep"} | recipe
-        settings = Settings.of(**fields, coverage=coverage, false_alarms=false_alarms)
+        settings = Settings.of(
+            **fields, coverage=coverage, false_alarms=false_alarms, has_subjects=groups is not None
+        )
+        *outputs, looks = self._outputs(images)
         labels = as_numbers(to_numpy(labels), self.class_names)
-        outputs = self._outputs(images)
-        labels = checked_labels(labels, outputs.logits, scores_name="images")
-        groups = numbered_groups(groups, len(labels))
-        return self.with_decision(self.decision.refitted(*outputs, labels, groups, settings))
+        labels = checked_labels(labels, outputs[0], scores_name="images")
+        columns = {"labels": labels, "groups": numbered_groups(groups, len(labels))}
+        decision = self.decision.refitted(
+            outputs[0], outputs[1], settings, appearance=looks, **columns
+        )
+        return self.with_decision(decision)
 
     def with_rule(
         self,
@@ -144,17 +159,23 @@ class Ensemble(Model):
         if isinstance(shares, Mapping | str):
             shares = shares_by_name(named_numbers(shares), self.class_names)
         calibrator = self.calibrator.with_class_shares(shares)
-        return self.with_decision(replace(self.decision, calibrator=calibrator, thresholds=None))
+        return self.with_decision(
+            replace(self.decision, calibrator=calibrator, thresholds=None, subjects=None)
+        )
 
     def estimate_class_shares(
         self, images: Any, *, skip_unreadable: bool = False
     ) -> dict[str, float]:
-        """The share of each class among unlabelled images, for `with_class_shares`."""
-        self.calibrator.with_class_shares(np.ones(len(self.class_names)))  # For its errors.
-        blocks = [own.logits for _, (own,) in self._answers(images, skip_unreadable)]
-        if not blocks:
-            raise UserError("There are no images to estimate from.")
-        shares = self.calibrator.estimate_class_shares(np.concatenate(blocks, axis=1))
+        """The share of each class among unlabelled images, for `with_class_shares`.
+
+        It is refused if the images have drifted or the model is weak, since it would be far off.
+        """
+        self.decision.check_share_estimate()
+        found = self._joined(images, skip_unreadable)[1][0]
+        warning = self.decision.warning(found.unknown, found.drift_scores)
+        if warning:
+            raise UserError(f"Class shares cannot be estimated. {warning}")
+        shares = self.calibrator.estimate_class_shares(found.logits)
         return dict(zip(self.class_names, shares.tolist(), strict=True))
 
     def with_calibrator(self, calibrator: Calibrator | PathLike) -> "Ensemble":
@@ -169,8 +190,8 @@ class Ensemble(Model):
                 f"The calibrator was fitted on {calibrator.members} members and "
                 f"{calibrator.classes} classes, but this is an {self!r}."
             )
-        changes: dict[str, Any] = {"calibrator": calibrator, "thresholds": None, "catching": None}
-        return self.with_decision(replace(self.decision, **changes))
+        outdated: dict[str, Any] = dict.fromkeys(("thresholds", "catching", "subjects"))
+        return self.with_decision(replace(self.decision, calibrator=calibrator, **outdated))
 
     def with_decision(self, decision: Decision) -> "Ensemble":
         return self.with_targets([replace(self.targets[0], decision=decision)])
@@ -204,20 +225,20 @@ class Ensemble(Model):
 
     def features(self, images: Any) -> np.ndarray:
         """What each member's last dense layer reads, side by side: shape (N, width)."""
-        return np.hstack([*self._outputs(images).features])
+        return np.hstack([*self._outputs(images)[1]])
 
     def predict_proba(self, images: Any) -> np.ndarray:
         """Pooled, calibrated probabilities, with a column for each of ``class_names``."""
         shown = [target.shown if len(self.targets) > 1 else slice(None) for target in self.targets]
         blocks = [
             np.hstack([a.probs[:, at] for a, at in zip(each, shown, strict=True)], dtype=np.float32)
-            for _, each in self._answers(images)
+            for _, each in self.answers(images)
         ]
         return np.concatenate([np.empty((0, len(self.class_names)), np.float32), *blocks])
 
     def member_logits(self, images: Any) -> np.ndarray:
         """Each member's logits as the calibrator reads them, shape (members, N, classes)."""
-        blocks = (np.dstack([a.logits for a in each]) for _, each in self._answers(images))
+        blocks = (np.dstack([a.logits for a in each]) for _, each in self.answers(images))
         width = sum(len(target.class_names) for target in self.targets)
         return np.concatenate([np.empty((len(self.members), 0, width), np.float32), *blocks], 1)
 
@@ -231,6 +252,7 @@ class Ensemble(Model):
         set_kind: str | None = None,
         catch: Numbers | None = None,
         costs: Numbers | None = None,
+        groups: Any = None,
         skip_unreadable: bool = False,
     ) -> Any:
         """Labels, confidences and everything else that is known about each input.
@@ -238,7 +260,7 @@ class Ensemble(Model):
         It gives a `Prediction`, or with several targets a dictionary of one for each.
 
         A rule that the model stores fills in what is not given. A `DreWarning` says when far more
-        inputs are unknown than expected.
+        inputs are unknown than expected, or the batch has drifted.
 
         Args:
             images: One or several, in any of the forms above.
@@ -250,13 +272,15 @@ class Ensemble(Model):
             set_kind: ``threshold``, or ``by_class`` for sets that cover each class. That is the
                 default with stated class shares.
             catch: Such as ``{"cracked": 0.95}``: set ``flagged`` for the unknown inputs, and for
-                enough others to catch that share of the class.
+                enough others to catch that share of the class, which is then their label.
             costs: Answer at the least expected cost. ``{"cracked": 20}`` prices any miss of a
                 class, and ``{("cracked", "good"): 20}`` one wrong answer. Other mistakes cost 1.
+            groups: Each image's subject, or a function from its path to that. There is then one
+                answer for each subject. A `DreWarning` says if it was not calibrated as such.
             skip_unreadable: Leave out unreadable files instead of stopping.
         """
         options: dict[str, Any] = {"risk": risk, "coverage": coverage, "guarantee": guarantee}
-        options |= {"set_kind": set_kind, "catch": catch, "costs": costs}
+        options |= {"set_kind": set_kind, "catch": catch, "costs": costs, "groups": groups}
         stream = self.predict_batches(images, skip_unreadable=skip_unreadable, **options)
         batches = list(stream)
         if not (batches):
@@ -272,17 +296,36 @@ class Ensemble(Model):
         return (b[0] if len(b) == 1 else dict(zip(names, b, strict=True)) for b in batches)
 
     def predictions(
-        self, images: Any, skip_unreadable: bool = False, **asked: Any
+        self, images: Any, skip_unreadable: bool = False, groups: Any = None, **asked: Any
     ) -> Iterator[list[Prediction]]:
         """For each batch, one for each target."""
-        batches = (
-            [
-                Prediction.of(names, a, t.class_names)
-                for a, t in zip(each, self.targets, strict=True)
-            ]
-            for names, each in self._answers(images, skip_unreadable, self.checked_queries(**asked))
-        )
-        return watched(batches, self.detector) if self.detector else batches
+        if groups is not None:
+            yield self._of_subjects(images, skip_unreadable, groups, asked)
+            return
+        each_query = self.checked_queries(**asked)
+        seen = []
+        for names, each in self.answers(images, skip_unreadable, each_query):
+            yield [*map(functools.partial(Prediction.of, names), each, self.targets, each_query)]
+            seen.append(
+                Answers(
+                    np.zeros((0, 0)), unknown=each[0].unknown, drift_scores=each[0].drift_scores
+                )
+            )
+        if seen:
+            self._warn(Answers.joined(seen))
+
+    def drift(self, images: Any) -> Drift:
+        """Whether the images, as a batch of 20 or more, are unlike the held-out ones.
+
+        Other class shares are no drift. It gives ``p_value``, and ``drifted`` if that is under 1%.
+        """
+        drift = self.targets[0].decision.drift_of(self._joined(images)[1][0].drift_scores)
+        if drift is None:
+            raise UserError(
+                "Testing for drift takes 20 images, and a model that was calibrated on as many by "
+                "this release. Give more, or use dre-jax calibrate MODEL --data PATH."
+            )
+        return drift
 
     @property
     def engine_name(self) -> str:
@@ -297,6 +340,10 @@ class Ensemble(Model):
             batch = conform_batch(block, form) if is_pixels else block
             yield self._own(self._engine.outputs(batch))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For pickle, without what is compiled."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     def __repr__(self) -> str:
         recipe = self.targets[0].decision.calibrator.recipe
         name = self.backbone.name if self.backbone else type(self.network.module).__name__
@@ -305,23 +352,66 @@ class Ensemble(Model):
             f"{self.network.preprocess.image_shape}, {recipe.name})"
         )
 
-    def _outputs(self, images: Any) -> Outputs:
-        blocks = [self._engine.outputs(batch) for _, batch in self._batches(images)]
-        if not (blocks):
+    def _outputs(self, images: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The logits, the features and the appearance."""
+        blocks = [
+            (*self._own(self._engine.outputs(batch)), appearance(batch)[None])
+            for _, batch in self._batches(images)
+        ]
+        if not blocks:
             raise UserError("There are no images.")
-        return self._own(Outputs(*(np.concatenate(p, axis=1) for p in zip(*blocks, strict=True))))
+        logits, features, looks = map(np.hstack, zip(*blocks, strict=True))
+        return logits, features, looks[0]
+
+    def _joined(
+        self, images: Any, skip_unreadable: bool = False
+    ) -> tuple[list[str], list[Answers]]:
+        batches = list(self.answers(images, skip_unreadable))
+        if not batches:
+            raise UserError("There are no images.")
+        names, by_batch = zip(*batches, strict=True)
+        return [*itertools.chain(*names)], [*map(Answers.joined, zip(*by_batch, strict=True))]
+
+    def _of_subjects(
+        self, images: Any, skip_unreadable: bool, groups: Any, asked: Mapping[str, Any]
+    ) -> list[Prediction]:
+        whole = self.with_targets(
+            [replace(t, decision=t.decision.for_subjects()) for t in self.targets]
+        )
+        each_query = whole.checked_queries(**asked)
+        names, each = self._joined(images, skip_unreadable)
+        self._warn(each[0])
+        if not all(target.decision.subjects for target in self.targets):
+            warnings.warn(_NOT_FOR_SUBJECTS, DreWarning, stacklevel=4)
+        groups = [*map(groups, names)] if callable(groups) else groups
+        subjects = numbered_groups(groups, len(names))
+        return [
+            Prediction.of(
+                np.unique(groups).tolist(),
+                t.decision.apply(by_subject(own, subjects), query),
+                t,
+                query,
+            )
+            for own, t, query in zip(each, whole.targets, each_query, strict=True)
+        ]
+
+    def _warn(self, seen: Answers) -> None:
+        message = self.targets[0].decision.warning(seen.unknown, seen.drift_scores)
+        if message:
+            warnings.warn(message, DreWarning, stacklevel=5)
 
     def _own(self, outputs: Outputs) -> Outputs:
         """Without the logits of targets that `target` left out."""
         own = slice(self.targets[0].start, self.targets[-1].columns.stop)
         return outputs._replace(logits=outputs.logits[..., own])
 
-    def _answers(
+    def answers(
         self, images: Any, skip_unreadable: bool = False, asked: Sequence[Query] = ()
     ) -> Iterator[tuple[list[str], list[Answers]]]:
         def answered(batch: np.ndarray) -> list[Answers]:
             logits, features = self._engine.outputs(batch)
-            return answers(self.targets, logits, features, asked)
+            looks = appearance(batch) if self.targets[0].decision.drift else None
+            return each_answers(self.targets, logits, features, asked, looks)
 
         return ((names, answered(batch)) for names, batch in self._batches(images, skip_unreadable))
 

@@ -74,7 +74,7 @@ def serialise(model: Model) -> bytes:
     trunk = model.network.trunk
     is_pretrained = isinstance(model.backbone, Pretrained)
     members = [_named(member) for member in model.members]
-    common = common_arrays(model.members) if is_pretrained else {}
+    common = common_arrays(model.members) if is_pretrained and members[1:] else {}
     owners = dict(enumerate(members)) | {
         _COMMON: common,
         _TRUNK: _named(trunk.variables) if trunk else {},

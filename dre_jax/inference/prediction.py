@@ -3,9 +3,8 @@
 import csv
 import io
 import itertools
-import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +12,8 @@ import numpy as np
 from dre_jax.calibration.decision import Decision
 from dre_jax.calibration.query import Query
 from dre_jax.calibration.stage import Answers
-from dre_jax.calibration.unknown import Detector
 from dre_jax.data.targets import Target, qualified_names
-from dre_jax.errors import DreWarning, UserError
+from dre_jax.errors import UserError
 from dre_jax.metrics.scores import example_disagreement
 from dre_jax.pooling import softmax
 
@@ -24,10 +22,8 @@ NO_DETECTOR = (
     "This model holds no detector of unknown inputs: it is from an earlier release, or was never "
     "calibrated. Train it again, or fit one with ensemble.calibrate(images, labels)."
 )
-_FAR_MORE = 2
-_BY_CHANCE = 1e-3
 _DETECTED = ("unknown", "unknown_score")
-_EXTRAS = (*_DETECTED, "flagged")
+_EXTRAS = (*_DETECTED, "flagged", "likeliest")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,19 +38,20 @@ class FittedTarget(Target):
         return slice(self.start, self.start + len(self.class_names))
 
 
-def answers(
+def each_answers(
     targets: Sequence[FittedTarget],
     logits: np.ndarray,
     features: np.ndarray,
     asked: Sequence[Query],
+    looks: np.ndarray | None = None,
 ) -> list[Answers]:
-    """Each target's, from the members' outputs."""
+    """Each target's, from the members' outputs and the images' appearance."""
     each: list[Answers] = []
     for target, query in itertools.zip_longest(targets, asked):
         own = target.decision.calibrator.checked(logits[..., target.columns])
         # The first target's signals serve all, since a shared detector reads no logits.
         seen = Answers(own, each[0].signals) if each else target.decision.observe(own, features)
-        each.append(target.decision.apply(seen, query or Query()))
+        each.append(target.decision.apply(replace(seen, appearance=looks), query or Query()))
     return each
 
 
@@ -78,7 +75,7 @@ def queries(targets: Sequence[Target], **asked: Any) -> list[Query]:
 
 class Columns(NamedTuple):
     input: np.ndarray  # The file's path, or the array's index in brackets.
-    label: np.ndarray  # The name of the most probable class, or with costs the cheapest.
+    label: np.ndarray  # The class that the rule decides on: by default the most probable.
     confidence: np.ndarray
     probs: np.ndarray  # (N, classes)
     disagreement: np.ndarray  # The share of member pairs whose labels differ; NaN for one member.
@@ -90,30 +87,41 @@ class Prediction(Columns):
     """Arrays with one row an input. As a tuple it has the seven that programs unpack."""
 
     _extras: Mapping[str, np.ndarray] = {}
+    _classes: Sequence[str] = ()
 
-    def __new__(cls, *columns: Any, **named: Any) -> "Prediction":
+    def __new__(cls, *columns: Any, classes: Sequence[str] = (), **named: Any) -> "Prediction":
         extras = {name: named.pop(name, None) for name in _EXTRAS}
         made = super().__new__(cls, *columns, **named)
         made._extras = {name: column for name, column in extras.items() if column is not None}
+        made._classes = classes
         return made
 
     @classmethod
-    def of(cls, inputs: Sequence[str], answers: Answers, classes: Sequence[str]) -> "Prediction":
+    def of(
+        cls, inputs: Sequence[Any], answers: Answers, target: Target, query: Query
+    ) -> "Prediction":
         probs = answers.probs
+        names = np.array(target.class_names)
         said = probs.argmax(axis=-1) if answers.cheapest is None else answers.cheapest
+        if query.catch:
+            caught = np.array([each.label for each in query.catch])
+            said = np.where(answers.flagged, caught[probs[:, caught].argmax(axis=1)], said)
         return cls(
+            classes=target.class_names,
             input=np.array(inputs),
-            label=np.array(classes)[said],
+            label=names[said],
             confidence=probs[np.arange(len(said)), said].astype(np.float32),
             probs=probs.astype(np.float32),
             disagreement=example_disagreement(softmax(answers.logits)),
-            **{name: getattr(answers, name) for name in ("sets", "unsure", *_EXTRAS)},
+            likeliest=names[probs.argmax(axis=-1)] if query.catch or query.costs else None,
+            **{name: getattr(answers, name) for name in ("sets", "unsure", "flagged", *_DETECTED)},
         )
 
     @classmethod
     def joined(cls, batches: Sequence["Prediction"]) -> "Prediction":
         columns = {name: [getattr(b, name) for b in batches] for name in batches[0]._asdict()}
-        return cls(**{n: None if c[0] is None else np.concatenate(c) for n, c in columns.items()})
+        joined = {n: None if c[0] is None else np.concatenate(c) for n, c in columns.items()}
+        return batches[0]._replace(**joined)
 
     @property
     def unknown(self) -> np.ndarray:
@@ -130,11 +138,39 @@ class Prediction(Columns):
         """True for inputs to look at, so as to catch a class. None unless that was asked."""
         return self._extras.get("flagged")
 
+    @property
+    def likeliest(self) -> np.ndarray:
+        """The most probable class. With a catch or costs, the label may be another."""
+        return self._extras.get("likeliest", self.label)
+
+    @property
+    def decision(self) -> np.ndarray:
+        """The label; or "(unknown)" or "(unsure)", where a person should decide."""
+        said = np.where(False if self.unsure is None else self.unsure, "(unsure)", self.label)
+        return np.where(self._extras.get("unknown", False), "(unknown)", said)
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """Those of one target that every table and answer has, the decision first."""
+        named = self._asdict() | {"decision": None if self.unsure is None else self.decision}
+        order = ("decision", "label", "confidence", "flagged", "likeliest", "unsure")
+        return {name: named[name] for name in order if named.get(name) is not None}
+
+    def detected(self) -> dict[str, np.ndarray]:
+        return {name: self._extras[name] for name in _DETECTED if name in self._extras}
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame with the columns of ``dre-jax predict --probs``."""
+        import pandas
+
+        return pandas.DataFrame(
+            prediction_columns([self], [Target("", tuple(self._classes))], ["probs"])
+        )
+
     def _asdict(self) -> dict[str, Any]:
         return {**super()._asdict(), **self._extras}
 
     def _replace(self, **changes: Any) -> "Prediction":
-        return Prediction(**self._asdict() | changes)
+        return Prediction(**self._asdict() | changes, classes=self._classes)
 
     __replace__ = _replace
 
@@ -144,55 +180,15 @@ class Prediction(Columns):
         return self._extras[name]
 
 
-def watched(batches: Iterable[list[Prediction]], detector: Detector) -> Iterator[list[Prediction]]:
-    """The batches, and after them a warning if far more inputs were unknown than expected."""
-    inputs = unknown = 0
-    for batch in batches:
-        inputs = inputs + len(batch[0].input)
-        unknown = unknown + int(batch[0].unknown.sum())
-        yield batch
-    message = unknown_warning(unknown, inputs, detector)
-    if message:
-        warnings.warn(message, DreWarning, stacklevel=2)
-
-
-def unknown_warning(unknown: int, inputs: int, detector: Detector) -> str | None:
-    if not _are_far_more(unknown, inputs, detector):
-        return None
-    return (
-        f"{unknown:,} of {inputs:,} images ({unknown / inputs:.0%}) are unlike the training "
-        f"images, where about {100 * detector.false_alarms:.2g}% is usual. Do not trust their "
-        "confidence. If they are of the same classes in a new place, label a few dozen and run "
-        "dre-jax calibrate MODEL --data PATH."
-    )
-
-
-def _are_far_more(unknown: int, inputs: int, detector: Detector) -> bool:
-    if unknown <= max(1, _FAR_MORE * detector.false_alarms * inputs):
-        return False
-    from scipy.stats import betabinom
-
-    # A threshold from few examples has an uncertain rate of its own.
-    above, below = np.array([detector.false_alarms, 1 - detector.false_alarms]) * (
-        detector.examples + 1
-    )
-    return bool(betabinom.sf(unknown - 1, inputs, above, below) < _BY_CHANCE)
-
-
 def prediction_columns(
     batch: Sequence[Prediction], targets: Sequence[Target], extras: Collection[str]
 ) -> dict[str, np.ndarray]:
     """Of a table with a row an input. ``extras`` may name set, disagreement and probs."""
     is_alone = len(targets) == 1
-    detected = {name: batch[0]._extras[name] for name in _DETECTED if name in batch[0]._extras}
     table = {"input": batch[0].input}
     probs: dict[str, np.ndarray] = {}
     for found, target in zip(batch, targets, strict=True):
-        own = {
-            "label": found.label,
-            "confidence": found.confidence,
-            "flagged": found.flagged,
-            "unsure": found.unsure,
+        own = found.columns() | {
             "set": _sets(found, target) if "set" in extras else None,
             "disagreement": found.disagreement if "disagreement" in extras else None,
         }
@@ -205,7 +201,7 @@ def prediction_columns(
             slice(None) if is_alone else target.shown
         ]
         probs |= {f"p_{name}": column for name, column in shown if "probs" in extras}
-    return table | detected | probs
+    return table | batch[0].detected() | probs
 
 
 def _sets(found: Any, target: Target) -> np.ndarray:

@@ -69,8 +69,15 @@ def checksum(header: str, tensors: Mapping[str, np.ndarray]) -> str:
 
 
 def pack(array: np.ndarray, may_halve: bool = False) -> dict[str, np.ndarray]:
-    """Lossless parts: ``positions`` if some values are 0, then ``values`` or their ``signs``."""
+    """Lossless parts: ``positions`` if some values are 0, then ``values`` or their ``signs``.
+
+    A kernel of 8 bits has ``steps`` and ``scales`` instead.
+    """
     values: np.ndarray = np.asarray(array, np.float32).ravel()
+    if may_halve and np.ndim(array) > 1:
+        steps, scales = in_8_bits(np.asarray(array))
+        if np.array_equal(steps * scales, array):
+            return {"steps": steps, "scales": scales}
     parts = {}
     if not values.all():
         # The bits are independent, so Huffman codes alone beat looking for repeats.
@@ -104,6 +111,8 @@ def kept_places(parts: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.n
 
 
 def unpack(parts: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    if "steps" in parts:
+        return parts["steps"] * parts["scales"]
     array = np.zeros(shape, np.float32)
     kept = kept_places(parts, shape)
     if "signs" in parts:
@@ -117,4 +126,6 @@ def unpack(parts: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarra
 def in_8_bits(kernel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Whole steps, and each output's scale. Their product is near the kernel."""
     scales = np.abs(kernel).max(axis=tuple(range(kernel.ndim - 1)), keepdims=True) / 127
+    scales = scales.astype(np.float32).view(np.uint32) & ~np.uint32(255)  # Products are exact.
+    scales = scales.view(np.float32)
     return np.round(kernel / np.where(scales, scales, 1)).astype(np.int8), scales

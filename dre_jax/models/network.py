@@ -1,6 +1,7 @@
 """A Flax module with its preprocessing and any shared trunk, as functions of flat dictionaries."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -86,6 +87,10 @@ class Network:
         network._check_call()
         network._check_logits()
         return network
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For pickle, without what is compiled."""
+        return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
 
     def init(self, key: Array) -> Variables:
         return self.pretrained or Variables.of(self._init_collections(key))

@@ -188,7 +188,7 @@ class Evaluation:
         bins = self.config.eval.bins
         held = self._known
         pooled = all_metrics(held.log_probs, held.labels, bins, intervals=True, groups=held.groups)
-        entry = split_metrics(held, pooled, self.ensemble.decision, bins)
+        entry = split_metrics(held, pooled, self.ensemble.decision, bins, self.ensemble.class_names)
         entry["reliability"] = metrics.reliability(held.probs, held.labels, bins=bins)
         name = "test" if self.options.data is None else name_of(locate(self.options.data))
         entry["class_names"] = self.ensemble.class_names

@@ -19,7 +19,7 @@ from dre_jax.data.splitting.groups import History
 from dre_jax.errors import UserError
 from dre_jax.files import PathLike
 from dre_jax.inference.ensemble import Ensemble
-from dre_jax.inference.prediction import answers
+from dre_jax.inference.prediction import each_answers
 from dre_jax.models.adapters import OwnModule
 from dre_jax.optional import reports
 from dre_jax.runs import outputs
@@ -220,7 +220,7 @@ def distill(
         )
         images = (trainer.inputs if ours and ours == theirs else trainer.data).train
         logits, features = split_outputs(teacher, images, "Teacher")
-        each = answers(teacher.targets, logits, features, ())
+        each = each_answers(teacher.targets, logits, features, ())
         return np.hstack([own.probs for own in each], dtype=np.float32)
 
     terminal.say(f"Teacher: {teacher!r}")

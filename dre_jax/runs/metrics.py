@@ -14,9 +14,8 @@ from dre_jax.calibration.calibrator import fit_recipe
 from dre_jax.calibration.decision import DETECTION, STAGES, Decision
 from dre_jax.calibration.maps import MAPS
 from dre_jax.calibration.stage import HeldOut, Recipe, Settings
-from dre_jax.data.targets import Target
+from dre_jax.data.targets import Target, grade_number
 from dre_jax.errors import collected_warnings
-from dre_jax.inference.prediction import unknown_warning
 from dre_jax.metrics.sampling import (
     calibrated_eces,
     classwise_ece_if_calibrated,
@@ -86,8 +85,10 @@ def assess(predictions: Predictions, decision: Decision, bins: int) -> Metrics:
         )
 
     methods = dict(zip(fitted, _in_threads(measure, fitted), strict=True))
+    is_tested_on_val = bool(val and np.array_equal(val.member_logits, test.logits))
     with collected_warnings():  # They would be about parts of the ensemble, and mislead.
         by_size = _by_ensemble_size(predictions, recipe.pooling, bins)
+        member_nlls = [] if is_tested_on_val or not val else _member_nlls(test, val, recipe)
     return {
         "format_version": RESULTS_VERSION,
         "bins": bins,
@@ -96,8 +97,12 @@ def assess(predictions: Predictions, decision: Decision, bins: int) -> Metrics:
         "val_examples": len(val.labels) if val else 0,
         "out_of_fold": bool(val and val.out_of_fold),
         "val_accuracy": val and _accuracy(decision.apply(val)),
-        "is_tested_on_val": bool(val and np.array_equal(val.member_logits, test.logits)),
-        "test": split_metrics(test, methods[method], decision, bins),
+        "is_tested_on_val": is_tested_on_val,
+        "test": split_metrics(test, methods[method], decision, bins, predictions.class_names)
+        | {"best_member_nll": min(member_nlls) if member_nlls[1:] else None},
+        "held_out_classes": held_out_classes(
+            [test, decision.apply(val)] if val and not is_tested_on_val else [test]
+        ),
         "methods": methods,
         "ensemble_size": by_size,
         "thresholds": threshold_metrics(decision, test),
@@ -118,7 +123,9 @@ def joined_results(targets: Sequence[Target], results: Sequence[Metrics]) -> Met
     return {"format_version": RESULTS_VERSION, **means, "targets": named}
 
 
-def split_metrics(held: HeldOut, ensemble: Metrics, decision: Decision, bins: int) -> Metrics:
+def split_metrics(
+    held: HeldOut, ensemble: Metrics, decision: Decision, bins: int, names: Sequence[str]
+) -> Metrics:
     """One labelled split's entry in results.json."""
     logits = held.logits
     labels = held.labels
@@ -142,22 +149,20 @@ def split_metrics(held: HeldOut, ensemble: Metrics, decision: Decision, bins: in
         "deviation_decomposition": metrics.deviation_decomposition(member_probs, labels),
         "conformal": decision.conformal and _conformal_metrics(decision.conformal, held),
         "classes": classes,
-        **({"grades": grade_metrics(held)} if held.ordered else {}),
+        **({"grades": grade_metrics(held, names)} if held.ordered else {}),
         "catches": catch_metrics(decision.catching, held, classes) if decision.catching else [],
         "rule": rule_metrics(decision, held),
         "broken_promises": broken_promises(decision, held),
-        "unknown_warning": _unknown_warning(decision, held),
+        "unknown_warning": (
+            held.unknown is not None and decision.warning(held.unknown, held.drift_scores)
+        )
+        or None,
+        "drift": decision.drift_of(held.drift_scores),
     }
 
 
 def _accuracy(held: HeldOut) -> Metrics | None:
     return held.share(held.log_probs.argmax(axis=1) == held.labels)
-
-
-def _unknown_warning(decision: Decision, held: HeldOut) -> str | None:
-    if decision.detector is None or held.unknown is None:
-        return None
-    return unknown_warning(int(held.unknown.sum()), len(held.labels), decision.detector)
 
 
 def headline_metrics(log_probs: np.ndarray, labels: np.ndarray, bins: int) -> Metrics:
@@ -277,14 +282,47 @@ def class_metrics(held: HeldOut) -> list[dict[str, Any]]:
     return [measure(label) for label in range(classes)]
 
 
-def grade_metrics(held: HeldOut) -> dict[str, float]:
-    """In steps between neighbouring grades. Kappa is Cohen's, with quadratic weights."""
-    said = held.log_probs.argmax(axis=1)
-    labels = held.labels
+def held_out_classes(parts: Sequence[HeldOut]) -> list[Metrics]:
+    """Over all held-out examples, since a rare class has few in any one split."""
+    labels = np.concatenate([part.labels for part in parts])
+    log_probs = np.concatenate([part.log_probs for part in parts])
+    scores = [part.unknown_score for part in parts]
+    said = log_probs.argmax(axis=1)
+    return [
+        {
+            "label": label,
+            "of": np.sum(labels == label),
+            "found": np.sum(said[labels == label] == label),
+            "auroc": _auroc(log_probs[:, label], labels == label),
+            "unknown_auroc": None
+            if scores[-1] is None
+            else _auroc(np.concatenate(scores), labels == label),
+        }
+        for label in range(log_probs.shape[1])
+    ]
+
+
+def _member_nlls(test: HeldOut, val: HeldOut, recipe: Recipe) -> list[float]:
+    """Of each alone, calibrated as the pool is."""
+    alone = (fit_recipe(recipe, val.of_members([at]).weighed()) for at in range(len(test.logits)))
+    return [
+        metrics.nll(np.exp(calibrator.log_probs(logits[None])), test.labels)
+        for calibrator, logits in zip(alone, test.logits, strict=True)
+    ]
+
+
+def grade_metrics(held: HeldOut, names: Sequence[str]) -> dict[str, float]:
+    """By the grades' numbers, in their smallest step. Kappa is Cohen's, with quadratic weights."""
+    values = np.array([grade_number(name) or 0 for name in names])
+    values = (
+        values / np.diff(values).min() if np.all(np.diff(values) > 0) else np.arange(len(names))
+    )
+    said = values[held.log_probs.argmax(axis=1)]
+    labels = values[held.labels]
     by_chance = said.var() + labels.var() + (said.mean() - labels.mean()) ** 2
     return {
         "mean_absolute_error": np.mean(abs(said - labels)),
-        "within_one": np.mean(abs(said - labels) <= 1),
+        "within_one": np.mean(abs(said - labels) < 1.001),
         "kappa": 1 - np.mean((said - labels) ** 2) / (by_chance or 1),
     }
 

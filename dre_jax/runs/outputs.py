@@ -11,7 +11,7 @@ from dre_jax.calibration.decision import Decision
 from dre_jax.calibration.query import Query
 from dre_jax.calibration.stage import HeldOut
 from dre_jax.core.algorithm import State
-from dre_jax.data.dataset import TrainingData
+from dre_jax.data.dataset import Split, TrainingData
 from dre_jax.data.findings import find, summary
 from dre_jax.data.loading import SMALLEST_PHOTO
 from dre_jax.data.targets import columns, qualified_names, rule_names
@@ -104,12 +104,13 @@ def _decided(
     settings = plan.config.eval
     targets = plan.trainer.data.targets
     fitted = []
+    chosen = settings.settings._replace(has_subjects=plan.config.data.names_groups)
     rules = queries(targets, **settings.rule)
     names = rule_names(targets)
     for at, (target, own, place) in enumerate(
         zip(targets, predictions, columns(targets), strict=True)
     ):
-        decision = _with_rule(decide(own, settings.settings, detection), rules[at], names[at])
+        decision = _with_rule(decide(own, chosen, detection), rules[at], names[at])
         fitted.append(FittedTarget(**target.description, decision=decision, start=place.start))
     return ensemble.with_targets(fitted)
 
@@ -127,6 +128,7 @@ def _measured(plan: Plan, at: int, decision: Decision, predictions: Predictions)
             member["lam"] = member_lams(method)[slot]
     results["has_named_groups"] = plan.config.data.names_groups
     results["is_split_at_random"] = data.is_split_at_random
+    results["largest_group"] = _largest_group(data.test)
     results["overlap"] = overlap(data, test, settings.bins)
     detector = decision.detector
     if (detector) and test.unknown is not None:
@@ -232,6 +234,13 @@ def _described(
             report.write_mistakes(folder, data, test, val, findings, shown)
             report.write_report(folder, results, ensemble.calibrator)
     return results
+
+
+def _largest_group(test: Split) -> Metrics | None:
+    if not test or test.groups is None:
+        return None
+    subjects = test.examples["subject"][test.groups == np.bincount(test.groups).argmax()]
+    return {"images": len(subjects), "subjects": len(set(subjects) - {None})}
 
 
 def overlap(data: TrainingData, test: HeldOut, bins: int) -> Metrics | None:

@@ -36,6 +36,7 @@ def threshold_metrics(decision: Decision, test: HeldOut) -> list[Entry]:
             "calibration_answered": curve.share_answered(least),
             "guarantee": GUARANTEE,
             "guaranteed": guaranteed,
+            "guaranteed_answered": guaranteed and curve.share_answered(guaranteed["threshold"]),
             "missing_examples": 0 if guaranteed else curve.missing_examples(risk, GUARANTEE),
         }
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from dre_jax import terminal
 from dre_jax.calibration.decision import DETECTION, Decision
+from dre_jax.calibration.drift import appearance
 from dre_jax.calibration.stage import Answers, HeldOut
 from dre_jax.calibration.unknown import SIGNALS, Clusters
 from dre_jax.data.dataset import Split, TrainingData
@@ -42,6 +43,8 @@ def scored(ensemble: Ensemble, trainer: Trainer) -> tuple[Decision, list[Predict
     (ensemble, held) = calibration_data(ensemble, trainer)
     data = trainer.inputs
     settings = trainer.config.eval.settings._replace(is_shared=len(data.targets) > 1)
+    if data.calibration_examples:
+        held = replace(held, appearance=appearance_of(trainer.data.calibration_split))
     decision = ensemble.decision.fitted(held, settings, DETECTION)
     assert decision.detector is not None
     val = decision.apply(held) if data.calibration_examples else None
@@ -112,7 +115,13 @@ def answered(ensemble: Ensemble, split: Split, label: str) -> HeldOut:
     """What the ensemble makes of a split. ``label`` names the progress bar."""
     batches = [ensemble.decision.observe(*outputs) for outputs in _outputs(ensemble, split, label)]
     held = HeldOut(**vars(Answers.joined(batches)), **_identity(split))
+    if ensemble.decision.drift and split.store.dtype == np.uint8:
+        held = replace(held, appearance=appearance_of(split))
     return ensemble.decision.apply(replace(held, ordered=ensemble.targets[0].kind == "grade"))
+
+
+def appearance_of(split: Split) -> np.ndarray:
+    return np.concatenate([*map(appearance, split.blocks())])
 
 
 def out_of_fold(

@@ -9,6 +9,7 @@ from sklearn.datasets import load_digits
 from sklearn.isotonic import IsotonicRegression
 from sklearn.naive_bayes import GaussianNB
 
+import dre_jax
 from dre_jax import DreWarning, UserError, metrics
 from dre_jax.calibration import fit_calibrator, fit_conformal, fit_temperature, load_calibrator
 from dre_jax.calibration.maps import MAPS
@@ -190,3 +191,18 @@ def test_a_few_absurdly_deep_mistakes_do_not_decide_the_temperature(tmp_path):
     assert fitted.temperature == pytest.approx(as_in_a_file.temperature, rel=0.05)
     assert fit_temperature(logs, y[1::2]) == pytest.approx(fitted.temperature, rel=1e-3)
     assert metrics.ece(fitted.predict_proba(logs), y[1::2]) < 0.07
+
+
+def test_one_probability_of_zero_does_not_decide_a_temperature():
+    from sklearn.datasets import load_digits
+    from sklearn.ensemble import RandomForestClassifier
+
+    x, y = load_digits(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(y))
+    train, val, test = np.split(order, [900, 1200])
+    probs = RandomForestClassifier(20, random_state=0).fit(x[train], y[train]).predict_proba(x)
+    y[val[0]] = probs[val[0]].argmin()
+    with np.errstate(divide="ignore"):
+        logits = np.log(probs)
+    fitted = dre_jax.calibration.fit_calibrator(logits[val], y[val])
+    assert dre_jax.metrics.ece(fitted.predict_proba(logits[test]), y[test]) < 0.03

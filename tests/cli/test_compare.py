@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import runpy
 
 import jax
@@ -10,7 +11,6 @@ from sklearn.metrics import log_loss
 
 from dre_jax.config.fields import presets
 from dre_jax.main import main
-from dre_jax.runs import studies
 from dre_jax.runs.studies import compare as comparing
 from dre_jax.runs.studies.file import read_study
 from dre_jax.runs.studies.runs import distinct_runs
@@ -38,7 +38,7 @@ def write_study(path, rows, **settings):
 @plots(are_drawn=True)
 @pytest.mark.slow
 def test_a_study_shares_runs_resumes_and_survives_a_failure(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("dre_jax.runs.outputs.write_report", lambda *arguments: None)
+    monkeypatch.setattr("dre_jax.apps.report.run.write_report", lambda *arguments: None)
     settings = {"open_set": "digits", "open_set_classes": ("1",), "corrupted": 60}
     study = write_study(tmp_path / "study.py", ROWS, **settings)
     command = ["compare", "--config", study, "--workdir", str(out := tmp_path / "out")]
@@ -116,7 +116,7 @@ def test_a_mistake_in_any_row_comes_before_the_first_run(rows, cause, tmp_path, 
 
 @pytest.mark.slow
 def test_every_built_in_study_builds_its_configs_and_traces_its_models(tmp_path):
-    for name in studies():
+    for name in presets("studies"):
         for small in (False, True):
             study = read_study(name, small)
             comparing.check(study, distinct_runs(study, tmp_path))
@@ -159,4 +159,4 @@ def test_a_study_refuses_runs_of_data_that_has_changed(tmp_path, capsys):
     assert main(command) == main(command) == 0
     for name in ("b.npz", "a.npz"):
         save(name, 2)
-        assert f"{name} has changed" in refusal(capsys, *command)
+        assert re.search(f"{name} ha(s|ve) changed", refusal(capsys, *command))

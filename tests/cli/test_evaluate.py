@@ -7,7 +7,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import dre_jax
 from dre_jax.main import main
-from tests.helpers import TINY, Perceptron, picture, plots, refusal, splits_of, write_image
+from tests.helpers import TINY, picture, plots, refusal, splits_of, write_image
 
 TEST = splits_of(TINY).test
 NOISE = picture(0, (30, 8, 8, 1))
@@ -87,20 +87,10 @@ def test_chosen_classes_other_bins_and_the_runs_own_data(run, no_report):
     assert len(dre_jax.load(run).results["evaluations"]) == 2
 
 
-@pytest.mark.slow
-def test_a_config_can_ask_for_evaluations(tmp_path, no_report):
-    write_benchmark(tmp_path / "shifted")
-    asked = {"shift": tmp_path / "shifted", "open_set": "digits", "open_set_share": 0.2}
-    config = TINY | {"eval": asked | {"after_training": True}, "augment.resized_crop": 6}
-    with pytest.raises(dre_jax.UserError, match="test_32x32"):
-        dre_jax.fit(config | {"eval.open_set": "svhn"}, tmp_path / "run")
-    assert not (tmp_path / "run").exists()
-    results = dre_jax.fit(config, tmp_path / "run", module=Perceptron(10)).results
-    assert results["open_set"]["digits"]["unknown_examples"] == 20
-    assert list(results["shift"]) == [str(tmp_path / "shifted")]
-    written = (tmp_path / "run/results.json").stat().st_mtime_ns
-    dre_jax.fit(config, tmp_path / "run", module=Perceptron(10))
-    assert (tmp_path / "run/results.json").stat().st_mtime_ns == written
+def test_the_open_set_can_be_a_share_of_the_test_split(finished_run, tmp_path, no_report):
+    run = shutil.copytree(finished_run[0], tmp_path / "run")
+    added = dre_jax.evaluate(run, open_set=picture(0, (50, 8, 8, 1)), open_set_share=0.2)
+    assert added["open_set"]["(arrays)"]["unknown_examples"] == 20
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,11 @@ def test_files_folders_and_arrays_to_a_csv(finished_run, tmp_path, monkeypatch, 
 
     with (tmp_path / "out.csv").open(encoding="utf-8") as file:
         header, *rows = csv.reader(file)
+    assert header.pop(1) == "decision"
+    for row in rows:
+        assert row.pop(1) == (
+            "(unknown)" if row[6] == "true" else "(unsure)" if row[3] == "true" else row[1]
+        )
     assert header[:7] == [
         "input",
         "label",

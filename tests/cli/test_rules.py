@@ -35,8 +35,10 @@ def test_a_stored_rule_reaches_predictions_and_both_exports(finished_run, tmp_pa
     least = np.where(val.unknown, 1, val.probs[:, 3]).min()
     assert_array_equal(found.flagged, (usual.probs[:, 3] >= least) | usual.unknown)
     cheapest = (usual.probs * np.where(np.arange(10) == 5, 30, 1)).argmax(axis=1)
-    assert_array_equal(found.label.astype(int), cheapest)
-    assert_array_equal(found.confidence, usual.probs[range(100), cheapest])
+    decided = np.where(found.flagged, 3, cheapest)
+    assert_array_equal(found.label.astype(int), decided)
+    assert_array_equal(found.confidence, usual.probs[range(100), decided])
+    assert_array_equal(found.likeliest, usual.label)
     assert np.any(found.label != usual.label)
 
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
@@ -72,6 +74,7 @@ def test_a_finished_run_takes_a_rule_and_ends_with_a_few_lines(finished_run, tmp
     assert "at least 19 independent" in refusal(capsys, *command, "--catch=3=0.95")
     assert main([*command, "--catch=3=0.8"]) == 0
     lines = capsys.readouterr().out.split("\n\n")[-1].splitlines()
+    lines = [line for line in lines if "It cannot find" not in line]
     labels = [line.partition(":")[0] for line in lines]
     assert labels == ["Accuracy", "Weakest class", "Rule", "Trust", "Data", "Next", "Report"]
     is_own, flagged = DATA.test.labels == 3, dre_jax.load(run).predict(IMAGES).flagged
@@ -94,12 +97,18 @@ def test_a_new_place_is_marked_and_then_calibrated_for(finished_run, tmp_path, c
     assert "dre-jax calibrate MODEL --data" in capsys.readouterr().err
     assert columns(tmp_path / "before.csv")["unknown"].count("true") > 30
     assert main(["predict", run, "rest"]) == 0
-    assert capsys.readouterr().out.count(" unknown\n") > 30
+    assert capsys.readouterr().out.count(" true ") > 30
 
     assert main(["calibrate", run, "--data=few"]) == 0
     assert "exists already" in refusal(capsys, "calibrate", run, "--data=few")
     assert main(["predict", "tiny_few.safetensors", "rest", "--out=after.csv"]) == 0
-    assert list(columns(tmp_path / "after.csv")) == ["input", "label", "confidence"]
+    assert list(columns(tmp_path / "after.csv")) == [
+        "input",
+        "label",
+        "confidence",
+        "unknown",
+        "unknown_score",
+    ]
 
     def gap(name):
         table = columns(tmp_path / name)

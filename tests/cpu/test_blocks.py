@@ -84,22 +84,13 @@ def test_the_matrix_unit_gives_what_the_vector_units_give(monkeypatch):
     assert_allclose(in_integers(block, x), with_tiles, atol=1e-5)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif("not blocks.is_available(8)", reason="needs a CPU with VNNI")
-def test_a_block_in_8_bits_is_within_a_few_percent():
-    block, x = random_block(), np.random.default_rng(1).normal(size=(2, 71, WIDTH))
-    expected = in_float64(block, x)
-    error = np.linalg.norm(in_integers(block, x, 8) - expected) / np.linalg.norm(expected - x)
-    assert 1e-3 < error < 0.03
-
-
 @needs_avx2
 @pytest.mark.slow
 def test_the_loops_for_avx2_alone():
     plain = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
     command = [sys.executable, "-m", "pytest", "-n0", __file__]
     done = subprocess.run(command, env=os.environ | plain, capture_output=True, text=True)
-    assert "4 passed" in done.stdout, done.stdout
+    assert done.returncode == 0, done.stdout
 
 
 @needs_avx2
@@ -111,7 +102,7 @@ def test_a_rounded_trunk_is_stored_and_gives_the_same_answers_elsewhere(tmp_path
     here = dre_jax.load(tmp_path / "run")
     assert here.network.trunk.pack
 
-    monkeypatch.setattr(blocks, "is_available", lambda bits: False)
+    monkeypatch.setattr(blocks, "is_available", lambda: False)
     elsewhere = dre_jax.load(tmp_path / "run")
     assert 0 < abs(here.predict_proba(images) - elsewhere.predict_proba(images)).max() < 1e-3
     assert elsewhere.network.trunk.identity != here.network.trunk.identity

@@ -46,13 +46,13 @@ def test_loops_that_fail_leave_the_work_to_xla(monkeypatch, capsys):
 @pytest.mark.slow
 def test_an_xla_that_refuses_our_calls_still_starts():
     printed = python("""
-from dre_jax.kernels import ffi
+from dre_jax.cpu import ffi
 ffi._API_VERSION = (99, 0)
-from dre_jax.training import hardware
+from dre_jax import cpu
 import jax
-print(hardware.threshold_search(True).__name__, jax.numpy.ones(2).sum())
+print(cpu.threshold_search(), jax.numpy.ones(2).sum())
 """)
-    assert printed.split() == ["joint_search", "2.0"]
+    assert printed.split() == ["None", "2.0"]
 
 
 def test_cached_loops_are_named_after_all_the_kernels_sources(tmp_path):

@@ -138,10 +138,10 @@ def test_training_is_the_same_with_and_without_the_kernels(monkeypatch, method):
     )
 
     def result(has_kernels):
+        monkeypatch.setenv("DRE_CPU_KERNELS", str(int(has_kernels)))
         settings = {
             "method.name": method,
             "train.epochs": 1,
-            "train.cpu_kernels": has_kernels,
             "train.precision": "float32",
         }
         own = trainer(settings, data=noise(16, side=8), module=Mixed())

@@ -18,10 +18,10 @@ from dre_jax import UserError, xla
 from dre_jax.calibration import Calibrator, fit_calibrator
 from dre_jax.calibration.decision import Decision
 from dre_jax.calibration.stage import Recipe
-from dre_jax.data.targets import Target
 from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.inference.engines import make_engine
 from dre_jax.inference.onnx.ensemble_graph import to_onnx
+from dre_jax.inference.prediction import FittedTarget
 from dre_jax.main import main
 from dre_jax.models.backbones import Backbone
 from dre_jax.models.network import Network, Variables
@@ -48,9 +48,13 @@ def random_ensemble(module, shape=(9, 12, 3), members=2, density=0.25, **preproc
         )
         for _ in range(members)
     ]
-    calibrator = Calibrator(Recipe("logit_mean", "pool"), members, 3)
+    calibrator = Calibrator(*Recipe("logit_mean", "pool"), members, 3)
     return dre_jax.Ensemble(
-        network, None, variables, [Target(("a", "b", "c"), Decision(calibrator))], engine="xla"
+        network,
+        None,
+        variables,
+        [FittedTarget("", ("a", "b", "c"), decision=Decision(calibrator))],
+        engine="xla",
     )
 
 
@@ -208,7 +212,7 @@ def test_auto_follows_the_density_and_numba(monkeypatch, finished_run, capsys):
         return dataclasses.replace(ensemble, engine="auto").engine_name
 
     assert (chosen(0.05), chosen(1.0)) == ("sparse", "xla")
-    monkeypatch.setattr("dre_jax.inference.engines.has_numba", lambda: False)
+    monkeypatch.setattr("dre_jax.cpu.has_numba", lambda: False)
     assert chosen(0.05) == "xla"
     assert "needs Numba" in refusal(capsys, "predict", finished_run[0], "a", "--engine", "sparse")
 

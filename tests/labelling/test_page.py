@@ -18,7 +18,7 @@ pytestmark = [
 ]
 api = pytest.importorskip("playwright.sync_api")
 NAMES = {"a": "dandelion", "b": "sunflower", "c": "tulip"}
-GLANCE_MS = 450
+GLANCE_MS = 550
 
 
 @pytest.fixture
@@ -46,6 +46,7 @@ def page(tmp_path):
 
 def look(page):
     name = page.locator("figcaption").first.inner_text()
+    page.wait_for_function("() => document.querySelector('#stage img').complete")
     page.wait_for_timeout(GLANCE_MS)
     return name, NAMES[re.search("[abc]", name)[0]]
 
@@ -116,6 +117,7 @@ def test_from_unlabelled_photos_to_a_second_run(page, tmp_path):
 
     page.get_by_text("Browse", exact=True).click()
     page.get_by_text("(skipped) · 1").click()
+    api.expect(page.locator("#grid button")).to_have_count(1)
     page.locator("#grid button").click()
     page.keyboard.type(look(page)[1] + "\n")
     has(page, 75)

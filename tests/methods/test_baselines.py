@@ -81,7 +81,8 @@ def top(values, count):
 
 @pytest.mark.parametrize("name", sorted(set(METHODS) - {"dre", "sne", "edge_popup", "dense"}))
 def test_learns_digits_ends_at_its_density_and_resumes_in_every_phase(name, tmp_path):
-    settings = {"method.name": name, "method.density": 0.6, "method.rounds": 2, "augment.pad": 0}
+    settings = {"method.name": name, "method.density": 0.6, "augment.pad": 0}
+    settings |= {"method.options": "rounds=2"} if name == "lth" else {}
     settings |= {"train.epochs": 3, "data.val_size": 0, "data.train_size": 1408}
     settings["train.checkpoint_every"] = 1
     own, saved = plan(settings, module=ThreeLayers(10, 64)).trainer, {}
@@ -108,7 +109,7 @@ def test_l1_keeps_the_largest_of_all_layers_and_fine_tunes_gently():
 
 @pytest.mark.parametrize(("rewind", "epoch"), [(0.0, 0), (0.5, 1)])
 def test_lth_rewinds_nested_tickets(rewind, epoch):
-    history = states(build("lth", method__rounds=2, method__rewind=rewind))
+    history = states(build("lth", method__options=f"rounds=2,rewind={rewind}"))
     first, second = (flat(group(history[index], MASK)) for index in (2, 4))
     assert (first.sum(), second.sum()) == (SIZE // 2, SIZE // 4)
     assert np.all(first[second])
@@ -180,7 +181,7 @@ def walk(own, steps):
 
 
 def test_cigl_averages_randomly_masked_weights_over_the_last_fifth():
-    own = build("cigl", train__epochs=10, method__random_drop=0.1)
+    own = build("cigl", train__epochs=10, method__options="random_drop=0.1")
     members, final = walk(own, range(15, 20))
     used = [flat(own.method.rule.weights({}, members[step], at(step))) for step in range(16, 20)]
     assert np.count_nonzero(used) / SIZE == pytest.approx(0.9, abs=0.02)

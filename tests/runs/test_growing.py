@@ -68,7 +68,7 @@ def test_a_warm_start_learns_what_was_added_and_is_compared_fairly(tmp_path, cap
     dre_jax.fit(fields | {"data.name": tmp_path / "old.npz"}, old.path)
     warm = {"train.start_from": old.path, "train.epochs": 6, "data.name": tmp_path / "new.npz"}
     assert dre_jax.fit(warm, new.path).results["out_of_fold"]
-    first, second = (own_splits(run, run.read_config()) for run in (old, new))
+    first, second = (own_splits(run, run.read_config()).splits for run in (old, new))
     assert places(first).items() <= places(second).items()
     assert len(second.train) > 650
 

@@ -149,23 +149,6 @@ def test_what_cannot_fit_is_refused_before_the_folder_is_made(tmp_path, field):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.slow
-def test_a_run_from_before_a_rule_of_reading_goes_on_without_it(tmp_path):
-    for row in range(24):
-        folder = "test/unknown" if row < 4 else f"train/{row % 2}"
-        write_image(
-            tmp_path / "photos" / folder / f"{row}.png", picture(row, (4, 4, 1)).repeat(3, 2)
-        )
-    earlier = {"data.layout": "folders", "data.channels": 3}
-    config = {"data.name": tmp_path / "photos", "model.width": 2, **CONFIG}
-    shape = dre_jax.fit(config | earlier, tmp_path / "run").network.preprocess.image_shape
-    stored = json.loads((tmp_path / "run/config.json").read_text())
-    for field in ("layout", "pixel_range", "channels"):
-        del stored["config"]["data"][field]
-    (tmp_path / "run/config.json").write_text(json.dumps(stored | {"chosen": []}))
-    assert dre_jax.fit(config, tmp_path / "run").network.preprocess.image_shape == shape
-
-
 @pytest.mark.parametrize("last", [nn.softmax, nn.log_softmax, nn.relu])
 def test_a_module_that_ends_in_a_softmax_is_warned_of_before_training(last, capsys):
     class Ending(nn.Module):

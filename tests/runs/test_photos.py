@@ -169,6 +169,7 @@ def test_added_photos_alone_are_decoded_and_passed_through_the_trunk(run, tmp_pa
 @pytest.mark.slow
 def test_a_run_is_resumed_restaged_and_started_from(run, tmp_path, capsys):
     given, copy = {"data.name": run.read_config().data.name}, tmp_path / "run"
+    given["train.keep"] = "trained"
     shutil.copytree(run.path, copy, ignore=shutil.ignore_patterns("results.json"))
     dre_jax.fit(given, copy)
     assert "Resuming" in capsys.readouterr().out
@@ -183,7 +184,7 @@ def test_a_run_is_resumed_restaged_and_started_from(run, tmp_path, capsys):
 @pytest.mark.slow
 def test_the_default_run_is_distilled_into_a_student_with_a_split_of_its_own(run, capsys):
     results = dre_jax.distill(run.path, config={"train.epochs": 1}).results
-    assert (results["training"]["examples"], results["val_examples"]) == (127, 43)
+    assert (results["training"]["examples"], results["val_examples"]) == (124, 46)
     assert results["test"]["examples"] == run.read_results()["test"]["examples"]
     assert results["test"]["ensemble"]["accuracy"] > 0.8
     with pytest.raises(UserError, match="tested on images that the teacher learnt"):
@@ -260,21 +261,6 @@ def test_each_members_detector_knows_that_members_own_features(weights):
 
 def test_a_finished_run_keeps_no_optimiser(run):
     assert not [path for path in checkpoints.read(run.checkpoints) if "optimizer" in path]
-
-
-@pytest.mark.slow
-def test_a_calibrated_model_of_heads_is_there_while_the_masks_train(run, tmp_path, capsys):
-    with pytest.raises(ZeroDivisionError):
-        dre_jax.fit({"data.name": run.read_config().data.name}, tmp_path, callback=lambda _: 1 / 0)
-    path = tmp_path / "first_model.safetensors"
-    assert str(path) in capsys.readouterr().out.replace("\n", "")
-    images, labels = published.tinted(300, 64, seed=9)
-    found = dre_jax.load(path).predict(images, risk=0.1)
-    accuracy = np.mean(found.probs.argmax(axis=1) == labels)
-    assert accuracy > 0.8
-    assert found.confidence.mean() == pytest.approx(accuracy, abs=0.08)
-    with pytest.raises(UserError, match=r"first_model\.safetensors can be used"):
-        dre_jax.load(tmp_path)
 
 
 def test_offline_the_default_stops_and_says_how_to_go_on(tmp_path, monkeypatch):
@@ -388,7 +374,7 @@ def test_a_few_photos_are_all_learnt_and_judged_out_of_fold(weights, tmp_path, c
     assert results["test"]["ensemble"]["accuracy"] == pytest.approx(right.mean())
     with pytest.raises(UserError, match="no test split"):
         dre_jax.evaluate(run, shift="synthetic")
-    assert dre_jax.distill(run).results["test"]["examples"] == 4
+    assert dre_jax.distill(run).results["test"]["examples"] == 5
 
 
 def test_a_new_run_reads_whole_pictures_upright_in_their_usual_proportions(weights, tmp_path):

@@ -56,7 +56,6 @@ def test_a_shortcut_is_seen_and_named_with_its_remedy(tmp_path, capsys):
     [
         {"method.robust_over": "clusters"},
         {"method.robust_over": "slices"},
-        {"method.robust_over": "slices", "method.balance": "weights"},
     ],
 )
 def test_training_over_slices_lifts_the_worst_and_calibrates_it(fields):

@@ -61,7 +61,7 @@ def test_other_bins_leave_the_model_file_alone_and_a_kill_on_the_way_is_mended(r
 
 
 def test_a_resumed_run_keeps_its_choices_when_the_rules_change(run, monkeypatch):
-    monkeypatch.setattr(resolve, "_stem", lambda *_: "imagenet")
+    monkeypatch.setattr(resolve, "_backbone_fields", lambda *_: {"model.stem": "imagenet"})
     monkeypatch.setattr(resolve, "channel_statistics", lambda _: ((0.0,), (1.0,)))
     assert dre_jax.fit(TINY, run).backbone.stem == "cifar"
     # What the user gave is no choice of the run's: without it, this is another run.
@@ -81,8 +81,8 @@ def test_a_resumed_run_keeps_its_choices_when_the_rules_change(run, monkeypatch)
             "method.lams has no effect without method.robust",
         ),
         (
-            {"method.name": "dense", "method.density": 0.5, "method.rounds": 2},
-            "method.density, method.rounds have no",
+            {"method.name": "dense", "method.density": 0.5, "method.same_scores": True},
+            "method.density, method.same_scores have no",
         ),
         ({"model.name": "vit", "model.stem": "cifar"}, "model.stem has no effect on vit"),
         (
@@ -175,7 +175,7 @@ def test_mistakes_are_refused_before_anything_is_written(tmp_path, settings, cod
         ({}, 7, {"train.epochs": 1, "train.epoch_steps": 2}),
         ({"train.epochs": 2}, 900, {}),
         (
-            {"train.epochs": 9, "method.name": "lth", "method.rounds": 1},
+            {"train.epochs": 9, "method.name": "lth", "method.options": "rounds=1"},
             50,
             {"train.epochs": 3, "train.epoch_steps": 8},
         ),

@@ -171,7 +171,7 @@ def read(path, **fields):
         ("a,b", ["1,0", "1,1", "0,0", "0,1"], {}),
         ("a,b,note", ["yes,no,x", "TRUE,1.0,y", "0,no,z", "false,1,w"], {}),
         ("b,a", ["0,1", "1,1", "0,0", "1,0"], {"label_column": "a,b"}),
-        ("tags", ["a", "a b", "", "b"], {}),
+        ("tags", ["a", "a b", "", "b"], {"tag_separator": "space"}),
         ("tags", ["a", "b | a", "", "b"], {}),
         ("tags", ["['a']", "\"['a', 'b']\"", "[]", "['b']"], {}),
     ],
@@ -181,10 +181,9 @@ def test_labels_are_read_in_any_form(tmp_path, header, cells, fields):
     assert read(table(tmp_path, header, cells), **fields) == (["a", "b"], expected)
 
 
-def test_tags_that_were_classes_stay_so_and_empty_cells_are_unknown(tmp_path, capsys):
+def test_cells_are_read_as_the_flag_says_and_empty_ones_are_unknown(tmp_path):
     path = table(tmp_path, "tags", ["a", "a b", "b"])
-    assert read(path) == ([], [[0], [1], [2]])
-    assert "tag_separator='space'" in capsys.readouterr().out
+    assert read(path, tag_separator="off") == ([], [[0], [1], [2]])
     assert read(path, tag_separator="space") == (["a", "b"], [[1, 0], [1, 1], [0, 1]])
     path = table(tmp_path, "a,size", ["1,10 big", ",2 small", "0,", ","])
     fields = {"label_column": "a,size", "ordered": "Size"}

@@ -138,7 +138,6 @@ def test_a_users_module_with_all_training_options(tmp_path):
     options = {
         "augment": {"mixup": 0.2, "cutout": 2, "color_jitter": 0.2},
         "train": {"nesterov": True, "schedule": "one_cycle", "label_smoothing": 0.1, "epochs": 8},
-        "train.recompute_batch_norm": True,
         "train.tensorboard": True,
         "method.density": 1.0,
     }

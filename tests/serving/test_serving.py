@@ -1,14 +1,16 @@
 """The service and the static site give `predict`'s answers."""
 
 import asyncio
-import functools
-import http.server
 import io
+import re
 import shutil
 import signal
 import socket
-import threading
+import subprocess
 import time
+import urllib.parse
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnxruntime
@@ -21,15 +23,13 @@ from PIL import Image
 import dre_jax
 from benchmarks.service import service
 from dre_jax import UserError
+from dre_jax.apps import servers
 from dre_jax.apps.serving import service as serving
-from dre_jax.apps.serving import site
 from dre_jax.apps.serving.service import Batcher
 from dre_jax.apps.shrink import shrink
 from dre_jax.inference.onnx.ensemble_graph import to_onnx
-from tests import published
-from tests.helpers import picture, scene, write_image
-
-needs_chromium = pytest.mark.skipif(not shutil.which("chromium"), reason="It needs Chromium.")
+from dre_jax.main import main
+from tests.helpers import picture, write_image
 
 
 def png(pixels):
@@ -58,12 +58,14 @@ def test_answers_are_predicts_and_drift_is_seen(client, ruled):
     answers = [client.post("/predict", content=png(each)).json() for each in images]
     with pytest.warns(dre_jax.DreWarning):
         found = ruled.predict(images)
-    for field in ("label", "unknown", "unsure", "flagged"):
+    assert next(iter(answers[0])) == "decision"
+    for field in ("decision", "likeliest", "label", "unknown", "unsure", "flagged"):
         assert [each[field] for each in answers] == getattr(found, field).tolist()
     assert_allclose([each["confidence"] for each in answers], found.confidence, atol=1e-5)
     health = client.get("/health").json()
     assert health["recent"]["unknown"] == found.unknown.sum()
     assert "unlike the training images" in health["warning"]
+    assert health["drift"]["drifted"]
     assert (
         "confidence"
         in client.get("/openapi.json").json()["components"]["schemas"]["Answer"]["required"]
@@ -81,7 +83,13 @@ def test_what_is_no_image_or_too_large_is_refused_with_its_cause(client, monkeyp
         assert (status, cause[:31]) == (400, "That cannot be read as an image")
     assert refusal(image, authorization="Bearer wrong")[0] == 401
     assert client.get("/health", headers={"authorization": ""}).json() == {"status": "ok"}
-    assert refusal(image, origin="http://elsewhere.test")[0] == 403
+    for host in ("localhost/health?", "localhost/style.css#"):
+        assert refusal(image, authorization="", host=host)[0] == 401
+    assert client.post(
+        "/predict", content=image, headers={"authorization": "bearer secret"}
+    ).is_success
+    assert "--data-binary" in refusal(image.replace(b"\n", b""))[1]
+    assert refusal(png(np.zeros((1, 70_000), np.uint8)))[0] == 413
     monkeypatch.setattr(serving, "MOST_PIXELS", 1000)
     assert refusal(image)[0] == 413
     monkeypatch.setattr(serving, "MOST_BYTES", 100)
@@ -106,7 +114,8 @@ def test_requests_that_arrive_together_share_a_batch(ruled, monkeypatch):
         return found
 
     assert [each["label"] for each in asyncio.run(together())] == [
-        *map(str, ruled.predict_proba(images).argmax(1))
+        *ruled.predict(images[:1]).label,
+        *(ruled.predict(each).label[0] for each in images[1:]),
     ]
     assert sizes[-1] == 9
 
@@ -131,20 +140,6 @@ def test_overload_gets_a_503_and_sigterm_lets_open_requests_finish(finished_run)
                 assert each.recv(12) == b"HTTP/1.1 200"
 
 
-@pytest.fixture(scope="module")
-def pretrained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("pretrained")
-    network = published.transformer(folder / "network", width=64)
-    images, labels = published.tinted(150, 64)
-    np.savez(folder / "data.npz", x_train=images, y_train=labels)
-    fields = {
-        "model.pretrained": network,
-        "data.name": folder / "data.npz",
-        "train.keep": "trained",
-    }
-    return folder / "run", dre_jax.fit(fields | {"train.epochs": 3}, folder / "run"), images
-
-
 @pytest.mark.slow
 def test_onnx_stores_a_network_once_and_the_small_form_says_what_it_lost(pretrained, capsys):
     run, full, images = pretrained
@@ -157,67 +152,83 @@ def test_onnx_stores_a_network_once_and_the_small_form_says_what_it_lost(pretrai
         (probs,) = onnxruntime.InferenceSession(graph).run(["probs"], {"images": pixels})
         assert_allclose(probs, model.predict_proba(pixels), atol=1e-4)
     assert sizes[1] < 0.6 * sizes[0] < (run / "model.safetensors").stat().st_size
+    small.save(path := run.parent / "small.safetensors")
+    assert path.stat().st_size < 0.7 * (run / "model.safetensors").stat().st_size
+    assert_allclose(
+        dre_jax.load(path).predict_proba(images), small.predict_proba(images), atol=1e-5
+    )
     assert len(small.members) == 1
     assert np.abs(small.predict_proba(images) - full.predict_proba(images)).mean() < 0.03
     with pytest.raises(UserError, match="--data"):
         shrink(full, run / "model.safetensors", None)
 
 
-def page_answers(address, paths):
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 360, "height": 700})
-        page.goto(address)
-        page.get_by_text("It knows").wait_for()
-        page.set_input_files("#files", paths)
-        page.locator("[data-done]").nth(len(paths) - 1).wait_for()
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360
-        return page.locator(".said").all_inner_texts()
-
-
-@pytest.fixture
-def files(tmp_path):
-    turned = Image.Exif()
-    turned[274] = 6
-    tinted = published.tinted(3, 96, seed=5)[0]
-    paths = [
-        write_image(tmp_path / f"{n}.jpg", each[:64], exif=turned) for n, each in enumerate(tinted)
-    ]
-    (tmp_path / "text.png").write_text("no image")
-    return [*paths, write_image(tmp_path / "other.png", scene(0, 150)), tmp_path / "text.png"]
-
-
-def assert_shows(answers, model, files):
-    found = model.predict(files[:-1])
-    for text, label, confidence, unknown in zip(
-        answers, found.label, found.confidence, found.unknown, strict=False
+def test_without_a_token_only_this_machine_is_answered(ruled):
+    client = TestClient(serving.make_app(ruled, "digits"), base_url="http://127.0.0.1:1")
+    for headers, status in (
+        ({}, 200),
+        ({"host": "elsewhere.test"}, 403),
+        ({"host": "localhost/health?"}, 403),
+        ({"origin": "http://elsewhere.test"}, 403),
     ):
-        assert text.startswith("Unknown") == unknown
-        shown = text.partition("% sure")[0].split()
-        assert label in shown[-3:-1]
-        assert int(shown[-1]) == pytest.approx(100 * confidence, abs=2)
-    assert "as an image" in answers[-1]
+        assert client.get("/model.json", headers=headers).status_code == status
+
+
+def test_beyond_this_machine_a_token_is_made_up(ruled, monkeypatch, capsys):
+    apps = []
+    monkeypatch.setattr(servers, "listening", lambda *_: mock.Mock(getsockname=lambda: ("", 1)))
+    monkeypatch.setattr(servers, "run", lambda app, place: apps.append(app))
+    serving.serve(ruled, "digits", "0.0.0.0", 1, None, False)
+    query = re.search(r"\?token=\S+", capsys.readouterr().out)[0]
+    client = TestClient(apps[0])
+    assert [client.get(f"/model.json{each}").status_code for each in ("", query)] == [401, 200]
+
+
+def test_a_model_that_cannot_run_ends_with_a_failure(finished_run, monkeypatch, capsys):
+    monkeypatch.setattr(Batcher, "_answers", lambda *_: 1 / 0)
+    assert main(["serve", str(finished_run[0]), "--port=0"]) == 1
+    assert "The model cannot run" in capsys.readouterr().err
 
 
 @pytest.mark.slow
-@needs_chromium
-def test_the_services_page_in_a_browser(pretrained, files):
-    with service(str(pretrained[0])) as (address, _):
-        assert_shows(page_answers(address, files), pretrained[1], files)
+def test_headers_that_never_end_are_cut_off(finished_run):
+    with service(str(finished_run[0])) as (address, _):
+        place = ("127.0.0.1", urllib.parse.urlsplit(address).port)
+        with socket.create_connection(place, timeout=3 * servers.HEADER_SECONDS) as slow:
+            slow.sendall(b"POST /predict HTTP/1.1\r\nHost: 127.0.0.1\r\nX-A: ")
+            assert slow.recv(1) == b""
 
 
 @pytest.mark.slow
-@needs_chromium
-@pytest.mark.skipif(
-    not shutil.which("npm"), reason="It fetches ONNX Runtime for browsers with npm."
-)
-def test_the_static_site_in_a_browser(pretrained, files, tmp_path):
-    site.export_site(pretrained[1], tmp_path / "site", "<tints>")
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as host:
-        threading.Thread(target=host.serve_forever, daemon=True).start()
-        answers = page_answers(f"http://127.0.0.1:{host.server_port}/site/", files)
-        host.shutdown()
-    assert_shows(answers, pretrained[1], files)
-    with pytest.raises(UserError, match="no earlier output"):
-        site.export_site(pretrained[1], tmp_path, "tints")
+@pytest.mark.skipif(not shutil.which("nginx"), reason="It needs nginx.")
+def test_behind_nginx_as_the_docs_set_it_up(finished_run, tmp_path, monkeypatch):
+    docs = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    location = re.search(r"```nginx\n(.*?)```", docs, re.DOTALL)[1]
+    monkeypatch.setenv("DRE_TOKEN", "secret")
+    with servers.listening("127.0.0.1", 0) as free:
+        port = free.getsockname()[1]
+    with service(str(finished_run[0])) as (address, _):
+        location = location.replace("8000", str(urllib.parse.urlsplit(address).port))
+        paths = "".join(
+            f"{n}_temp_path {tmp_path};"
+            for n in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        )
+        (tmp_path / "nginx.conf").write_text(
+            f"daemon off; master_process off; pid {tmp_path}/pid; events {{}} "
+            f"http {{ access_log off; {paths} server {{ listen 127.0.0.1:{port}; {location} }} }}"
+        )
+        with subprocess.Popen(["nginx", "-e", "stderr", "-c", tmp_path / "nginx.conf"]) as proxy:
+            try:
+                while proxy.poll() is None and not (tmp_path / "pid").exists():
+                    time.sleep(0.05)
+                names = {"host": "leaves.test", "origin": "https://leaves.test"}
+                image = png(picture(0, (900, 900, 3)))  # Over nginx's own limit of 1 MB.
+                statuses = [
+                    requests.post(
+                        f"http://127.0.0.1:{port}/predict{query}", image, headers=names
+                    ).status_code
+                    for query in ("", "?token=secret")
+                ]
+            finally:
+                proxy.terminate()
+    assert statuses == [401, 200]

@@ -57,11 +57,12 @@ def test_running_out_of_memory_names_the_setting():
 @pytest.mark.slow
 def test_the_choices_for_an_accelerator_train_like_single_steps_of_single_members(monkeypatch):
     def result(settings):
-        settings |= {"train.epochs": 1, "augment.pad": 1, "train.cpu_kernels": False}
+        settings |= {"train.epochs": 1, "augment.pad": 1}
         own, records = trainer(settings, data=noise(43)), []
         return own, trained(own, epoch_done=records.append), records
 
-    _, *expected = result({"train.member_chunk": 1, "train.steps_per_dispatch": 1})
+    monkeypatch.setenv("DRE_CPU_KERNELS", "0")
+    _, *expected = result({})
     monkeypatch.setattr(DeviceMesh, "is_cpu", False)
     monkeypatch.setattr(hardware, "memory", lambda: (1e9, 1e9))
     own, state, records = result({})

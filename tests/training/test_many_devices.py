@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import chex
 import flax.linen as nn
@@ -31,7 +32,7 @@ pytestmark = pytest.mark.skipif("jax.default_backend() != 'cpu'")
 SETTINGS = {"train.batch_size": 8, "augment.mixup": 1.0, "method.density": 0.8}
 MESHES = {
     (1, 4): {"method.lams": (np.inf, 0.5, 2)},
-    (2, 2): {"method.lams": (0.5, 2), "train.steps_per_dispatch": 2},
+    (2, 2): {"method.lams": (0.5, 2)},
     (4, 1): {"method.lams": (np.inf, 0.5, 2, 5), "method.density": 1.0},
 }
 RUN = {"method.lams": (0.5,), "train.batch_size": 8, "train.epochs": 3, "data.val_size": 0}
@@ -49,7 +50,8 @@ def train_for(mesh):
     # 19 examples leave a last batch of 3, which the data axis does not divide.
     data = noise(19 if mesh == (1, 4) else 16)
     own = trainer(SETTINGS | MESHES[mesh], data=data, module=Convolution())
-    return own.mesh.devices.shape, trained(own).members
+    with mock.patch.object(type(own), "steps_per_dispatch", 2 if mesh == (2, 2) else 1):
+        return own.mesh.devices.shape, trained(own).members
 
 
 @plots(are_drawn=False)

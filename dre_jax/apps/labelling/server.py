@@ -78,7 +78,7 @@ def make_app(
     @app.middleware("http")
     async def guard(request: Request, answer: Any) -> Response:
         try:
-            response = servers.refusal(request, token, is_local=True) or await answer(request)
+            response = servers.refusal(request, token) or await answer(request)
         except UserError as error:
             response = servers.failure(409 if isinstance(error, Conflict) else 400, str(error))
         except OSError as error:

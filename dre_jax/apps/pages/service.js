@@ -4,11 +4,11 @@ const token = new URLSearchParams(location.search).get("token");
 
 async function call(path, options = {}) {
   const headers = token ? { authorization: `Bearer ${token}` } : {};
-  const response = await fetch(path, { ...options, headers }).catch(() => {
-    throw new Error("The server does not answer.");
+  const response = await fetch(path, { ...options, headers, signal: AbortSignal.timeout(60000) }).catch(() => {
+    throw Object.assign(new Error("The server does not answer."), { isGeneral: true });
   });
   const answer = await response.json().catch(() => ({}));
-  if (!response.ok) throw Object.assign(new Error(answer.error ?? "The server failed."), { status: response.status });
+  if (!response.ok) throw Object.assign(new Error(answer.error?.replace(/ Send the image.*/, "") ?? "The server failed."), { status: response.status, isGeneral: [401, 403, 502, 503, 504].includes(response.status) });
   return answer;
 }
 
@@ -26,5 +26,5 @@ export async function predict(file, tries = 30) {
 
 export async function drift() {
   const { recent, warning } = await call("health").catch(() => ({}));
-  return warning ? `${recent.unknown} of this server's last ${recent.images} photos were unknown, which is far more than usual.` : "";
+  return warning ? `As a batch, this server's last ${recent.images} photos are unlike those that the model was checked on, and ${recent.unknown} are unknown. Do not trust its confidence.` : "";
 }

@@ -3,8 +3,10 @@
 import asyncio
 import collections
 import contextlib
-import signal
+import functools
+import secrets
 import tempfile
+import urllib.parse
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,11 +21,13 @@ from starlette.requests import ClientDisconnect
 from dre_jax import terminal, xla
 from dre_jax.apps import servers
 from dre_jax.apps.serving.site import answer, description
+from dre_jax.calibration.stage import Answers
 from dre_jax.data.decoding.formats import UnreadableImage, read_header
 from dre_jax.data.decoding.images import ImageForm, read_image
-from dre_jax.errors import byte_size, collected_warnings
+from dre_jax.errors import TrainingError, UserError, byte_size
+from dre_jax.files import to_plain
 from dre_jax.inference.ensemble import Ensemble
-from dre_jax.inference.prediction import unknown_warning
+from dre_jax.inference.prediction import Prediction
 from dre_jax.version import __version__
 
 _RECENT = 1000
@@ -37,6 +41,7 @@ _FILES = {
     "/": "predict.html",
     "/backend.js": "service.js",
     "/predict.js": "predict.js",
+    "/table.js": "table.js",
     "/style.css": "style.css",
 }
 _BODY = {
@@ -45,6 +50,7 @@ _BODY = {
         "content": {"image/*": {"schema": {"type": "string", "format": "binary"}}},
     }
 }
+_AS_BYTES = "Send the image's bytes as the body, as with curl --data-binary @photo.jpg."
 _CAUSES = {
     400: "No image",
     401: "No token",
@@ -60,7 +66,7 @@ class Batcher:
         self.ensemble = ensemble
         self.is_warm = False
         self._waiting: asyncio.Queue[tuple[np.ndarray, asyncio.Future[Any]]] = asyncio.Queue()
-        self._unknown: collections.deque[bool] = collections.deque(maxlen=_RECENT)
+        self._recent: collections.deque[Answers] = collections.deque(maxlen=_RECENT)
 
     async def answer(self, image: np.ndarray) -> dict[str, Any]:
         future = asyncio.get_running_loop().create_future()
@@ -73,6 +79,7 @@ class Batcher:
         for power in range(size.bit_length()):  # Batches are padded to these sizes.
             blank = np.zeros((1 << power, *network.preprocess.image_shape), np.uint8)
             await asyncio.to_thread(self._answers, blank)
+        self._recent.clear()
         self.is_warm = True
         while True:
             batch = [await self._waiting.get()]
@@ -81,14 +88,19 @@ class Batcher:
             ]
             await self._serve(*zip(*batch, strict=True))
 
-    def drift(self) -> dict[str, Any]:
-        unknown = sum(self._unknown)
-        count = len(self._unknown)
-        detector = self.ensemble.detector
-        if detector is None:
+    def health(self) -> dict[str, Any]:
+        decision = self.ensemble.targets[0].decision
+        if decision.detector is None:
             return {}
-        recent = {"images": count, "unknown": unknown, "usual_share": detector.false_alarms}
-        return {"recent": recent, "warning": unknown_warning(unknown, count, detector)}
+        seen = Answers.joined(
+            list(self._recent) or [Answers(np.zeros((0, 0)), unknown=np.zeros(0))]
+        )
+        recent = {"images": len(seen.unknown), "unknown": int(seen.unknown.sum())}
+        return {
+            "recent": recent | {"usual_share": decision.detector.false_alarms},
+            "drift": to_plain(decision.drift_of(seen.drift_scores)),
+            "warning": decision.warning(seen.unknown, seen.drift_scores),
+        }
 
     async def _serve(self, images: Any, futures: Any) -> None:
         try:
@@ -98,20 +110,23 @@ class Batcher:
                 future.set_exception(error)
             return
         for future, each in zip(futures, answers, strict=True):
-            self._unknown.append(bool(each["unknown"]))
             if not future.done():
                 future.set_result(each)
 
     @xla.in_32_bits
     def _answers(self, images: np.ndarray) -> list[dict[str, Any]]:
-        with collected_warnings():  # `drift` says that many are unknown.
-            batches = list(self.ensemble.predictions(images))
-        return [answer(self.ensemble, b, row) for b in batches for row in range(len(b[0].input))]
+        targets = self.ensemble.targets
+        asked = self.ensemble.checked_queries()
+        ((names, each),) = self.ensemble.answers(images, asked=asked)
+        self._recent.extend(each[0].take([row]) for row in range(len(images)))  # type: ignore[arg-type]
+        found = [*map(functools.partial(Prediction.of, names), each, targets, asked)]
+        return [answer(targets, found, row) for row in range(len(images))]
 
 
 class Answer(BaseModel):
     """With several targets, each field but the detector's is an object with one value for each."""
 
+    decision: str | dict[str, str]
     label: str | dict[str, str]
     confidence: float | dict[str, float]
     unknown: bool | None
@@ -119,27 +134,35 @@ class Answer(BaseModel):
     probs: dict[str, float] | dict[str, dict[str, float]]
     unsure: bool | dict[str, bool] | None = None
     flagged: bool | dict[str, bool] | None = None
+    likeliest: str | dict[str, str] | None = None
 
 
 class _Refused(Exception):
     """With a status and its cause."""
 
 
-def serve(ensemble: Ensemble, title: str, host: str, port: int, token: str | None) -> None:
+def serve(
+    ensemble: Ensemble, title: str, host: str, port: int, token: str | None, is_public: bool
+) -> None:
+    """Beyond this machine it makes up a token, unless it is given one or ``is_public``."""
     place = servers.listening(host, port)
-    is_local = host in servers.LOCAL_NAMES
-    if not (is_local or token):
-        terminal.warn("Anyone who reaches this machine can use the model. --token prevents that.")
-    name = f"[{host}]" if ":" in host else host
-    terminal.say(
-        f"Serving {title} at http://{name}:{place.getsockname()[1]}/"
-        + "?token=YOUR_TOKEN" * bool(token)
-    )
-    servers.run(make_app(ensemble, title, token, is_local), place)
+    if token and is_public:
+        raise UserError("--public serves everyone, and so cannot be combined with a token.")
+    if not (token or is_public or host in servers.LOCAL_NAMES):
+        token = secrets.token_urlsafe(16)
+    name = f"[{host}]" if ":" in host else host.replace("0.0.0.0", servers.LOCAL)
+    address = f"http://{name}:{place.getsockname()[1]}/"
+    query = f"?token={urllib.parse.quote(token, safe='')}" if token else ""
+    terminal.say(f"Serving {title} at {address}{query}")
+    terminal.say(f"Try: curl --data-binary @photo.jpg '{address}predict{query}'")
+    app = make_app(ensemble, title, token, is_public)
+    servers.run(app, place)
+    if hasattr(app.state, "failure"):
+        raise TrainingError(f"The model cannot run: {app.state.failure}")
 
 
 def make_app(
-    ensemble: Ensemble, title: str, token: str | None = None, is_local: bool = True
+    ensemble: Ensemble, title: str, token: str | None = None, is_public: bool = False
 ) -> FastAPI:
     batcher = Batcher(ensemble)
     decoders = ThreadPoolExecutor(_DECODERS)
@@ -147,8 +170,8 @@ def make_app(
 
     def stop_if_failed(worker: "asyncio.Task[None]") -> None:
         if not worker.cancelled():
-            terminal.warn(f"The model cannot run: {worker.exception()}")
-            signal.raise_signal(signal.SIGTERM)
+            app.state.failure = worker.exception()
+            app.state.server.should_exit = True
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -164,10 +187,9 @@ def make_app(
 
     @app.middleware("http")
     async def guard(request: Request, answer: Any) -> Response:
-        is_open = request.url.path in (*_FILES, "/health")
-        response = servers.refusal(request, None if is_open else token, is_local) or await answer(
-            request
-        )
+        # The path by which the router chooses, which no header can change.
+        is_open = is_public or request.scope["path"] in (*_FILES, "/health")
+        response = (not is_open and servers.refusal(request, token)) or await answer(request)
         response.headers.update(servers.HEADERS)
         return response
 
@@ -181,8 +203,8 @@ def make_app(
 
     @app.get("/health", responses={503: {"description": "Still warming up"}})
     async def health(request: Request) -> JSONResponse:
-        """With the token, if there is one, also how many recent images were unknown."""
-        drift = {} if servers.refusal(request, token, is_local) else batcher.drift()
+        """With the token, if there is one, also whether recent images were unknown or drifted."""
+        drift = {} if not is_public and servers.refusal(request, token) else batcher.health()
         status = {"status": "ok" if batcher.is_warm else "warming up"}
         return JSONResponse(status | drift, 200 if batcher.is_warm else 503)
 
@@ -220,9 +242,7 @@ async def _received(request: Request, form: ImageForm, decoders: ThreadPoolExecu
     if int(request.headers.get("content-length", 0)) > MOST_BYTES:
         raise too_large
     if request.headers.get("content-type", "").startswith("multipart/"):
-        raise _Refused(
-            415, "Send the image's bytes as the body, as with curl --data-binary @photo.jpg."
-        )
+        raise _Refused(415, _AS_BYTES)
     with tempfile.TemporaryDirectory() as folder:
         with (path := Path(folder, "image")).open("wb") as file:
             try:
@@ -242,7 +262,8 @@ def _decoded(path: str, form: ImageForm) -> np.ndarray:
             raise _Refused(413, f"The image has over {MOST_PIXELS // 10**6} megapixels.")
         return read_image(path, form)
     except UnreadableImage as error:
-        status = 413 if "megapixels" in str(error) else 400
+        status = 413 if "the limit" in str(error) else 400
         raise _Refused(
-            status, f"That cannot be read as an image: {str(error).replace(path, 'it')}."
+            status,
+            f"That cannot be read as an image: {str(error).replace(path, 'it')}. {_AS_BYTES}",
         ) from None

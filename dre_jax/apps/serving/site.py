@@ -1,5 +1,6 @@
 """``dre-jax export --web``, and the description of a model that its page and the service share."""
 
+import collections
 import contextlib
 import hashlib
 import shutil
@@ -13,8 +14,9 @@ from typing import Any
 from dre_jax.apps.servers import PAGES
 from dre_jax.data.cache import data_dir, writable
 from dre_jax.data.named.download import Remote, fetch, find
+from dre_jax.data.targets import Target
 from dre_jax.errors import UserError
-from dre_jax.files import atomic_write, make_writable, write_json
+from dre_jax.files import atomic_write, content_of, make_writable, write_json
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.onnx.export import export_onnx
 from dre_jax.inference.prediction import Prediction
@@ -36,7 +38,7 @@ _RUNTIME_FILES = {
     ),
 }
 _PAGE_FILES = {"predict.html": "index.html", "browser.js": "backend.js"} | {
-    n: n for n in ("predict.js", "pixels.js", "style.css")
+    n: n for n in ("predict.js", "pixels.js", "table.js", "style.css")
 }
 
 
@@ -50,36 +52,24 @@ def description(ensemble: Ensemble, title: str) -> dict[str, Any]:
     return {"title": title, "targets": targets, **form._asdict()}
 
 
-def answer(ensemble: Ensemble, batch: Sequence[Prediction], row: int) -> dict[str, Any]:
+def answer(targets: Sequence[Target], batch: Sequence[Prediction], row: int) -> dict[str, Any]:
     """With several targets, each field but the detector's holds a value for each, by name."""
-
-    def of_target(found: Prediction, classes: Sequence[str]) -> dict[str, Any]:
-        flags = {"unsure": found.unsure, "flagged": found.flagged}
-        return {
-            "label": str(found.label[row]),
-            "confidence": float(found.confidence[row]),
-            "probs": dict(zip(classes, found.probs[row].tolist(), strict=True)),
-        } | {name: bool(column[row]) for name, column in flags.items() if column is not None}
-
-    each = {
-        t.name: of_target(found, t.class_names)
-        for t, found in zip(ensemble.targets, batch, strict=True)
-    }
-    fields = dict.fromkeys(name for own in each.values() for name in own)
-    joined = {field: {n: own[field] for n, own in each.items() if field in own} for field in fields}
-    detected: dict[str, Any] = {"unknown": None}
-    if ensemble.detector:
-        detected = {
-            "unknown": bool(batch[0].unknown[row]),
-            "unknown_score": float(batch[0].unknown_score[row]),
-        }
-    return (joined if len(each) > 1 else each.popitem()[1]) | detected
+    fields: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for target, found in zip(targets, batch, strict=True):
+        for name, column in ({"decision": found.decision} | found.columns()).items():
+            fields[name][target.name] = column[row].item()
+        fields["probs"][target.name] = dict(
+            zip(target.class_names, found.probs[row].tolist(), strict=True)
+        )
+    detected = {name: column[row].item() for name, column in batch[0].detected().items()}
+    own = fields if len(targets) > 1 else {name: each.popitem()[1] for name, each in fields.items()}
+    return {**own, "unknown": None, **detected}
 
 
 def site_files(ensemble: Ensemble, folder: Path) -> dict[str, Path]:
     """Those to copy, by their names in the site. What would stop the export is refused first."""
     if folder.exists() and not (
-        folder.is_dir() and ((folder / "model.json").exists() or not any(folder.iterdir()))
+        folder.is_dir() and ((folder / "model.onnx").exists() or not any(folder.iterdir()))
     ):
         raise UserError(f"{folder} exists, and is no earlier output of this command. Name another.")
     if ensemble.network.preprocess.pixel_range:
@@ -90,8 +80,10 @@ def site_files(ensemble: Ensemble, folder: Path) -> dict[str, Path]:
 def export_site(ensemble: Ensemble, folder: Path, title: str) -> None:
     files = site_files(ensemble, folder)
     make_writable(folder)
-    write_json(folder / "model.json", description(ensemble, title))
     export_onnx(ensemble, folder / "model.onnx")
+    # A browser keeps the model, and knows by this that it has changed.
+    version = {"version": content_of(str(folder / "model.onnx"))}
+    write_json(folder / "model.json", description(ensemble, title) | version)
     for name, source in files.items():
         with atomic_write(folder / name) as file:
             file.write(source.read_bytes())

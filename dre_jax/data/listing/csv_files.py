@@ -165,6 +165,15 @@ def listed_images(path: Path) -> list[str]:
     return found_files(path, None, cells)
 
 
+def listed_subjects(path: Path, column: str) -> list[tuple[str, str]]:
+    """Those files, each with its cell in that column."""
+    columns = _Columns(read_table(path))
+    subjects = columns.cells(columns.named(column, "group_by")[0])
+    if not all(subjects):
+        raise UserError(f"In {path}, some rows have no {column}.")
+    return [*zip(listed_images(path), subjects, strict=True)]
+
+
 def _listing(path: Path, table: Table, config: DataConfig, known: Sequence[Target]) -> Listing:
     columns = _Columns(table)
     rows = table.rows
