@@ -19,3 +19,8 @@ def to_numpy(value: Any) -> np.ndarray:
     if isinstance(value, list | tuple) and value and is_tensor(value[0]):
         value = [to_numpy(each) for each in value]
     return np.asarray(value)
+
+
+def is_frame(value: Any) -> bool:
+    """Whether it is pandas', which is not imported to find out."""
+    return hasattr(value, "to_csv") and hasattr(value, "columns")

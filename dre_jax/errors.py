@@ -5,6 +5,8 @@ import difflib
 import warnings
 from collections.abc import Iterable, Iterator
 
+FROM_PYTHON = "(given in Python)"  # What a run records of an argument of `fit`.
+
 
 class UserError(ValueError):
     """A mistake in what the user gave. The command line prints its message and exits with 2."""

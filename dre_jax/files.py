@@ -76,7 +76,7 @@ def write_text(path: Path, text: str) -> None:
 def to_plain(value: Any) -> Any:
     """``value`` as strict JSON has it: infinity is the string "inf" and NaN is None."""
     if hasattr(value, "_asdict") or dataclasses.is_dataclass(value):
-        value = value._asdict() if isinstance(value, tuple) else vars(value)
+        value = value._asdict() if hasattr(value, "_asdict") else vars(value)
     if isinstance(value, Mapping):
         return {str(key): to_plain(item) for key, item in value.items()}
     if hasattr(value, "__array__"):

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from dre_jax.errors import FROM_PYTHON
+
 # What runs did before they had these fields.
 _EARLIER_FIELDS: dict[str, dict[str, Any]] = {
     "data": {"layout": "folders", "pixel_range": "full", "stretch": False},
@@ -62,6 +64,12 @@ def run_config(content: dict[str, Any]) -> dict[str, Any]:
         f"{name}={value}" for name, value in options.items() if value != _METHOD_OPTIONS[name]
     )
     config["method"]["options"] = ",".join(changed) or None
+    fingerprints = content.get("fingerprints", {})
+    if fingerprints.get("module"):
+        config["model"] |= {"name": FROM_PYTHON, "stem": None}
+    config["train"] |= {
+        name: FROM_PYTHON for name in ("loss", "optimizer") if fingerprints.get(name)
+    }
     config["model"] = _without_int8(config["model"])
     for section, names in _REMOVED_FIELDS.items():
         config[section] = {n: v for n, v in config.get(section, {}).items() if n not in names}

@@ -102,9 +102,10 @@ def recalibrate(
     settings: Mapping[str, Any],
     rule: Mapping[str, Any],
     fields: Mapping[str, Any],
+    module: str | None = None,
 ) -> Path:
     """``settings`` and ``rule`` replace the model's own. ``fields`` say how to read the data."""
-    ensemble = load(model)
+    ensemble = load(model, module=module)
     source = locate(data)
     path = _new_file(out or Path(f"{model.resolve().stem}_{Path(source).stem}.safetensors"))
     rules = (

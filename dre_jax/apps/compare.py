@@ -26,14 +26,16 @@ _FEWEST_TESTED = 10
 
 
 @xla.in_32_bits
-def compare_runs(first: Path, second: Path, data: str | None, out: Path | None) -> Outline:
+def compare_runs(
+    first: Path, second: Path, data: str | None, out: Path | None, module: str | None = None
+) -> Outline:
     """The images and labels are those that B held out, or ``data``. It writes the page."""
     old = RunFolder.finished(first)
     new = RunFolder.finished(second)
     page = out or new.path / PAGE
     check_output(page, is_replaceable=page.suffix == ".html")
-    before = old.read_model().remembering()
-    after = new.read_model().remembering()
+    before = old.read_model(module).remembering()
+    after = new.read_model(module).remembering()
     is_alone = len(before.targets) == len(after.targets) == 1
     with terminal.silenced():
         if data is None:

@@ -79,7 +79,12 @@ class _TimedHeaders(H11Protocol):
 
     def _await_headers(self) -> None:
         last = self.cycle
-        self.loop.call_later(HEADER_SECONDS, lambda: self.cycle is last and self.transport.close())
+
+        def close_if_idle() -> None:
+            if self.cycle is last:
+                self.transport.close()
+
+        self.loop.call_later(HEADER_SECONDS, close_if_idle)
 
 
 def run(app: Any, place: socket.socket) -> None:

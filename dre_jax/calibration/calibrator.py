@@ -24,6 +24,7 @@ from dre_jax.files import PathLike, read_versioned, write_versioned
 from dre_jax.metrics.inputs import (
     AnyArray,
     as_array,
+    as_rows,
     checked_labels,
     checked_logits,
     mistaken_probs,
@@ -52,6 +53,7 @@ class Calibrator:
     assumed_shares: list[float] | None = None  # Of the classes, as the members learnt them.
     shares: list[float] | None = None  # Stated in their place.
     depth: float | None = None  # The furthest that a member's logit counts below its top one.
+    example_axes: int = 1
 
     @property
     def recipe(self) -> Recipe:
@@ -83,9 +85,14 @@ class Calibrator:
     def predict_proba(self, logits: AnyArray) -> np.ndarray:
         """Probabilities (examples, classes) of logits (members, examples, classes).
 
-        A single model's logits may have shape (examples, classes).
+        A single model's logits may have shape (examples, classes). The examples have as many
+        axes as when it was fitted. It works under `jit`.
         """
-        return np.exp(self.log_probs(self.checked(logits)))
+        logits = as_array(logits, "logits")
+        examples = logits.shape[-1 - self.example_axes : -1]
+        if self.example_axes > 1:
+            logits = logits.reshape(*logits.shape[: -1 - self.example_axes], -1, logits.shape[-1])
+        return namespace(logits).exp(self.log_probs(self.checked(logits))).reshape(*examples, -1)
 
     def checked(self, logits: AnyArray) -> np.ndarray:
         logits = as_member_logits(logits)
@@ -169,6 +176,7 @@ def fit_calibrator(
     order: str = "pool_then_calibrate",
     calibrator: str = "ts",
     wrong_labels: str = "ignore",
+    where: AnyArray = None,
 ) -> Calibrator:
     """Fit on validation data, by negative log-likelihood.
 
@@ -177,7 +185,7 @@ def fit_calibrator(
 
     Args:
         logits: Shape (members, examples, classes), or (examples, classes) for one model.
-        labels: Shape (examples,).
+        labels: Shape (examples,). The examples may have several axes, such as (batch, tokens).
         pooling: ``logit_mean``, ``prob_mean``, ``median`` or ``trimmed_mean``.
         order: ``pool`` (nothing is fitted), ``calibrate_then_pool``, ``joint`` or
             ``pool_then_calibrate``.
@@ -185,13 +193,15 @@ def fit_calibrator(
         wrong_labels: ``keep`` and ``discount`` fit the share of wrong labels with the temperature
             of ``pool_then_calibrate``. The probabilities then describe the labels as given, or the
             true class.
+        where: Which examples count.
 
     >>> fitted = fit_calibrator([[2.0, 0.0]] * 4, [0, 0, 0, 1])
     >>> fitted.predict_proba([[2.0, 0.0]]).round(3)
     array([[0.75, 0.25]])
     """
     settings = Settings.of(wrong_labels, pooling=pooling, order=order, calibrator=calibrator)
-    return Calibrator.fit(checked_held_out(logits, labels), settings)
+    held, example_axes = checked_held_out(logits, labels, where)
+    return replace(Calibrator.fit(held, settings), example_axes=example_axes)
 
 
 def fit_recipe(recipe: Recipe, held: HeldOut) -> Calibrator:
@@ -239,10 +249,20 @@ def as_member_logits(logits: AnyArray) -> np.ndarray:
     return checked_logits(array, ndim=3) if array.ndim > 2 else checked_logits(array)[None]
 
 
-def checked_held_out(logits: AnyArray, labels: AnyArray, groups: AnyArray = None) -> HeldOut:
+def checked_held_out(
+    logits: AnyArray, labels: AnyArray, where: AnyArray, groups: AnyArray = None
+) -> tuple[HeldOut, int]:
+    """With how many axes the examples had."""
+    logits = as_array(logits, "logits")
+    labels = as_array(labels, "labels")
+    members = int(logits.ndim > 2 and labels.shape != logits.shape[:-1])
+    example_axes = logits.ndim - 1 - members
+    if groups is not None and np.shape(groups) == labels.shape:
+        groups = as_rows(as_array(groups, "groups")[..., None], labels, where)[0][:, 0]
+    logits, labels, _ = as_rows(logits, labels, where, members)
     logits = refuse_probs(as_member_logits(logits))
     labels = checked_labels(labels, logits, scores_name="logits")
-    return HeldOut(logits, labels=labels, groups=numbered_groups(groups, len(labels)))
+    return HeldOut(logits, labels=labels, groups=numbered_groups(groups, len(labels))), example_axes
 
 
 def _has_mistakes(logits: np.ndarray, labels: np.ndarray) -> bool:

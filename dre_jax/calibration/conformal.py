@@ -52,8 +52,9 @@ class ConformalSets:
             raise UserError(f"Sets {kind} are newer than this model. Calibrate it again.")
         random = np.random.default_rng([seed, 1])
         probs = self.calibrator.predict_proba(logits)
-        sets = _scores(probs, kind, random, self.ordered) <= self.limits[kind]
-        return _hull(sets) if self.ordered else sets
+        rows = probs.reshape(-1, probs.shape[-1])
+        sets = _scores(rows, kind, random, self.ordered) <= self.limits[kind]
+        return (_hull(sets) if self.ordered else sets).reshape(probs.shape)
 
     def save(self, path: PathLike) -> None:
         """Write a JSON file for `load_conformal`."""
@@ -67,6 +68,7 @@ def fit_conformal(
     coverage: float = 0.9,
     seed: int = 0,
     groups: AnyArray = None,
+    where: AnyArray = None,
     **recipe: str,
 ) -> ConformalSets:
     """Fit a calibrator on a random half of the validation data, and the limits on the other.
@@ -80,11 +82,12 @@ def fit_conformal(
         coverage: The share of new examples whose set must hold their class.
         seed: Picks the halves.
         groups: Each example's subject, if some share one. A subject then counts once.
+        where: Which examples count.
         **recipe: ``pooling``, ``order`` and ``calibrator``, as in `fit_calibrator`.
     """
-    return _fitted(
-        checked_held_out(logits, labels, groups), Settings.of(coverage=coverage, **recipe), seed
-    )
+    held, example_axes = checked_held_out(logits, labels, where, groups)
+    sets = _fitted(held, Settings.of(coverage=coverage, **recipe), seed)
+    return replace(sets, calibrator=replace(sets.calibrator, example_axes=example_axes))
 
 
 def _fitted(held: HeldOut, settings: Settings, seed: int) -> ConformalSets:

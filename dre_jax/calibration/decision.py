@@ -58,10 +58,10 @@ class Decision:
         decision = self
         for name in list(STAGES)[: max(map(list(STAGES).index, stages)) + 1]:
             new = STAGES[name].fit(held, settings) if name in stages else None
-            stage = new or getattr(self, name)
+            stage: Any = new or getattr(self, name)
             if stage:
                 decision = replace(decision, **{name: stage})
-                held = stage.apply(held, Query())  # type: ignore[arg-type]
+                held = stage.apply(held, Query())
         return decision
 
     def refitted(

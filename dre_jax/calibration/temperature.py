@@ -4,7 +4,10 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy
 
@@ -12,6 +15,7 @@ from dre_jax.errors import DreWarning
 from dre_jax.metrics.inputs import (
     SMALLEST_PROBABILITY,
     AnyArray,
+    as_rows,
     checked_labels,
     checked_logits,
     namespace,
@@ -48,22 +52,32 @@ def pool_temperature(logits: np.ndarray, labels: np.ndarray, members: int) -> fl
     return of_member * math.exp(-_POOLING_GAIN * (1 - 1 / members))
 
 
-def fit_temperature(logits: AnyArray, labels: AnyArray) -> float:
+def fit_temperature(logits: AnyArray, labels: AnyArray, *, where: AnyArray = None) -> Any:
     """The T for which ``softmax(logits / T)`` has the least negative log-likelihood.
 
     T is sought from 0.01 to 100, widened for logits on another scale. If the best lies at a
     bound, as when every prediction is right, the bound is returned with a `DreWarning`.
 
     Args:
-        logits: Validation logits, shape (examples, classes).
-        labels: Their classes, shape (examples,).
+        logits: Validation logits, shape (..., classes).
+        labels: Their classes, shape (...).
+        where: Which examples count. Under `jit`, T stays within 0.01 to 100, without a warning.
 
     >>> round(fit_temperature([[2.0, 0.0]] * 4, [0, 0, 0, 1]), 4)
     1.8205
     """
+    logits, labels, counted = as_rows(logits, labels, where)
     logits = refuse_probs(checked_logits(logits))
     labels = checked_labels(labels, logits, scores_name="logits")
-    return most_probable_temperature(floored(logits, tail_depth(logits, labels)), labels)
+    if namespace(logits, labels) is np:
+        return most_probable_temperature(floored(logits, tail_depth(logits, labels)), labels)
+    gaps = logits - jnp.take_along_axis(logits, labels[:, None], axis=1)
+
+    def bisect(step: Any, middle: Any) -> Any:
+        slope = jnp.sum(jax.nn.softmax(gaps * jnp.exp(-middle)) * gaps, where=counted[:, None])
+        return middle + jnp.where(slope > 0, 0.5, -0.5) * math.log(_RANGE) * 0.5**step
+
+    return jnp.exp(jax.lax.fori_loop(0, 24, bisect, jnp.zeros(())))
 
 
 def tail_depth(logits: np.ndarray, labels: np.ndarray) -> float | None:

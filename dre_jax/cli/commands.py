@@ -56,7 +56,7 @@ def train(options: Namespace) -> None:
 
 def finish(options: Namespace) -> None:
     """Make a model from a stopped run, without training on."""
-    dre_jax.finish(options.run, data=options.data)
+    dre_jax.finish(options.run, data=options.data, module=options.module)
     _point_to(options.run)
 
 
@@ -87,7 +87,13 @@ def calibrate(options: Namespace) -> None:
         cache_compilations()
         rule = _rule(options)
         path = job.recalibrate(
-            options.predictions, options.data, options.out, given, rule, options.fields
+            options.predictions,
+            options.data,
+            options.out,
+            given,
+            rule,
+            options.fields,
+            options.module,
         )
         terminal.say(f"Wrote {path}")
     elif options.fields:
@@ -112,7 +118,7 @@ def predict(options: Namespace) -> None:
 
     cache_compilations()
     options.set |= options.set_kind is not None
-    ensemble = dre_jax.load(options.model, engine=options.engine)
+    ensemble = dre_jax.load(options.model, engine=options.engine, module=options.module)
     job.predict(
         ensemble.target(options.target) if options.target else ensemble,
         options.inputs,
@@ -129,7 +135,9 @@ def predict(options: Namespace) -> None:
 
 def explain(options: Namespace) -> None:
     """Show the regions that decided an answer, and similar training photos."""
-    dre_jax.explain(options.model, options.inputs, options.out, data=options.data)
+    dre_jax.explain(
+        options.model, options.inputs, options.out, data=options.data, module=options.module
+    )
     _point_to(options.out, "explain.html")
 
 
@@ -143,7 +151,7 @@ def export(options: Namespace) -> None:
     from dre_jax.apps.shrink import shrink
     from dre_jax.inference.onnx.export import check_export, outputs_of
 
-    ensemble = dre_jax.load(options.source)
+    ensemble = dre_jax.load(options.source, module=options.module)
     ensemble = _with_rule(ensemble.target(options.target) if options.target else ensemble, options)
     if options.onnx or options.web:
         check_export(options.onnx)
@@ -179,7 +187,7 @@ def serve(options: Namespace) -> None:
     from dre_jax.apps.serving import service
 
     cache_compilations()
-    ensemble = _with_rule(dre_jax.load(options.model), options)
+    ensemble = _with_rule(dre_jax.load(options.model, module=options.module), options)
     token = options.token or os.environ.get("DRE_TOKEN")
     service.serve(
         ensemble,
@@ -194,7 +202,7 @@ def serve(options: Namespace) -> None:
 def distill(options: Namespace) -> None:
     """Train one sparse network on a finished run's calibrated predictions."""
     tune_for_training()
-    dre_jax.distill(options.run, options.workdir, config=options.fields)
+    dre_jax.distill(options.run, options.workdir, config=options.fields, module=options.module)
     _point_to(options.workdir)
 
 
@@ -208,7 +216,7 @@ def compare(options: Namespace) -> None:
         from dre_jax.apps.compare import PAGE, compare_runs
 
         first, second = options.runs
-        outline = compare_runs(first, second, options.data, options.out)
+        outline = compare_runs(first, second, options.data, options.out, options.module)
         outline.show(slice(1, None, 3))  # The tables by class.
         outline.show(slice(1))
         terminal.say(f"Pictures: {options.out or second / PAGE}")

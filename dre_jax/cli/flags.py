@@ -14,8 +14,9 @@ def _switch(text: str) -> dict[str, Any]:
     return {"action": "store_true", "help": text}
 
 
-_MODEL = {"model": _valued("MODEL", "a run folder or model file")}
-_RUN = {"run": _valued("RUN", "the run's folder")}
+_MODULE = {"--module": _valued("FILE.py:NAME", "the backbone, if it is your own")}
+_MODEL = {"model": _valued("MODEL", "a run folder or model file"), **_MODULE}
+_RUN = {"run": _valued("RUN", "the run's folder"), **_MODULE}
 _INPUTS = {"inputs": _valued("INPUT", "images, folders, CSV or .npy files", nargs="+")}
 _MOVED = {"--data": _valued("PATH", "the run's data, if it has moved")}
 _TARGET = {"--target": _valued("NAME", "only this one of several targets")}
@@ -101,6 +102,7 @@ FLAGS: dict[str, Flags] = {
             "CSV with a label and a column for each class",
             type=Path,
         ),
+        **_MODULE,
         "--data": _valued("PATH", "labelled images from where it is used"),
         "--out": _valued("PATH", "a new folder, or with --data a .safetensors file", type=Path),
         "--bins": _valued("N", "of the ECE (default: 15)"),
@@ -147,6 +149,7 @@ FLAGS: dict[str, Flags] = {
     | {"--out": _valued("DIR", "for explain.html", type=Path, required=True)},
     "export": {
         "source": _MODEL["model"] | {"type": Path},
+        **_MODULE,
         "--onnx": _valued("FILE", "an ONNX file to write", type=Path),
         "--web": _valued("DIR", "a site that predicts in the browser", type=Path),
         "--model": _valued("FILE", "a model file to write"),
@@ -173,6 +176,7 @@ FLAGS: dict[str, Flags] = {
     "compare": {
         "runs": _valued("RUN", "two finished runs, A and B", type=Path, nargs="*"),
         "--data": _valued("PATH", "labelled images; default: B's test split"),
+        **_MODULE,
         "--out": _valued("FILE.html", "default: in B's folder", type=Path),
         "--config": _valued("STUDY", "a study's file or name"),
         "--workdir": _valued("DIR", "default: runs/NAME_OF_THE_STUDY", type=Path),

@@ -5,8 +5,6 @@ import functools
 import os
 import re
 import runpy
-import sys
-import traceback
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -16,6 +14,7 @@ import pydantic
 from ml_collections import ConfigDict
 
 from dre_jax import migrations
+from dre_jax.config.own_code import users_file
 from dre_jax.config.schema import Config, stage_of
 from dre_jax.errors import UserError, unknown_name
 from dre_jax.files import PathLike, check_version, parse_json
@@ -180,18 +179,9 @@ def locate(name: str, known: Mapping[str, Path], kind: str) -> Path:
 
 def call_config_file(path: Path, **arguments: Any) -> Any:
     """What the file's ``get_config`` returns. Like a script, it may import its neighbours."""
-    neighbours = str(path.absolute().parent)
-    sys.path.insert(0, neighbours)
-    try:
+    with users_file(path):
         function = runpy.run_path(str(path)).get("get_config")
         values = function(**arguments) if callable(function) else None
-    except Exception as error:  # It is the user's code, and may raise anything.
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
-        place = f"{path}, line {lines[-1]}" if lines else path
-        raise UserError(f"The config {place} failed: {type(error).__name__}: {error}") from error
-    finally:
-        sys.path.remove(neighbours)
     if values is None:
         raise UserError(f"The config {path} must define get_config() and return a config from it.")
     return values

@@ -141,7 +141,8 @@ class TrainConfig:
     epoch_steps: Count | None = None
     minutes: Positive | None = None
     start_from: str | None = None
-    optimizer: Literal["sgd", "adamw"] = "sgd"
+    loss: str | None = None
+    optimizer: Literal["sgd", "adamw", "(given in Python)"] = "sgd"
     learning_rate: Positive = 0.1
     schedule: Literal["cosine", "cosine_by_epoch", "one_cycle", "linear_cycle", "constant"] = (
         "cosine"

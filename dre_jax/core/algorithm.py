@@ -1,5 +1,7 @@
 """One member's training step, mapped over the members. Every method trains through it."""
 
+import functools
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -10,8 +12,11 @@ import optax
 from jax import Array
 
 from dre_jax.core.draws import fold_in
-from dre_jax.core.leaves import Arrays, Structure, named_arrays, take
-from dre_jax.errors import DreWarning
+from dre_jax.core.leaves import Arrays, Structure, named_arrays, own_mesh, take
+from dre_jax.errors import DreWarning, UserError
+
+# Within a step, `jax.lax.pmean` and `all_gather` over this axis reach all members.
+MEMBER_AXIS = "dre_jax_members"
 
 
 class Member(NamedTuple):
@@ -126,7 +131,7 @@ def ensemble_algorithm(
 
         def init_member(member_id: Array) -> Member:
             trained, extras = rule.init_member(key, structure, arrays, member_id)
-            optimizer_state = optimizer.init(structure.part(trained))
+            optimizer_state = optimizer.init(structure.for_optimizer(trained))
             return Member(member_id, trained, optimizer_state, model_state, extras)
 
         members = over_members(init_member, jnp.asarray(ids, jnp.int32))
@@ -144,7 +149,18 @@ def ensemble_algorithm(
         if member_batches:
             _check_member_axis(batch, len(state.members.id))
         stacked = (state.members, batch) if member_batches else (state.members,)
-        members, info = over_members(step_member, *stacked, chunk=member_chunk)
+        count = len(state.members.id)
+        is_together = count == len(ids) and (member_chunk or count) >= count
+        try:
+            axis = MEMBER_AXIS if is_together and count > 1 else None
+            members, info = over_members(step_member, *stacked, chunk=member_chunk, axis=axis)
+        except NameError as error:
+            if MEMBER_AXIS not in str(error):
+                raise
+            raise UserError(
+                "MEMBER_AXIS needs two or more members, all in one chunk. Leave member_chunk out, "
+                "and in a Method set couples_members=True."
+            ) from None
         return state._replace(step=state.step + 1, members=members), info
 
     def evaluate(params: Any, member: Member, context: Context) -> Losses:
@@ -162,21 +178,40 @@ def ensemble_algorithm(
     return Algorithm(init, step, params)
 
 
-def over_members(function: Callable[..., Any], *stacked: Any, chunk: int | None = None) -> Any:
-    """``vmap(function)(*stacked)``, for ``chunk`` members at a time."""
-    count = len(jax.tree.leaves(stacked)[0])
-    if count == 1:
+def over_members(
+    function: Callable[..., Any], *stacked: Any, chunk: int | None = None, axis: str | None = None
+) -> Any:
+    """``vmap(function)(*stacked)``, for ``chunk`` members of each device at a time."""
+    first = jax.tree.leaves(stacked)[0]
+    if len(first) == 1:
         # Even over one member, vmap would keep convolutions from cuDNN's backward kernels.
-        result = function(*jax.tree.map(lambda leaf: leaf[0], stacked))
+        result = function(*take(stacked, 0))
         return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], result)
-    if chunk is None or chunk >= count:
-        return jax.vmap(function)(*stacked)
+    with own_mesh(first):
+        if chunk is None or chunk >= len(first):
+            return jax.vmap(function, axis_name=axis)(*stacked)
+        in_chunks = functools.partial(_in_chunks, function, chunk)
+        devices = _devices_over_members(first)
+        if devices == 1:
+            return in_chunks(stacked)
+        by_device = jax.tree.map(lambda x: x.reshape(devices, -1, *x.shape[1:]), stacked)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), jax.vmap(in_chunks)(by_device))
+
+
+def _in_chunks(function: Callable[..., Any], chunk: int, stacked: Any) -> Any:
     # A Python loop: inside a compiled one, a CPU's convolution gradients are very slow.
     parts = [
         over_members(function, *take(stacked, slice(start, start + chunk)))
-        for start in range(0, count, chunk)
+        for start in range(0, len(jax.tree.leaves(stacked)[0]), chunk)
     ]
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
+
+
+def _devices_over_members(leaf: Array) -> int:
+    """Only explicit axes show in a type. Automatic ones may all hold members."""
+    sharding = jax.typeof(leaf).sharding
+    axes = [*sharding.mesh.auto_axes, *jax.tree.leaves(sharding.spec[0])]
+    return math.gcd(len(leaf), math.prod(sharding.mesh.shape[name] for name in axes))
 
 
 def _step_member(
@@ -204,9 +239,9 @@ def _step_member(
     weights, to_trained = jax.vjp(weights_of, member.trained)
     differentiate = jax.value_and_grad(objective, argnums=(0, 1), has_aux=True)
     (value, (batch_losses, logged)), (dense, direct) = differentiate(weights, member.trained)
-    gradients = structure.part(jax.tree.map(jnp.add, to_trained(dense)[0], direct))
+    gradients = structure.for_optimizer(jax.tree.map(jnp.add, to_trained(dense)[0], direct))
 
-    trained = structure.part(member.trained)
+    trained = structure.for_optimizer(member.trained)
     keywords = {"value": value, "grad": gradients, "value_fn": value_at, **context.extra}
     updates, optimizer_state = optimizer.update(
         gradients, member.optimizer_state, trained, **keywords

@@ -1,5 +1,6 @@
 """Any pytree as a flat dictionary of its arrays, and back."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -48,6 +49,10 @@ class Structure:
         """The tree with None at every other leaf."""
         return self.treedef.unflatten([arrays.get(path) for path in self.paths])
 
+    def for_optimizer(self, arrays: Arrays) -> Any:
+        """`part`; or the flat dictionary, if a rule trains arrays that the tree lacks."""
+        return self.part(arrays) if arrays.keys() <= set(self.paths) else arrays
+
     def chosen(self, choice: Filter, arrays: Arrays) -> Arrays:
         # An Equinox module of booleans is callable too, but is no leaf.
         if callable(choice) and jax.tree_util.all_leaves([choice]):
@@ -65,3 +70,9 @@ def _is_array(leaf: Any) -> bool:
 
 def take(members: Any, slots: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[slots], members)
+
+
+def own_mesh(array: Array) -> contextlib.AbstractContextManager[Any]:
+    """Arrays that are made beside one with explicit axes need its mesh, which may not be set."""
+    mesh = jax.typeof(array).sharding.mesh
+    return jax.sharding.use_abstract_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext()

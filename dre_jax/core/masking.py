@@ -4,6 +4,7 @@ The selection is edge-popup (Ramanujan et al. 2020). With one robust loss a memb
 Distributionally Robust Ensemble (Sapkota et al. 2023).
 """
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from dre_jax.core.algorithm import Algorithm, Context, Losses, Member, Rule, ens
 from dre_jax.core.draws import (
     DISTRIBUTIONS,
     Stream,
+    fan_ins_of,
     fold_in,
     frozen_weights,
     initial_scores,
@@ -42,8 +44,9 @@ Objective = Callable[[Losses, Member, Context], tuple[Array, Arrays]]
 Units = Callable[[Losses, Any], tuple[Array, Array | None]]
 
 
-def has_two_axes(path: str, leaf: Array) -> bool:
-    return leaf.ndim >= 2
+def is_matrix(path: str, leaf: Array) -> bool:
+    """Attention's biases have two axes too, and those of Equinox's convolutions three."""
+    return leaf.ndim >= 2 and "bias" not in path.split("/")
 
 
 def masked_ensemble(
@@ -53,14 +56,15 @@ def masked_ensemble(
     members: int | None = None,
     lams: Sequence[float | optax.Schedule] | None = None,
     density: float | None = 0.3,
-    masked: Filter = has_two_axes,
+    masked: Filter = is_matrix,
     trained: Filter = False,
     allocation: str = "uniform",
     weights: str | None = None,
-    output_axis: int = -1,
+    output_axis: int | None = None,
     score_scale: float | None = None,
     same_scores: bool = False,
     stop_gradient: bool = False,
+    objective: Objective | None = None,
     slices: Callable[[Any], Array] | None = None,
     num_slices: int | None = None,
     with_key: bool = False,
@@ -91,11 +95,14 @@ def masked_ensemble(
             masked. The rest stay as given; layers that use only those run once for all members.
         allocation: How the leaves share a member's density: ``uniform``, ``erk``, ``capped_erk``.
         weights: Redraw the masked leaves, as ``signed_constant`` or ``kaiming_normal``.
-        output_axis: The axis of a masked leaf that is not its fan-in: -1 in Flax, 0 in Equinox.
+        output_axis: The axis of a masked leaf that is not its fan-in. By default it follows
+            the layers of Flax and Equinox, and is the last of any other leaf.
         score_scale: Scores start in ± this (0.3) / sqrt(fan-in), or without a density in
             (0.1, 1.1) times this (0.02).
         same_scores: Start all members from the same scores.
         stop_gradient: As in `dro_loss`.
+        objective: A `Rule.objective`, in place of the robust loss. Through `MEMBER_AXIS` it can
+            read the other members, such as their logits in ``Losses.aux``.
         slices: ``slices(batch)`` gives each example's slice, from 0 to below ``num_slices``. The
             robust loss is then over the slices' mean losses, as in `dro_loss`.
         with_key: Call ``losses`` with ``key=``, a new one for each member and step.
@@ -123,6 +130,8 @@ def masked_ensemble(
     lams = _member_lams(members, lams)
     _check(lams, density, allocation, weights, member_chunk)
 
+    if objective and (slices or (members is None and lams is not _PAPER_LAMS)):
+        raise ValueError("objective replaces the robust loss: give members, and no lams or slices.")
     if (slices is None) != (num_slices is None):
         raise ValueError("Give both slices and num_slices, or neither.")
     units = equal_slices(slices, num_slices) if slices and num_slices else examples
@@ -131,7 +140,7 @@ def masked_ensemble(
         return jnp.array([lam(context.step) if callable(lam) else lam for lam in lams], jnp.float32)
 
     rule = masking_rule(
-        robust_objective(lams_at, first_member, stop_gradient, units),
+        objective or robust_objective(lams_at, first_member, stop_gradient, units),
         density and density / len(lams),
         masked=masked,
         trained=trained,
@@ -181,7 +190,11 @@ def robust_objective(
         lams = lams_at(context)
         lam = jnp.where(jnp.arange(len(lams)) == member.id - first_member, lams, 0).sum()
         losses, weights = units(batch_losses, context.batch)
-        return dro_loss(losses, lam, weights=weights, stop_gradient=stop_gradient), {"lam": lam}
+        loss = functools.partial(dro_loss, lam=lam, weights=weights)
+        # With the weights held fixed, they are the gradient.
+        shares = jax.grad(loss)(jax.lax.stop_gradient(losses), stop_gradient=True)
+        figures = {"lam": lam, "effective_examples": 1 / jnp.maximum(jnp.sum(shares**2), 1e-30)}
+        return loss(losses, stop_gradient=stop_gradient), figures
 
     return objective
 
@@ -196,7 +209,7 @@ def masking_rule(
     same_scores: bool,
     allocation: str = "uniform",
     distribution: str | None = None,
-    output_axis: int = -1,
+    output_axis: int | None = None,
     search: Search = joint_search,
     fresh_params: Callable[[Array], Any] | None = None,
 ) -> Rule:
@@ -220,7 +233,8 @@ def masking_rule(
         frozen = {path: array for path, array in arrays.items() if path not in copied}
         if distribution is None:
             return frozen
-        drawn = frozen_weights(fold_in(key, Stream.FROZEN), shapes, distribution, output_axis)
+        fan_ins = fan_ins_of(structure.part({path: arrays[path] for path in shapes}), output_axis)
+        drawn = frozen_weights(fold_in(key, Stream.FROZEN), shapes, distribution, fan_ins)
         return frozen | {path: drawn[path].astype(frozen[path].dtype) for path in drawn}
 
     def init_member(
@@ -232,7 +246,8 @@ def masking_rule(
         if density is None:
             scores = positive_scores(key, shapes, score_scale)
         else:
-            scores = initial_scores(key, shapes, score_scale, output_axis)
+            kernels = structure.part({path: arrays[path] for path in shapes})
+            scores = initial_scores(key, shapes, score_scale, fan_ins_of(kernels, output_axis))
         return {path: start[path] for path in copied} | scores, {}
 
     def weights(frozen: Arrays, member: Member, context: Context | None) -> Arrays:

@@ -11,6 +11,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from dre_jax.core.leaves import own_mesh
+
 _ROW = 1024
 _DIGIT_BITS = 4  # Of the thresholds, found in each pass over the scores.
 Shapes = Mapping[str, tuple[int, ...]]
@@ -61,7 +63,8 @@ def keep_largest(scores: Array, count: int | Array) -> Array:
     """`topk_mask` by count."""
     if isinstance(count, numbers.Integral) and count >= scores.size:
         return _straight_through(scores, jnp.ones(scores.shape, bool))
-    return keep_cut(scores, _search(magnitude_bits(scores), count))
+    with own_mesh(scores):
+        return keep_cut(scores, _search(magnitude_bits(scores), count))
 
 
 def keep_cut(scores: Array, cut: Cut) -> Array:
@@ -98,24 +101,27 @@ def _straight_through_jvp(
 def _search(keys: Array, count: Array) -> Cut:
     bits = 8 * keys.dtype.itemsize
     keys = keys.ravel()
-    threshold = _largest_where(lambda key: jnp.sum(keys >= key) >= count, bits - 1, keys.dtype)
+    zero = 0 * keys[0]  # Under vmap, it is then sharded as the keys are.
+    threshold = _largest_where(lambda key: jnp.sum(keys >= key) >= count, bits - 1, zero)
     tied = keys == threshold
     spare = count - jnp.sum(keys > threshold)
     positions = jnp.arange(keys.size, dtype=jnp.int32)
     last = _largest_where(
-        lambda end: jnp.sum(tied & (positions < end)) < spare, keys.size.bit_length(), jnp.int32
+        lambda end: jnp.sum(tied & (positions < end)) < spare,
+        keys.size.bit_length(),
+        zero.astype(jnp.int32),
     )
     return Cut(threshold, last)
 
 
-def _largest_where(holds: Callable[[Array], Array], bits: int, dtype: jnp.dtype) -> Array:
+def _largest_where(holds: Callable[[Array], Array], bits: int, zero: Array) -> Array:
     """The largest integer below ``2 ** bits`` for which the decreasing predicate holds."""
 
     def try_bit(index: Array, decided: Array) -> Array:
-        candidate = decided | (jnp.ones((), dtype) << (bits - 1 - index).astype(dtype))
+        candidate = decided | (jnp.ones((), zero.dtype) << (bits - 1 - index).astype(zero.dtype))
         return jnp.where(holds(candidate), candidate, decided)
 
-    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(bits), try_bit, jnp.zeros((), dtype))
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(bits), try_bit, zero)
 
 
 # (each layer's float32 scores, how many it keeps) -> each layer's cut

@@ -1,7 +1,9 @@
 """The one way in for any data: locate it, list and decode it, correct it and bring it to shape."""
 
 import dataclasses
+import operator
 import os
+import sys
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -11,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from dre_jax import terminal
+from dre_jax.arrays import is_frame
 from dre_jax.config.fields import updated
 from dre_jax.config.schema import Config, DataConfig
 from dre_jax.data.corrections import corrected
@@ -19,6 +22,7 @@ from dre_jax.data.decoding.arrays import read_arrays
 from dre_jax.data.decoding.files import decode_files, report_unreadable
 from dre_jax.data.decoding.images import ImageForm, conform_batch, read_image, try_each
 from dre_jax.data.decoding.survey import ReadOptions, form_for, usual_shape
+from dre_jax.data.listing.csv_files import FRAME
 from dre_jax.data.listing.examples import Listing
 from dre_jax.data.listing.layout import is_listable, list_images
 from dre_jax.data.named.catalogue import SOURCES, is_named, own_shape, read_named, with_default_size
@@ -99,6 +103,7 @@ def _read_own(source: Any, reading: ReadOptions) -> Dataset:
     if isinstance(listed, Dataset):
         labels = np.array(listed.class_names, object)[_first(listed).labels]
         return _conformed(listed, reading, form_for(_first(listed).store, labels, reading))
+    source = FRAME if is_frame(source) else source
     root = Path(source) if Path(source).is_dir() else Path(source).parent
     for field, kind in (("subject", "group"), ("slice", "slice")):
         pattern = getattr(reading.config, f"{kind}_pattern")
@@ -125,6 +130,8 @@ def _numbered(name: str, split: Split) -> Split:
 
 
 def _list_own(source: Any, reading: ReadOptions) -> Dataset | Listing:
+    if is_frame(source):
+        return list_images(source, reading.config, reading.targets)
     if isinstance(source, Mapping):
         return read_arrays(source, reading.config)
     if isinstance(source, tuple | list) and len(source) == 2:
@@ -252,7 +259,7 @@ def _check_fields(data: DataConfig, source: Any) -> None:
             raise UserError(
                 f"data.{kind}_by and data.{kind}_pattern each name the {kind}s. Drop one."
             )
-    is_path = isinstance(source, str) and not is_named(source)
+    is_path = is_frame(source) or (isinstance(source, str) and not is_named(source))
     if data.group_by and not (is_path or isinstance(source, Mapping | Dataset)):
         raise UserError(
             f"data.group_by names a column of a CSV or an array, and {data.name} has none."
@@ -260,15 +267,33 @@ def _check_fields(data: DataConfig, source: Any) -> None:
     if (
         data.group_pattern
         and not isinstance(source, Dataset)
-        and (not is_path or source.lower().endswith(".npz"))
+        and (not is_path or name_of(source).lower().endswith(".npz"))
     ):
         raise UserError(f"data.group_pattern reads the paths of files, and {data.name} has none.")
 
 
 def materialised(data: Any) -> Any:
     """With lists in place of iterators, since a run looks at its images before it reads them."""
+    if type(data).__module__.startswith("grain"):
+        return _pair_of(data)
     if type(data) not in (dict, tuple, list):
         return data
     if isinstance(data, dict):
         return dict(zip(data, materialised([*data.values()]), strict=True))
     return [list(part) if isinstance(part, Iterator) else part for part in data]
+
+
+def _pair_of(records: Any) -> tuple[Any, ...]:
+    if operator.length_hint(records) == sys.maxsize:
+        raise UserError("This data set never ends. Give it without repeat().")
+    try:
+        pairs = [
+            (each["image"], each["label"]) if isinstance(each, Mapping) else each
+            for each in records
+        ]
+        images, labels = zip(*pairs, strict=True)
+    except (KeyError, TypeError, ValueError):
+        raise UserError(
+            "Each record must be a pair (image, label), or have those two keys."
+        ) from None
+    return list(images), np.array(labels)

@@ -74,7 +74,9 @@ def serialise(model: Model) -> bytes:
     trunk = model.network.trunk
     is_pretrained = isinstance(model.backbone, Pretrained)
     members = [_named(member) for member in model.members]
-    common = common_arrays(model.members) if is_pretrained and members[1:] else {}
+    common = common_arrays(model.members) if members[1:] else {}
+    # A member's own signs take less room than all of them.
+    common = {name: a for name, a in common.items() if "signs" not in pack(members[0][name])}
     owners = dict(enumerate(members)) | {
         _COMMON: common,
         _TRUNK: _named(trunk.variables) if trunk else {},
@@ -130,8 +132,7 @@ def _model(
     trunk = _variables(_TRUNK, header["trunk_shapes"] or {}, parts)
     if isinstance(backbone, Pretrained):
         network = backbone.network(preprocess, classes, trunk)
-    elif module is None:
-        assert backbone is not None
+    elif backbone:
         network = Network(backbone.build(), preprocess, classes)
     else:
         network = Network.of_own(module, preprocess, classes)
@@ -190,9 +191,9 @@ def _backbone(
     if module is None and backbone is None:
         raise UserError(
             f"{path} was trained on your own Flax module, {header['module']}, and holds no code. "
-            f"Load it from Python: dre_jax.load(path, module={header['module']}(...))."
+            f"Give it with --module FILE.py:{header['module']}, or in Python with module=."
         )
-    if module is None and backbone.name not in BACKBONES:
+    if backbone and backbone.name not in BACKBONES:
         raise UserError(f"{path} needs the backbone {backbone.name!r}. Upgrade dre_jax to open it.")
     return backbone
 

@@ -151,7 +151,7 @@ class Prediction(Columns):
 
     def columns(self) -> dict[str, np.ndarray]:
         """Those of one target that every table and answer has, the decision first."""
-        named = self._asdict() | {"decision": None if self.unsure is None else self.decision}
+        named: Any = self._asdict() | {"decision": None if self.unsure is None else self.decision}
         order = ("decision", "label", "confidence", "flagged", "likeliest", "unsure")
         return {name: named[name] for name in order if named.get(name) is not None}
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,8 +43,8 @@ def clock_of(context: Context) -> Clock:
     return context.extra["clock"]
 
 
-# Gives the logits (members, examples, classes) of the training split, and its labels.
-PredictTrainingSet = Callable[[State], tuple[np.ndarray, np.ndarray]]
+# Gives one member's logits and features for the training split, and its labels.
+PredictTrainingSet = Callable[[State, int], tuple[np.ndarray, np.ndarray, np.ndarray]]
 
 
 class Phase(NamedTuple):
@@ -64,6 +64,8 @@ class Method(NamedTuple):
     phases: tuple[Phase, ...]
     # Whether the final weights were never run, so that BatchNorm's statistics must be recomputed.
     averages_weights: bool = False
+    couples_members: bool = False  # Whether it uses `MEMBER_AXIS`. All then train in one chunk.
+    layers: Callable[..., Any] | None = None  # For `flax.linen.intercept_methods`, in training.
 
 
 class Setup(NamedTuple):

@@ -108,16 +108,16 @@ def adaboost(setup: Setup) -> Method:
 
 
 def _boost(slot: int, state: State, predict: PredictTrainingSet) -> State:
-    logits, labels = predict(state)
+    logits, _, labels = predict(state, slot)
     extras: dict[str, Any] = {name: np.array(array) for name, array in state.members.extras.items()}
-    wrong = logits[slot].argmax(axis=-1) != labels
+    wrong = logits.argmax(axis=-1) != labels
     weights = extras["example_weights"][slot]
     error = np.clip(np.average(wrong, weights=weights), _LEAST_ERROR, 1 - _LEAST_ERROR)
     alpha = max(math.log((1 - error) / error) + math.log(logits.shape[-1] - 1), _LEAST_ALPHA)
     extras["alpha"][slot] = alpha
     boosted = weights * np.exp(alpha * wrong)
     extras["example_weights"][slot + 1 :] = boosted / boosted.mean()
-    if slot + 1 == len(logits):
+    if slot + 1 == len(state.members.id):
         # The mean of logits scaled like this is their mean weighted by α.
         extras[LOGIT_SCALE] = extras["alpha"] / extras["alpha"].mean()
     return state._replace(members=state.members._replace(extras=extras))

@@ -102,7 +102,7 @@ def largest_overall(values: Arrays, candidates: Arrays, count: int) -> Arrays:
 
 
 def _random_masks(key: Array, shapes: Shapes, counts: dict[str, int]) -> Arrays:
-    scores = initial_scores(key, shapes, 1.0)
+    scores = initial_scores(key, shapes, 1.0, dict.fromkeys(shapes, 1))
     return {path: keep_largest(scores[path], count) > 0 for path, count in counts.items()}
 
 

@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from dre_jax.config.own_code import imported, is_code
 from dre_jax.config.schema import Config, MethodConfig, ResolvedMethod
 from dre_jax.errors import unknown_name
+from dre_jax.methods import baselines, pruning, regrowing
 from dre_jax.methods import masks as adapting
-from dre_jax.methods import pruning, regrowing
 from dre_jax.methods.interface import Method, Setup
 from dre_jax.methods.masks import adaboost, edge_popup
 from dre_jax.methods.pruning import dense
@@ -51,10 +52,21 @@ METHODS: Mapping[str, Entry] = {
     ),
     "cigl": Entry(regrowing.cigl, _PRUNED, options=(*_REGROWN, "random_drop")),
     "sup_tickets": Entry(regrowing.sup_tickets, _PRUNED, options=_REGROWN, sets_rates=True),
+    "batch_ensemble": Entry(baselines.batch_ensemble, (), 4, "prob_mean"),
+    "masksembles": Entry(baselines.masksembles, (), 4, "prob_mean", options=("scale",)),
+    "mc_dropout": Entry(baselines.mc_dropout, (), 10, "prob_mean", options=("rate",)),
+    "laplace": Entry(baselines.laplace, (), 10, "prob_mean"),
 }
 
 
 def method_entry(settings: MethodConfig) -> Entry:
+    if is_code(settings.name):
+        found = imported(settings.name)
+        return (
+            found
+            if isinstance(found, Entry)
+            else Entry(found, (*_SCORES, "robust"), 3, options=None)
+        )
     if settings.name not in METHODS:
         raise unknown_name("method.name", settings.name, METHODS)
     return METHODS[settings.name]

@@ -1,7 +1,10 @@
 """Metrics on probabilities: arrays in, numbers out.
 
 ``probs`` has shape (examples, classes), ``member_probs`` (members, examples, classes) and
-``labels`` (examples,). Traced arguments are computed in JAX, so most functions work under `jit`;
+``labels`` (examples,). The examples may have several axes, such as (batch, tokens). ``where`` says
+which count, and those with the label -100 do not.
+
+Traced arguments are computed in JAX, so most functions work under `jit`;
 concrete ones are checked and computed in NumPy.
 """
 
@@ -31,6 +34,7 @@ from dre_jax.metrics.scores import (
     reliability,
     risk_coverage,
     top_k_accuracy,
+    uncertainty,
 )
 
 __all__ = [
@@ -58,4 +62,5 @@ __all__ = [
     "reliability",
     "risk_coverage",
     "top_k_accuracy",
+    "uncertainty",
 ]

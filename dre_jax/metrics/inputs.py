@@ -14,6 +14,7 @@ AnyArray = Any
 
 # A probability of 0 counts as this, so that logarithms stay finite.
 SMALLEST_PROBABILITY = float(np.finfo(np.float32).tiny)
+PADDING = -100  # A label that does not count, as in PyTorch.
 _ROW_SUM_TOLERANCE = 0.01  # Lets through half precision and probabilities rounded for a file.
 _MASKED = -1e30  # People mask a class with their type's lowest number as often as with -inf.
 _MASK_DEPTH = 40  # Times the other logits' spread: 0 at any temperature that suits those.
@@ -48,11 +49,13 @@ def checked_probs(probs: AnyArray, name: str = "probs", ndim: int = 2) -> AnyArr
     return probs
 
 
-def checked_logits(logits: AnyArray, name: str = "logits", ndim: int = 2) -> np.ndarray:
+def checked_logits(logits: AnyArray, name: str = "logits", ndim: int = 2) -> AnyArray:
     """Finite logits, so masked ones are floored. A single column is the log-odds of class 1."""
-    logits = _floats(np.asarray(as_array(logits, name)), name, ndim)
+    logits = _floats(logits, name, ndim)
     if logits.shape[-1] == 1:
-        logits = np.concatenate([np.zeros_like(logits), logits], axis=-1)
+        logits = namespace(logits).insert(logits, 0, 0, axis=-1)
+    if namespace(logits) is jnp:
+        return jnp.maximum(logits, _MASKED)
     top = logits.max(axis=-1, keepdims=True)
     if not np.isfinite(top).all():
         _refuse(name, "has NaN", np.isnan(logits))
@@ -72,6 +75,8 @@ def checked_logits(logits: AnyArray, name: str = "logits", ndim: int = 2) -> np.
 
 def mistaken_probs(logits: np.ndarray, name: str = "logits") -> str | None:
     """What to tell someone who gave a softmax's outputs as logits, if they did."""
+    if namespace(logits) is jnp:
+        return None
     rows = logits.reshape(-1, logits.shape[-1])
     if (
         rows[0].min() < 0
@@ -115,19 +120,65 @@ def checked_labels(
     return labels.astype(np.int32)
 
 
-def prepared(probs: AnyArray, labels: AnyArray) -> tuple[Any, AnyArray, AnyArray]:
-    """The array module to compute with, and the checked arguments as its arrays."""
+def as_rows(
+    scores: AnyArray, labels: AnyArray, where: AnyArray, members: int = 0
+) -> tuple[Any, Any, Any]:
+    """With the examples' axes as one, and which examples count.
+
+    Those that do not count are left out, or under `jit` made harmless. ``members`` is 1 if the
+    scores start with an axis of members.
+    """
+    scores = as_array(scores, "probs")
+    labels = as_array(labels, "labels")
+    where = as_array(True if where is None else where, "where")
+    xp = namespace(scores, labels, where)
+    if labels.shape != scores.shape[members:-1] or labels.ndim == 0:
+        labels = labels[..., 0] if labels.shape == (*scores.shape[members:-1], 1) else labels
+        if labels.shape != scores.shape[members:-1]:
+            return scores, labels, True  # The checks say what is wrong.
+    if where.shape not in ((), labels.shape):
+        raise UserError(f"where has shape {where.shape}, but the labels have {labels.shape}.")
+    counted = (xp.broadcast_to(where.astype(bool), labels.shape) & (labels != PADDING)).ravel()
+    scores = scores.reshape(*scores.shape[:members], labels.size, scores.shape[-1])
+    if xp is jnp:
+        shown = counted.reshape(*[1] * members, -1, 1)
+        return (
+            jnp.where(shown, scores, 1 / scores.shape[-1]),
+            jnp.where(counted, labels.ravel(), 0),
+            counted,
+        )
+    rows = slice(None) if counted.all() else counted
+    return scores[..., rows, :], labels.ravel()[rows], True
+
+
+def prepared(
+    probs: AnyArray, labels: AnyArray, where: AnyArray = None
+) -> tuple[Any, Any, Any, Any]:
+    """The array module to compute with, the checked rows as its arrays, and which rows count."""
+    probs, labels, counted = as_rows(probs, labels, where)
     probs = checked_probs(probs)
     labels = checked_labels(labels, probs)
     xp = namespace(probs, labels)
-    return xp, xp.asarray(probs), xp.asarray(labels)
+    return xp, xp.asarray(probs), xp.asarray(labels), xp.broadcast_to(counted, labels.shape)
 
 
-def top_label(probs: AnyArray, labels: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """Each example's confidence, and whether its most probable class is right."""
-    xp, probs, labels = prepared(probs, labels)
+def top_label(probs: AnyArray, labels: AnyArray, where: AnyArray = None) -> tuple[Any, Any, Any]:
+    """Each row's confidence, whether its most probable class is right, and whether it counts."""
+    xp, probs, labels, counted = prepared(probs, labels, where)
     predicted = probs.argmax(axis=-1)
-    return xp.take_along_axis(probs, predicted[:, None], axis=-1)[:, 0], predicted == labels
+    confidence = xp.take_along_axis(probs, predicted[:, None], axis=-1)[:, 0]
+    return confidence, predicted == labels, counted
+
+
+def any_probs(probs: AnyArray, name: str = "probs", least: int = 2) -> AnyArray:
+    """`checked_probs` with any further leading axes."""
+    probs = as_array(probs, name)
+    rows = (
+        probs.reshape(*probs.shape[: least - 2], -1, probs.shape[-1])
+        if probs.ndim > least
+        else probs
+    )
+    return checked_probs(rows, name, least).reshape(*probs.shape[:-1], -1)
 
 
 def _floats(values: AnyArray, name: str, ndim: int) -> AnyArray:

@@ -7,7 +7,7 @@ import scipy
 
 from dre_jax.arrays import to_numpy
 from dre_jax.errors import UserError
-from dre_jax.metrics.inputs import AnyArray, checked_probs, top_label
+from dre_jax.metrics.inputs import AnyArray, checked_probs, prepared, top_label
 from dre_jax.metrics.scores import Binning, bin_index, example_brier, example_nll
 
 _DRAWS = 200
@@ -29,7 +29,8 @@ def bootstrap_intervals(
     that inflation. The accuracy's interval is Wilson's. With ``groups``, such as each example's
     subject, whole groups are resampled, and a group's examples count as one.
     """
-    confidence, correct = top_label(probs, labels)
+    _, probs, labels, _ = prepared(probs, labels)
+    confidence, correct, _ = top_label(probs, labels)
     gaps = confidence - correct
     index = bin_index(confidence, bins, "equal_width")
     means = {

@@ -1,12 +1,15 @@
 """Ways to bring a model of one's own: a function of any pytree, or a trunk with a top."""
 
+import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
+from dre_jax.config.own_code import import_named, imported, users_file
 from dre_jax.core.leaves import Arrays, Structure, named_arrays
 
 
@@ -21,7 +24,16 @@ class SharedTrunk(NamedTuple):
     top: nn.Module
 
 
-OwnModule: TypeAlias = nn.Module | SharedTrunk
+# Or what makes one from the number of classes, or the name of either, as in "mine.py:Net".
+OwnModule: TypeAlias = nn.Module | SharedTrunk | Callable[[int], Any] | str
+
+
+def built_module(module: OwnModule, classes: int) -> Any:
+    found: Any = imported(import_named(module)) if isinstance(module, str) else module
+    if isinstance(found, nn.Module) or not (inspect.isclass(found) or inspect.isfunction(found)):
+        return found
+    with users_file(Path(inspect.unwrap(found).__name__)):
+        return found(classes)
 
 
 class Function(nn.Module):

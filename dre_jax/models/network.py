@@ -19,7 +19,7 @@ from dre_jax.core.leaves import Arrays
 from dre_jax.data.dataset import Split
 from dre_jax.data.transforms.preprocess import Preprocessing
 from dre_jax.errors import UserError
-from dre_jax.models.adapters import OwnModule, SharedTrunk
+from dre_jax.models.adapters import SharedTrunk, built_module
 from dre_jax.models.counts import kernel_shapes, multiply_adds
 from dre_jax.optional import cpu_kernels
 from dre_jax.threads import pool
@@ -75,9 +75,10 @@ class Network:
 
     @classmethod
     def of_own(
-        cls, module: OwnModule, preprocess: Preprocessing, classes: int, **options: Any
+        cls, module: Any, preprocess: Preprocessing, classes: int, **options: Any
     ) -> "Network":
         """Refuses a module that breaks the backbone contract, before anything is compiled."""
+        module = built_module(module, classes)
         if isinstance(module, SharedTrunk):
             bare = cls(module.trunk, preprocess, classes)
             bare._check_call()
@@ -171,18 +172,17 @@ class Network:
         encoded = xla.in_32_bits(lambda part: np.asarray(self.compiled_inputs(part, trunk)))
         return jnp.asarray(np.concatenate(list(pool().map(encoded, np.split(batch, parts)))))
 
-    def member_logits(self, members: Sequence[Variables], batch: np.ndarray) -> np.ndarray:
-        """Shape (members, examples, classes), for up to `batch_size` images."""
-        return np.stack(jax.device_get([z for z, _ in self._each(members, batch)]))[:, : len(batch)]
-
     def member_outputs(self, members: Sequence[Variables], batch: np.ndarray) -> Outputs:
-        parts = zip(*jax.device_get(self._each(members, batch)), strict=True)
+        """For up to `batch_size` images."""
+        inputs = self.encode(batch)
+        each = [self.compiled_outputs(member, inputs) for member in members]
+        parts = zip(*jax.device_get(each), strict=True)
         return Outputs(*(np.stack(part)[:, : len(batch)] for part in parts))
 
-    def split_logits(self, members: Sequence[Variables], split: Split) -> np.ndarray:
+    def split_outputs(self, members: Sequence[Variables], split: Split) -> Outputs:
         members = jax.device_put(list(members))
-        batches = split.blocks(self.batch_size)
-        return np.concatenate([self.member_logits(members, batch) for batch in batches], axis=1)
+        blocks = [self.member_outputs(members, batch) for batch in split.blocks(self.batch_size)]
+        return Outputs(*map(np.hstack, zip(*blocks, strict=True)))
 
     @functools.cached_property
     def compiled_inputs(self) -> Any:
@@ -240,10 +240,6 @@ class Network:
 
     def example_inputs(self, count: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((count, *self.input_shape), jnp.float32)
-
-    def _each(self, members: Sequence[Variables], batch: np.ndarray) -> list[tuple[Array, Array]]:
-        inputs = self.encode(batch)
-        return [self.compiled_outputs(member, inputs) for member in members]
 
     def _compiled(self, function: Callable[..., Any]) -> Any:
         @functools.wraps(function)

@@ -1,5 +1,6 @@
 """`evaluate`: a finished run on new data, under shift, and on unknown classes."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -20,7 +21,7 @@ from dre_jax.data.dataset import Dataset, Split
 from dre_jax.data.decoding.files import decode_files
 from dre_jax.data.listing.examples import Example, Listing, of_class
 from dre_jax.data.listing.folders import image_files
-from dre_jax.data.loading import locate, locate_shift, name_of, read_dataset
+from dre_jax.data.loading import locate, locate_shift, materialised, name_of, read_dataset
 from dre_jax.data.named.catalogue import is_named
 from dre_jax.data.splitting.splits import subset
 from dre_jax.data.transforms.shifts import SYNTHETIC, Shift, stored_shift, synthetic_shift
@@ -31,6 +32,7 @@ from dre_jax.inference.model_file import Model
 from dre_jax.models.adapters import OwnModule
 from dre_jax.optional import reports
 from dre_jax.runs.folder import RunFolder
+from dre_jax.runs.manifest import Manifest
 from dre_jax.runs.metrics import Metrics, all_metrics, split_metrics
 from dre_jax.runs.predictions import read_predictions
 from dre_jax.runs.run_data import (
@@ -59,7 +61,7 @@ class Options(NamedTuple):
 
 @xla.in_32_bits
 def evaluate(
-    run: PathLike,
+    run: PathLike | Ensemble,
     *,
     data: Any = None,
     shift: PathLike | None = None,
@@ -75,7 +77,7 @@ def evaluate(
     """Evaluate a finished run. The metrics join its results.json and report, and are returned.
 
     Args:
-        run: The run folder.
+        run: The run folder; or an ensemble, for which nothing is written.
         data: Labelled data, as in `fit`, in place of the run's test split.
         shift: ``synthetic``, ``cifar10_c``, ``cifar100_c``, or a folder in their layout.
         open_set: Data of classes that the model does not know.
@@ -87,13 +89,24 @@ def evaluate(
         skip_unreadable: Leave out unreadable images instead of stopping.
         module: The Flax module, if the run was trained on your own.
     """
-    folder = RunFolder.finished(run)
+    if isinstance(run, Ensemble) and data is None:
+        if not run.results or shift or open_set is not None:
+            raise UserError("An ensemble holds no images. Give data=, or its run's folder.")
+        tests = {
+            each.get("name"): {"evaluations": {"test": each["test"]}}
+            for each in run.results.get("targets", [run.results])
+        }
+        return tests if len(tests) > 1 else tests.popitem()[1]
+    folder = None if isinstance(run, Ensemble) else RunFolder.finished(run)
     changes = {
         "eval.bins": bins,
         "data.dir": data_dir,
         "data.skip_unreadable": skip_unreadable or None,
     }
-    config = updated(folder.read_config(), {k: v for k, v in changes.items() if v is not None})
+    config = updated(
+        folder.read_config() if folder else Config(),
+        {k: v for k, v in changes.items() if v is not None},
+    )
     if isinstance(open_set_classes, str):
         open_set_classes = [open_set_classes]
     if checked("data.test_size", test_size) == 0:
@@ -106,19 +119,21 @@ def evaluate(
         checked("data.test_size", test_size),
         open_set_share,
     )
-    ensemble = folder.read_model(module)
-    other = None if data is None else OtherImages.read(folder, config, ensemble, data)
+    ensemble: Any = folder.read_model(module) if folder else run
+    other = None if data is None else OtherImages.read(folder, config, ensemble, materialised(data))
     if len(ensemble.targets) == 1:
         return record(Evaluation(folder, ensemble, config, options, other))
     ensemble = ensemble.remembering()
     added = {}
-    for part, target in zip(folder.parts(), ensemble.targets, strict=True):
+    for at, target in enumerate(ensemble.targets):
         terminal.say(f"\nTarget: {target.name}")
-        if other and not other.split(part):
+        own = other and other._replace(dataset=other.dataset.of_target(at))
+        if own and not own.dataset.whole:
             terminal.say("Note: the data does not give it.")
             continue
+        part = RunFolder(folder.path, at) if folder else None
         added[target.name] = record(
-            Evaluation(part, ensemble.target(target.name), config, options, other)
+            Evaluation(part, ensemble.target(target.name), config, options, own)
         )
     return added
 
@@ -130,39 +145,38 @@ class OtherImages(NamedTuple):
     left_out: int
 
     @classmethod
-    def read(cls, folder: RunFolder, config: Config, model: Model, data: Any) -> "OtherImages":
+    def read(
+        cls, folder: RunFolder | None, config: Config, model: Model, data: Any
+    ) -> "OtherImages":
         source = locate(data)
         whole = read_labelled(config, source, model)
-        manifest = manifest_of(folder)
+        manifest = manifest_of(folder) if folder else Manifest({})
         new = whole.changed(lambda _, split: unseen(split, manifest, name_of(source)))
         return cls(with_groups(new, source), len(whole.labels) - len(new.labels))
-
-    def split(self, folder: RunFolder) -> Split:
-        return self.dataset.of_target(folder.part or 0).whole
 
 
 def record(evaluation: "Evaluation") -> dict[str, Any]:
     folder = evaluation.folder
     report = reports()
-    with folder.locked():
-        jobs = evaluation.jobs()
-        added = {}
-        for job in jobs:
+    added = {}
+    with folder.locked() if folder else contextlib.nullcontext():
+        for job in evaluation.jobs():
             group, name, entry = job()
             added[group] = {name: to_plain(entry)}
-            results = folder.read_results()
-            results[group] = _with_entry(results.get(group, {}), name, added[group][name])
-            folder.write_results(results)
+            if folder:
+                results = folder.read_results()
+                results[group] = _with_entry(results.get(group, {}), name, added[group][name])
+                folder.write_results(results)
             if report:
                 report.show_evaluations({group: added[group]})
-        if report:
+        if report and folder:
             report.write_report(folder, results, evaluation.ensemble.calibrator)
     return added
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Evaluation:
-    folder: RunFolder
+    folder: Any  # A `RunFolder`, or None if ``other`` stands in for its test split.
     ensemble: Ensemble
     config: Config
     options: Options
@@ -219,11 +233,7 @@ class Evaluation:
 
     @functools.cached_property
     def test_split(self) -> Split:
-        split = (
-            self.other.split(self.folder)
-            if self.other
-            else own_test_split(self.folder, self.config)
-        )
+        split = self.other.dataset.whole if self.other else own_test_split(self.folder, self.config)
         if not split:
             raise UserError("The run has no test split. Give test images with --data.")
         return self._at_most(split)
@@ -255,7 +265,11 @@ class Evaluation:
         share = self.options.open_set_share
         size = share and max(1, round(share * len(self._known.labels)))
         split = split.take(np.isin(names, chosen)[split.labels])
-        split = unseen(split, self.folder.read_manifest(), name_of(locate(source)))
+        split = unseen(
+            split,
+            self.folder.read_manifest() if self.folder else Manifest({}),
+            name_of(locate(source)),
+        )
         return self._at_most(split, size)
 
     def _at_most(self, split: Split, size: float | None = None) -> Split:
@@ -268,7 +282,7 @@ class Evaluation:
             name += f" on {name_of(locate(self.options.data))}"
         if self.options.test_size:
             name += f", test size {self.options.test_size}"
-        if self.config.eval.bins != self.folder.read_config().eval.bins:
+        if self.folder and self.config.eval.bins != self.folder.read_config().eval.bins:
             name += f", {self.config.eval.bins} bins"
         return name
 

@@ -13,10 +13,11 @@ import numpy as np
 
 from dre_jax import hosts, terminal, xla
 from dre_jax.config.fields import ConfigLike, differences, flatten, given_fields, updated
+from dre_jax.config.own_code import import_named
 from dre_jax.data.dataset import TrainingData
 from dre_jax.data.loading import materialised
 from dre_jax.data.splitting.groups import History
-from dre_jax.errors import UserError
+from dre_jax.errors import FROM_PYTHON, UserError
 from dre_jax.files import PathLike
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.prediction import each_answers
@@ -34,13 +35,14 @@ from dre_jax.runs.scoring import split_outputs
 from dre_jax.runs.stages import Callback, run_stages
 from dre_jax.training import checkpoints
 from dre_jax.training.step import ExampleLoss
-from dre_jax.training.trainer import OwnCode, OwnOptimizer
+from dre_jax.training.trainer import CODE_FIELDS, OwnCode, OwnOptimizer
 
 # The student keeps as many weights as all its teachers together.
 _STUDENT = {
     "method.name": "edge_popup",
     "method.members": 1,
     "train.label_smoothing": 0,
+    "train.loss": None,
     "train.minutes": None,
     "train.start_from": None,
 }
@@ -66,8 +68,10 @@ def fit(
         workdir: The run folder. An unfinished run in it is resumed. A finished one is loaded, and
             calibrated or evaluated again if those settings changed. Without it no run file is
             written.
-        data: In place of ``data.name``: a name or path, a pair ``(images, labels)``, or a
-            dictionary with the keys of a data ``.npz`` file. Colours are RGB, not OpenCV's BGR.
+        data: In place of ``data.name``: a name or path, a pair ``(images, labels)``, a Grain
+            data set of pairs or of dictionaries with ``image`` and ``label``, a DataFrame like a
+            CSV, or a dictionary with the keys of a data ``.npz`` file.
+            Colours are RGB, not OpenCV's BGR.
         module: Your own Flax module in place of ``model.name``, or a `SharedTrunk`. It is called
             as ``module(images, train=...)``, and its ``kernel`` parameters are masked.
         optimizer: An Optax optimiser in place of the config's, or a function from the number of
@@ -87,8 +91,14 @@ def fit(
 
 def _plan(given: Mapping[str, Any], folder: RunFolder | None, data: Any, code: OwnCode) -> Plan:
     begun = folder if folder and folder.is_claimed() else None
-    has_own_code = code.module is not None or code.optimizer is not None
-    requested = requested_config(given, begun.read_choices() if begun else None, data, has_own_code)
+    for field, argument in zip(CODE_FIELDS, code, strict=True):
+        given = (
+            given
+            if argument is None
+            else {**given, field: argument if isinstance(argument, str) else FROM_PYTHON}
+        )
+    requested = requested_config(given, begun.read_choices() if begun else None, data)
+    code = OwnCode(*(None if isinstance(each, str) else each for each in code))  # type: ignore[arg-type]
     if begun:
         begun.check_same_training(requested.config)
     plan = make_plan(requested, data, code, begun=begun)
@@ -136,20 +146,23 @@ def finish(run: PathLike, *, data: Any = None, module: OwnModule | None = None) 
     Args:
         run: The run folder.
         data: The run's data, if it came from memory or has moved.
-        module: The Flax module, if the run was trained on your own.
+        module: The Flax module, if the run was trained on your own. As a name, it may follow that
+            of a method of your own, after a comma.
     """
     folder = RunFolder(Path(run).expanduser())
     if not folder.config.exists():
         raise UserError(f"{run} is not the folder of a run.")
+    for name in module.split(",") if isinstance(module, str) else ():
+        module = None if import_named(name) == folder.read_config().method.name else name
     is_trained = folder.is_trained_in_full() and not folder.lost_stage()
     if is_trained and not folder.stale_stage():
         terminal.say(f"{folder.path} is finished already. It is left as it is.")
         return folder.read_model(module)
-    if module is None and folder.read_fingerprints()["module"]:
-        raise UserError(f"{run} has your own Flax module: call dre_jax.finish(run, module=...).")
+    # Nothing is trained, so the loss and the optimiser are not needed.
+    config = folder.read_config()
     with folder.locked():
         plan = make_plan(
-            Requested(folder.read_config(), frozenset()), data, OwnCode(module), begun=folder
+            Requested(config, frozenset()), data, OwnCode(module), begun=folder, trains=False
         )
         folder.check_same_code({"module": plan.fingerprints["module"]}, plan.trainer.network)
         if is_trained:
@@ -198,7 +211,8 @@ def distill(
         else folder
     )
     teachers = origin.read_config()
-    students = updated(teachers, _STUDENT | flatten(config or {}))
+    optimizer = {"train.optimizer": teachers.train.optimizer.replace(FROM_PYTHON, "sgd")}
+    students = updated(teachers, _STUDENT | optimizer | flatten(config or {}))
     if any(
         name.startswith("data.") or name == "seed"
         for name in differences(teachers, students, ["training"])

@@ -46,6 +46,7 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 _CODE = {
     "data": "data",
     "module": "Flax module",
+    "method": "method",
     "optimizer": "optimizer",
     "loss": "loss",
     "teacher": "teacher",

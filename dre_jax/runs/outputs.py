@@ -46,7 +46,8 @@ def finalize(
     table = plan.trainer.timetable
     begun = table.epochs[: -(-int(state.step) // table.steps_per_epoch)]
     trained = {slot for epoch in begun for slot in table.slots(epoch.phase)}
-    members, kept = kept_members(plan, trainer.final_variables(state)[: len(trained)])
+    count = len(trained) if state.step < table.steps else None
+    members, kept = kept_members(plan, trainer.final_variables(state)[:count])
     ensemble = plan.ensemble(members)
     is_rebuilt = folder and folder.is_trained_in_full() and not folder.stale_stage(plan.config)
     detection, predictions = scored(ensemble, trainer)

@@ -1,28 +1,33 @@
 """The training loop: phases of epochs of steps, resumable at any step."""
 
 import contextlib
-import functools
 import re
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from dre_jax import hosts, metrics, pooling, xla
-from dre_jax.core.algorithm import Member, State
+from dre_jax import hosts, xla
+from dre_jax.core.algorithm import State
 from dre_jax.core.leaves import Arrays, take
-from dre_jax.data.dataset import Split
-from dre_jax.data.targets import UNKNOWN, Target, columns
 from dre_jax.errors import Interrupted, TrainingError
-from dre_jax.methods.interface import group
+from dre_jax.models.network import Variables
 from dre_jax.training import dispatch
 from dre_jax.training.batches import epoch_order
+from dre_jax.training.diagnostics import (
+    disagreements,
+    mask_figures,
+    masks_of,
+    sampled,
+    training_metrics,
+    validation_metrics,
+)
 from dre_jax.training.dispatch import Epoch
-from dre_jax.training.mesh import TOTALS, Chunks, non_finite_members
+from dre_jax.training.mesh import Chunks, non_finite_members
 from dre_jax.training.trainer import Trainer
 
 # The host waits for the device about this often, to show progress and to notice a NaN.
@@ -61,6 +66,7 @@ class _Loop:
         self.chunk_size = trainer.member_chunk(state) * trainer.mesh.member_devices
         self.chunks = Chunks(state, trainer.mesh, self.chunk_size)
         self.step = int(state.step)
+        self.masks = masks_of(self._members(state))
         self.pace = _Pace()
         self.last_save = time.monotonic()
 
@@ -79,12 +85,13 @@ class _Loop:
             for steps in dispatches
             for part in own_orders
         )
-        logged: dict[int, Arrays] = {}
+        logged: dict[int, list[Arrays]] = {at: [] for at in active}
         for steps in dispatches:
             clock = table.clock(self.step, len(steps))
             for at in active:
                 arguments = (chunks.frozen, chunks.members[at], next(batches), clock)
-                chunks.members[at], logged[at] = self.trainer.step(*arguments)
+                chunks.members[at], figures = self.trainer.step(*arguments)
+                logged[at].append(figures)
             self.step += len(steps)
             is_due = self.pace.is_due()
             if is_due:
@@ -104,12 +111,12 @@ class _Loop:
         order = epoch_order(seed, self.chunks.ids[slot], epoch.number, len(rows))
         return rows[order[: self.table.examples]]
 
-    def _close(self, epoch: Epoch, logged: dict[int, Arrays], started: float) -> None:
+    def _close(self, epoch: Epoch, logged: dict[int, list[Arrays]], started: float) -> None:
         trainer = self.trainer
         state = self._checked_snapshot(epoch)
         by_slot = {
-            int(slot): take(measured, index)
-            for at, measured in trainer.mesh.fetch(logged).items()
+            int(slot): jax.tree.map(lambda *values: np.mean(values), *take(dispatches, index))
+            for at, dispatches in trainer.mesh.fetch(logged).items()
             for index, slot in enumerate(self.chunks.slots[at])
         }
         members = training_metrics(state.members, by_slot)
@@ -118,15 +125,8 @@ class _Loop:
             state = jax.device_get(trainer.with_new_optimizer(state))
             self.chunks = Chunks(state, trainer.mesh, self.chunk_size)
         self.chunks.reset_totals()
-        if self._is_turn(epoch, trainer.config.train.validate_every) and (
-            val := trainer.inputs.val
-        ):
-            measured = validation_metrics(
-                self._logits(state, val), val, trainer.data.targets, trainer.config.eval.bins
-            )
-            members = [
-                member | validated for member, validated in zip(members, measured, strict=True)
-            ]
+        for member, measured in zip(members, self._measured(state, epoch), strict=True):
+            member |= measured
         rate = None if trainer.code.optimizer else self.table.clock(self.step - 1).learning_rate
         seconds = round(time.monotonic() - started, 3)
         self.hooks.epoch_done(
@@ -137,6 +137,28 @@ class _Loop:
                 "members": members,
             }
         )
+
+    def _measured(self, state: State, epoch: Epoch) -> list[dict[str, Any]]:
+        trainer = self.trainer
+        members = self._members(state)
+        masks = masks_of(members)
+        figures = mask_figures(self.masks, masks)
+        self.masks = masks
+        val = (
+            trainer.inputs.val
+            if self._is_turn(epoch, trainer.config.train.validate_every)
+            else None
+        )
+        if val or members[1:]:
+            logits = trainer.network.split_outputs(
+                members, val or sampled(trainer.inputs.train)
+            ).logits
+            figures["disagreement"] = disagreements(logits, trainer.data.targets)
+        if val:
+            figures |= validation_metrics(
+                logits, val, trainer.data.targets, trainer.config.eval.bins
+            )
+        return [take(jax.device_get(figures), slot) for slot in range(len(members))]
 
     def _save_or_stop(self, epoch: Epoch, is_due: bool) -> None:
         stop = agreed_signal(self.signals)
@@ -158,12 +180,17 @@ class _Loop:
         done = epoch.number + 1
         return bool(every) and (done % every == 0 or done == len(self.table.epochs))
 
-    def _logits(self, state: State, split: Any) -> np.ndarray:
-        members = self.trainer.variables(state._replace(frozen=self.chunks.local_frozen))
-        return self.trainer.network.split_logits(members, split)
+    def _members(self, state: State) -> list[Variables]:
+        return self.trainer.variables(state._replace(frozen=self.chunks.local_frozen))
 
-    def _predict_training_set(self, state: State) -> tuple[np.ndarray, np.ndarray]:
-        return self._logits(state, self.trainer.train_split), self.trainer.train_split.labels
+    def _predict_training_set(
+        self, state: State, slot: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        split = self.trainer.train_split
+        logits, features = self.trainer.network.split_outputs(
+            self._members(state)[slot:][:1], split
+        )
+        return logits[0], features[0], split.labels
 
 
 class _Pace:
@@ -247,33 +274,3 @@ def deferred_signals() -> Iterator[list[int]]:
 def agreed_signal(received: list[int]) -> int:
     """The number of a signal that any process has received, or 0."""
     return hosts.largest(received[0] if received else 0)
-
-
-def training_metrics(members: Member, logged: dict[int, dict[str, float]]) -> list[dict[str, Any]]:
-    """``logged`` has the last step's diagnostics of each slot that trained."""
-    records: list[dict[str, Any]] = [{"member": int(i)} for i in np.asarray(members.id)]
-    sums = {name: np.asarray(total) for name, total in group(members, TOTALS).items()}
-    for slot, entry in logged.items():
-        totals = {name: total[slot] for name, total in sums.items()}
-        records[slot] |= entry | {
-            "loss": totals["loss"] / totals["examples"],
-            "cross_entropy": totals["cross_entropy"] / totals["examples"],
-            "accuracy": totals["correct"] / totals["examples"],
-        }
-    return records
-
-
-def validation_metrics(
-    logits: np.ndarray, split: Split, targets: Sequence[Target], bins: int
-) -> list[dict[str, Any]]:
-    """Each member's, as means over the targets."""
-
-    def measure(logits: np.ndarray, labels: np.ndarray) -> list[float]:
-        probs = pooling.softmax(logits[labels != UNKNOWN])
-        labels = labels[labels != UNKNOWN]
-        scores = (metrics.accuracy, metrics.nll, functools.partial(metrics.ece, bins=bins))
-        return [score(probs, labels) for score in scores]
-
-    pairs = list(zip(columns(targets), split.label_columns, strict=True))
-    means = (np.mean([measure(z[:, at], labels) for at, labels in pairs], axis=0) for z in logits)
-    return [dict(zip(("val_accuracy", "val_nll", "val_ece"), m, strict=True)) for m in means]

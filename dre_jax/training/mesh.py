@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,9 +30,9 @@ class DeviceMesh:
     devices: np.ndarray  # (member axis, data axis)
 
     @classmethod
-    def of(cls, member_counts: Iterable[int], devices: Sequence[Any]) -> "DeviceMesh":
-        """Members exchange nothing, so they get the longest axis that divides every count."""
-        return cls(np.array(devices).reshape(math.gcd(len(devices), *member_counts), -1))
+    def of(cls, members: int, devices: Sequence[Any]) -> "DeviceMesh":
+        """Members exchange nothing, so they get the longest axis that divides their number."""
+        return cls(np.array(devices).reshape(math.gcd(len(devices), members), -1))
 
     @property
     def is_cpu(self) -> bool:

@@ -42,7 +42,7 @@ def classifier_losses(
     changes: AugmentConfig,
     label_smoothing: float,
     dtype: Any,
-    interceptor: Callable[..., Any] | None,
+    interceptors: Sequence[Callable[..., Any] | None],
     mesh: DeviceMesh,
     offsets: Callable[[Batch], Array] | None = None,
 ) -> Callable[..., Losses]:
@@ -68,12 +68,14 @@ def classifier_losses(
         inputs = mesh.over_data(inputs.astype(dtype))
         # Flax computes in the widest type that it is given, so biases and scales are cast too.
         variables = Variables({path: _cast(array, dtype) for path, array in params.items()}, state)
-        with nn.intercept_methods(interceptor) if interceptor else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            for interceptor in filter(None, interceptors):
+                stack.enter_context(nn.intercept_methods(interceptor))
             logits, state = network.train_pass(variables, inputs, dropout_key)
         sums = batch_sums(targets, logits, wanted)
         logits = logits + offsets(batch) if offsets else logits
         values = targets_loss(targets, logits, wanted, loss)
-        return Losses(values, state, weights, sums)
+        return Losses(values, state, weights, sums | {"logits": logits, "targets": wanted})
 
     return losses
 

@@ -49,6 +49,9 @@ OwnOptimizer: TypeAlias = (
 )
 
 
+CODE_FIELDS = ("model.name", "train.optimizer", "train.loss")  # That `OwnCode` stands in for.
+
+
 class OwnCode(NamedTuple):
     """What a user hands to `fit` as code."""
 
@@ -96,7 +99,9 @@ class Trainer:
 
     @functools.cached_property
     def mesh(self) -> DeviceMesh:
-        return DeviceMesh.of([self.timetable.fewest_members], self.devices)
+        return DeviceMesh.of(
+            1 if self.method.couples_members else self.timetable.fewest_members, self.devices
+        )
 
     @property
     def precision(self) -> str:
@@ -126,7 +131,10 @@ class Trainer:
             self.config.augment,
             self.config.train.label_smoothing,
             dispatch.compute_dtype(self.config.train.precision, self.devices[0]),
-            cpu and cpu.training_layers(self.precision == dispatch.ROUNDED_PRODUCTS),
+            [
+                self.method.layers,
+                cpu and cpu.training_layers(self.precision == dispatch.ROUNDED_PRODUCTS),
+            ],
             self.mesh,
             offsets,
         )
@@ -209,7 +217,9 @@ class Trainer:
         return functools.cache(lambda name: pretrained_features(whole, getattr(self.inputs, name)))
 
     def with_new_optimizer(self, state: State) -> State:
-        fresh = jax.jit(jax.vmap(self.optimizer.init))(state.structure.part(state.members.trained))
+        fresh = jax.jit(jax.vmap(self.optimizer.init))(
+            state.structure.for_optimizer(state.members.trained)
+        )
         return state._replace(members=state.members._replace(optimizer_state=fresh))
 
     @functools.cached_property
@@ -243,6 +253,8 @@ class Trainer:
 
     def member_chunk(self, state: State) -> int:
         """How many members each device trains at once."""
+        if self.method.couples_members:
+            return self.chunk_sizes[0]
         memory = dispatch.memory()
         if self.config.train.member_chunk or self.mesh.is_cpu or memory is None:
             return min(self.config.train.member_chunk or 1, self.chunk_sizes[0])

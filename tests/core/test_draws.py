@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from dre_jax.core.draws import frozen_weights, initial_scores
+from dre_jax.core.draws import fan_ins_of, frozen_weights, initial_scores
 from dre_jax.core.masks import capped_erk, erk, kept_counts
 
 SHAPES = {"conv/kernel": (3, 3, 8, 64), "dense/kernel": (50, 100)}
@@ -36,10 +36,11 @@ def test_erk_spends_its_budget(allocate, density):
 
 @pytest.mark.parametrize(("path", "fan_in"), [("conv/kernel", 72), ("dense/kernel", 50)])
 def test_distributions(path, fan_in):
-    signed = frozen_weights(KEY, SHAPES, "signed_constant")[path]
+    fan_ins = fan_ins_of({name: np.zeros(shape) for name, shape in SHAPES.items()}, None)
+    signed = frozen_weights(KEY, SHAPES, "signed_constant", fan_ins)[path]
     assert_allclose(abs(signed), math.sqrt(2 / fan_in), rtol=1e-6)
     assert (signed > 0).mean() == pytest.approx(0.5, abs=0.03)
-    normal = frozen_weights(KEY, SHAPES, "kaiming_normal")[path]
+    normal = frozen_weights(KEY, SHAPES, "kaiming_normal", fan_ins)[path]
     assert normal.std() == pytest.approx(math.sqrt(2 / fan_in), rel=0.04)
-    scores = initial_scores(KEY, SHAPES, 0.3)[path] * math.sqrt(fan_in) / 0.3
+    scores = initial_scores(KEY, SHAPES, 0.3, fan_ins)[path] * math.sqrt(fan_in) / 0.3
     assert_allclose(np.quantile(scores, [0, 0.25, 1]), [-1, -0.5, 1], atol=0.04)

@@ -68,7 +68,7 @@ def test_tags_as_tools_write_them(read, cells):
         ("label", ["1", "0", "-1"], "a label that is unknown"),
         ("miner,rust,level", ["1,0,2", "0,1,3", "1,1,0"], "label_column=level.*=miner,rust,level"),
         ("a,b", ["1,0", "0,1", "1,1", "0,0", "1,0", "0,y"], "line 7: b is yes or no.*'y'"),
-        ("a,b", ["1,", ",1", "1,1"], "An empty cell is unknown, so write 0 for no"),
+        ("a,b", ["1,", ",1", "1,1"] * 3, "An empty cell is unknown, so write 0 for no"),
         ("a,b", ["1,-1", "-1,1", "1,1"], "-1 may be no or unknown"),
     ],
 )

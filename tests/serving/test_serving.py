@@ -221,6 +221,8 @@ def test_behind_nginx_as_the_docs_set_it_up(finished_run, tmp_path, monkeypatch)
             try:
                 while proxy.poll() is None and not (tmp_path / "pid").exists():
                     time.sleep(0.05)
+                while requests.get(f"http://127.0.0.1:{port}/health").status_code != 200:
+                    time.sleep(0.05)
                 names = {"host": "leaves.test", "origin": "https://leaves.test"}
                 image = png(picture(0, (900, 900, 3)))  # Over nginx's own limit of 1 MB.
                 statuses = [

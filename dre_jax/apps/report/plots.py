@@ -215,7 +215,7 @@ def draw_f_score(thresholds: AnyArray, f_scores: AnyArray, ax: Axes) -> None:
 
 
 def confusion_counts(probs: AnyArray, labels: AnyArray) -> np.ndarray:
-    _, probs, labels = prepared(probs, labels)
+    _, probs, labels, _ = prepared(probs, labels)
     classes = probs.shape[-1]
     cells = labels.astype(np.int64) * classes + probs.argmax(axis=-1)
     return np.bincount(cells, minlength=classes**2).reshape(classes, classes)

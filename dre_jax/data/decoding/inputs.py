@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from dre_jax.arrays import is_tensor, to_numpy
+from dre_jax.arrays import is_frame, is_tensor, to_numpy
 from dre_jax.data.decoding.files import report_unreadable
 from dre_jax.data.decoding.images import AnyImage, ImageForm, conform_batch, read_image, try_each
 from dre_jax.data.listing.csv_files import listed_images
@@ -110,7 +110,7 @@ def named_batches(
     inputs: Any, form: ImageForm, size: int, skip_unreadable: bool = False
 ) -> Iterator[NamedBatch]:
     """Batches of at most ``size``. Missing paths are refused before the first is read."""
-    items = separate(inputs)
+    items = separate(listed_images(inputs) if is_frame(inputs) else inputs)
     if (items) is None:
         return _array_batches(as_one_or_batch(inputs, "images", form), "", form, size)
     streams = []

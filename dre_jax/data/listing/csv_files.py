@@ -4,7 +4,9 @@ import collections
 import re
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
+from dre_jax.arrays import is_frame
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.decoding.formats import has_image_suffix
 from dre_jax.data.listing.cells import Fault, holds_marks, label_names, one_column, several_targets
@@ -12,6 +14,7 @@ from dre_jax.data.listing.csv_table import (
     PATH_HEADERS,
     Row,
     Table,
+    frame_rows,
     header_key,
     read_rows,
     read_table,
@@ -27,6 +30,7 @@ LABEL_HEADERS = (
     {"labels", "class", "classname", "labelname", "tags"},
     {"category", "target", "y", "level", "choice"},
 )
+FRAME = "the DataFrame"  # As a file in the current folder, from which its paths start.
 SPLIT_HEADERS = {"split", "set", "subset", "partition", "usage"}
 _SUBJECT = re.compile(r"(patient|subject|participant|person|lesion|specimen|case|video)(id|no)?")
 _ROW_NUMBERS = ("", "unnamed0", "id", "index")  # As pandas and R head them.
@@ -147,9 +151,15 @@ def list_csv(path: Path, config: DataConfig, known: Sequence[Target] = ()) -> Li
         raise UserError(f"{path}{', ' if isinstance(error, Fault) else ': '}{error}") from None
 
 
-def listed_images(path: Path) -> list[str]:
-    """The files that a table names, with labels or without."""
-    rows = read_rows(path, PATH_HEADERS)
+def list_frame(frame: Any, config: DataConfig, known: Sequence[Target]) -> Listing:
+    header, *rows = frame_rows(frame)
+    return _listing(Path(FRAME).absolute(), Table(header, rows), config, known)
+
+
+def listed_images(source: Any) -> list[str]:
+    """The files that a table or a DataFrame names, with labels or without."""
+    path = Path(FRAME) if is_frame(source) else source
+    rows = frame_rows(source) if is_frame(source) else read_rows(path, PATH_HEADERS)
     counts = collections.Counter(
         c for r in rows for c, x in enumerate(r.cells) if has_image_suffix(x)
     )

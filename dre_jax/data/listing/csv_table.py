@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dre_jax.data.decoding.formats import has_image_suffix
 from dre_jax.data.targets import tidy
@@ -179,3 +179,8 @@ def _names_an_image(row: Row) -> bool:
 
 def _is_unlabelled(row: Row) -> bool:
     return any(map(has_image_suffix, row.cells))
+
+
+def frame_rows(frame: Any) -> list[Row]:
+    """Of a DataFrame, as if it were saved."""
+    return list(_rows(frame.to_csv(index=False), ",", PATH_HEADERS))

@@ -8,10 +8,12 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from dre_jax import terminal
+from dre_jax.arrays import is_frame
 from dre_jax.config.schema import DataConfig
-from dre_jax.data.listing.csv_files import list_csv, listed_images
+from dre_jax.data.listing.csv_files import FRAME, list_csv, list_frame, listed_images
 from dre_jax.data.listing.csv_table import NoLabels
 from dre_jax.data.listing.decisions import DECISIONS, overlaid, read_decisions, source_and_decisions
 from dre_jax.data.listing.examples import Example, Listing
@@ -29,11 +31,15 @@ def is_listable(path: Path) -> bool:
     return path.is_dir() or path.suffix.lower() in (*_TABLE_SUFFIXES, ".txt")
 
 
-def list_images(path: Path, config: DataConfig, known: Sequence[Target] = ()) -> Listing:
+def list_images(given: Any, config: DataConfig, known: Sequence[Target] = ()) -> Listing:
     """The labelled images of a folder or a table, with any decisions of the page laid over them."""
+    path = Path(FRAME) if is_frame(given) else given
     source, decisions = source_and_decisions(path)
     records = read_decisions(decisions)
-    listing = list_source(source, config, known, may_lack_labels=bool(records))
+    if is_frame(given):
+        listing = list_frame(given, config, known)
+    else:
+        listing = list_source(source, config, known, may_lack_labels=bool(records))
     if records:
         listing = overlaid(listing, records, decisions, config)
     tested = {name.casefold() for name in listing.classes("test")}

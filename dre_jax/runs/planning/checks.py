@@ -8,11 +8,12 @@ from dre_jax.calibration.decision import COSTS_AND_RISK
 from dre_jax.calibration.query import Query, named_numbers
 from dre_jax.calibration.thresholds import check_examples
 from dre_jax.config.fields import DEFAULTS, values_of
+from dre_jax.config.own_code import is_code
 from dre_jax.config.schema import Config, Resolved
 from dre_jax.data.dataset import Split, TrainingData
 from dre_jax.data.slices import MOST_CELLS
 from dre_jax.data.targets import rule_names
-from dre_jax.errors import UserError, unknown_name
+from dre_jax.errors import FROM_PYTHON, UserError, unknown_name
 from dre_jax.inference.prediction import queries
 from dre_jax.methods.table import METHODS, ROBUST, is_robust, method_entry
 from dre_jax.metrics.sampling import independent_count
@@ -25,18 +26,22 @@ _EVERY_METHOD = ("name", "members", "first_member", "robust_over", "options")
 def check_names(config: Config) -> None:
     entry = method_entry(config.method)
     model = config.model
+    if config.train.loss not in (None, FROM_PYTHON) and not is_code(config.train.loss):
+        raise UserError("train.loss names a function of yours, as in mine.py:focal.")
     for name in named_numbers(config.method.options):
         if entry.options is not None and name not in entry.options:
             raise unknown_name(f"option of {config.method.name}", name, entry.options or ["none"])
     if not model.pretrained:
-        if model.name and model.name not in BACKBONES:
+        if model.name not in (None, FROM_PYTHON, *BACKBONES) and not is_code(model.name):
             raise unknown_name("model.name", model.name, BACKBONES)
         return
     if entry.adapt is None:
         able = ", ".join(name for name, each in METHODS.items() if each.adapt)
         raise UserError(f"{config.method.name} trains from scratch. model.pretrained takes {able}.")
     if model.name not in (None, "pretrained"):
-        raise UserError("model.name and model.pretrained each choose the network. Drop one.")
+        raise UserError(
+            "model.name (or module=) and model.pretrained each choose the network. Drop one."
+        )
     if config.augment.resized_crop or config.data.channels == 1:
         raise UserError(
             "A pretrained network reads whole images in three channels, grey ones too. Drop "
@@ -115,7 +120,7 @@ def _causes(config: Config, trainer: Trainer) -> dict[str, tuple[Any, str]]:
     trunk = trainer.network.trunk
     reads = (*_EVERY_METHOD, *method_entry(method).reads)
     reads += (*ROBUST, "robust") if is_robust(method) else ()
-    is_ours = model.name in BACKBONES and trainer.code.module is None
+    is_ours = model.name in BACKBONES
     return {
         "without method.robust": (
             "robust" in reads and not is_robust(method),
@@ -152,7 +157,7 @@ def _causes(config: Config, trainer: Trainer) -> dict[str, tuple[Any, str]]:
         "without augment.pad": (not config.augment.pad, r"augment\.pad_fill"),
         "on your own optimizer": (
             trainer.code.optimizer,
-            r"train\.(optimizer|learning_rate|schedule|momentum|nesterov|weight_decay)",
+            r"train\.(learning_rate|schedule|momentum|nesterov|weight_decay)",
         ),
         "without a validation split": (
             trainer.data.val is None,

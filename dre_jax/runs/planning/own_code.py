@@ -1,6 +1,7 @@
-"""What a user hands to `fit` as code. A run cannot store it, and so stores fingerprints."""
+"""Checking a user's own code. A run cannot store it, and so stores fingerprints."""
 
 import hashlib
+import inspect
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 import optax
 
 from dre_jax import terminal
+from dre_jax.config.own_code import imported, is_code
 from dre_jax.errors import UserError
 from dre_jax.methods.table import method_entry
 from dre_jax.models.behaviour import ends_in_softmax, module_outputs
@@ -55,11 +57,20 @@ def code_fingerprints(trainer: Trainer) -> dict[str, Any]:
     code = trainer.code
     return {
         "module": None if code.module is None else _module_fingerprint(trainer.network),
+        "method": _source_digest(trainer.config.method.name),
         "module_outputs": code.module and module_outputs(trainer.network),
         "optimizer": code.optimizer and jax.jit(lambda: _optimizer_probe(trainer))().tolist(),
         "loss": code.loss
         and _loss_probe(code.loss, len(trainer.data.targets[0].class_names)).tolist(),
     }
+
+
+def _source_digest(name: str) -> str | None:
+    """Of a method's own function. A change in what that calls is not seen."""
+    if not is_code(name):
+        return None
+    source = inspect.getsource(getattr(imported(name), "build", imported(name)))
+    return hashlib.sha256(source.encode()).hexdigest()
 
 
 def _module_fingerprint(network: Network) -> str:

@@ -10,13 +10,14 @@ import jax
 import psutil
 
 from dre_jax.calibration.decision import Decision
-from dre_jax.config.fields import updated
+from dre_jax.config.fields import updated, values_of
+from dre_jax.config.own_code import imported, is_code
 from dre_jax.config.schema import Config, Resolved
 from dre_jax.data.cache import key_of
 from dre_jax.data.dataset import TrainingData
 from dre_jax.data.decoding.images import ImageForm
 from dre_jax.data.transforms.preprocess import Preprocessing
-from dre_jax.errors import UserError, counted
+from dre_jax.errors import FROM_PYTHON, UserError, counted
 from dre_jax.inference.ensemble import Ensemble
 from dre_jax.inference.prediction import FittedTarget
 from dre_jax.methods.table import method_entry
@@ -31,7 +32,7 @@ from dre_jax.runs.planning.resolve import Requested, resolved_config
 from dre_jax.runs.planning.warm_start import start_history
 from dre_jax.runs.run_data import new_splits, own_splits
 from dre_jax.training.batches import trunk_cache, with_class_weights
-from dre_jax.training.trainer import OwnCode, Trainer
+from dre_jax.training.trainer import CODE_FIELDS, OwnCode, Trainer
 
 
 class Teacher(NamedTuple):
@@ -79,6 +80,7 @@ def make_plan(
     *,
     begun: RunFolder | None = None,
     devices: Sequence[Any] | None = None,
+    trains: bool = True,
 ) -> Plan:
     """``begun`` is the run to resume."""
     config = requested.config
@@ -89,7 +91,7 @@ def make_plan(
         found = new_splits(
             config, data, start_history(RunFolder.finished(start), config) if start else None
         )
-    plan = plan_for(found.config, found.splits, code, devices)
+    plan = plan_for(found.config, found.splits, code, devices, trains)
     return dataclasses.replace(
         plan, chosen=requested.chosen, manifest=found.manifest, source=found.source
     )
@@ -100,8 +102,10 @@ def plan_for(
     splits: TrainingData,
     code: OwnCode = OwnCode(),  # noqa: B008
     devices: Sequence[Any] | None = None,
+    trains: bool = True,
 ) -> Plan:
     config = resolved_config(requested, splits)
+    code = _with_named_code(code, config, trains)
     check_combinations(config, splits)
     with_class_weights(splits.train, config.train.class_weights, splits.targets)
 
@@ -113,6 +117,21 @@ def plan_for(
     trainer.method  # noqa: B018 (it is built now, for its errors)
     check_own_code(trainer)
     return Plan(trainer, backbone)
+
+
+def _with_named_code(code: OwnCode, config: Config, trains: bool) -> OwnCode:
+    """Without training, only the module is needed."""
+    values = values_of(config)
+    found = code._asdict()
+    for argument, field in [*zip(found, CODE_FIELDS, strict=True)][: None if trains else 1]:
+        if found[argument] is None and is_code(values[field]):
+            found[argument] = imported(values[field])
+        if found[argument] is None and values[field] == FROM_PYTHON:
+            raise UserError(
+                f"This config's {field} was given in Python, and no file holds it. Pass "
+                f"{argument}= again, or set {field} anew."
+            )
+    return OwnCode(**found)
 
 
 def _check_memory(network: Network, members: int) -> None:
@@ -139,8 +158,6 @@ def _networks(
         form.shape, config.data.mean, config.data.std, crop, *form[1:], model.mirror
     )
     if model.pretrained:
-        if code.module is not None:
-            raise UserError("module and model.pretrained each choose the network. Drop one.")
         published = configured(model)
         network = load_network(published, preprocess, classes)
         return published, dataclasses.replace(network, on_cpu=on_cpu)

@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dre_jax import terminal, xla
+from dre_jax.config import own_code
 from dre_jax.config.fields import DEFAULTS, checked, given_fields, read_config, updated, values_of
+from dre_jax.config.own_code import import_named, is_code
 from dre_jax.config.schema import Config, ModelConfig, Resolved, stage_of
 from dre_jax.data.dataset import TrainingData
 from dre_jax.data.loading import SMALLEST_PHOTO, source_shape
@@ -64,7 +66,6 @@ def requested_config(
     given: Mapping[str, Any],
     earlier: Mapping[str, Any] | None = None,
     data: Any = None,
-    has_own_code: bool = False,
 ) -> Requested:
     """All that is known before the images are decoded. ``earlier`` is a resumed run's choices."""
     given = {name: _absolute(name, checked(name, value)) for name, value in given.items()}
@@ -75,9 +76,7 @@ def requested_config(
         old = {} if earlier else values_of(RunFolder.finished(start).read_config())
         preset = {name: value for name, value in old.items() if _INHERITED.fullmatch(name)}
     elif plain.model.pretrained or (
-        earlier.get("model.pretrained")
-        if earlier
-        else not has_own_code and _are_photos(given, shape)
+        earlier.get("model.pretrained") if earlier else _are_photos(given, shape)
     ):
         given = _without_untouched(given)
         preset = _preset("photos", given)
@@ -130,6 +129,8 @@ def resolved_config(config: Config, data: TrainingData) -> Resolved:
 
 
 def _absolute(name: str, value: Any) -> Any:
+    if name in own_code.FIELDS and is_code(value):
+        return import_named(value)
     if value and name == "model.pretrained":
         return absolute_name(value)
     if value and name in ("data.corrections", "data.images", "train.start_from"):

@@ -10,8 +10,8 @@ import jax
 from dre_jax import terminal, xla
 from dre_jax.config.schema import Config
 from dre_jax.errors import TrainingError, UserError, abbreviated
-from dre_jax.files import make_writable
-from dre_jax.runs.studies.file import Row, Study
+from dre_jax.files import PathLike, make_writable
+from dre_jax.runs.studies.file import Row, Study, read_study
 from dre_jax.runs.studies.rows import check_row, draws
 from dre_jax.runs.studies.runs import (
     Run,
@@ -25,10 +25,25 @@ from dre_jax.runs.studies.runs import (
 from dre_jax.runs.studies.table import Summary, summarise, write_tables
 
 
+def compare(study: Any, workdir: PathLike, *, small: bool = False) -> list[dict[str, Any]]:
+    """Run a study, or resume it, and write its table as Markdown, LaTeX, CSV, JSON and a page.
+
+    Args:
+        study: A study's name or file, or a dictionary with ``rows`` and ``seeds``.
+        workdir: For the runs and the tables.
+        small: Take the study's version for a CPU.
+
+    Returns:
+        For each row its ``name`` and ``seeds``, and its metrics' ``mean`` and ``deviation``.
+    """
+    rows = run_study(read_study(study, small), Path(workdir).expanduser())
+    return [{"name": name, **row} for name, row in rows.items()]
+
+
 @xla.in_32_bits
 def run_study(
     study: Study, workdir: Path, index: int | None = None, plan_only: bool = False
-) -> None:
+) -> dict[str, Any]:
     runs = distinct_runs(study, workdir)
     listed = list(runs.values())
     if index is not None and not 0 <= index < len(listed):
@@ -38,11 +53,11 @@ def run_study(
         check_unchanged(study, run)
     if plan_only:
         show_plan(study, listed)
-        return
+        return {}
     make_writable(workdir)
     if index is not None:
         complete(study, listed[index])
-        return
+        return {}
 
     failed = []
     for number, run in enumerate(listed):
@@ -55,11 +70,12 @@ def run_study(
             terminal.say(f"Run {number} failed: {error}")
             failed.append(f"{number} ({run.title})")
         jax.clear_caches()
-    _tabulate(study, runs, workdir)
+    rows = _tabulate(study, runs, workdir)
     if failed:
         raise TrainingError(
             f"These runs failed and are left out of the table: {abbreviated(failed)}."
         )
+    return rows
 
 
 def check(study: Study, runs: Mapping[Config, Run]) -> None:

@@ -62,10 +62,10 @@ def read_study(
         path = locate(os.fspath(source), presets("studies"), "study")
         source = call_config_file(path, **({"small": True} if small else {}))
         name = path.stem + "_small" * small
-    fields = {"name": name} | _checked(source, Study, f"The study {name}", "rows")
+    fields: Any = {"name": name} | _checked(source, Study, f"The study {name}", "rows")
     study = Study(
         **fields | {"rows": tuple(_row(r, overrides or {}) for r in source.get("rows", ()))}
-    )  # type: ignore[arg-type]
+    )
     if not (study.rows and study.seeds):
         raise UserError(f"The study {name} needs rows and at least one seed.")
     if _has_repeats([row.name for row in study.rows]) or _has_repeats(study.seeds):

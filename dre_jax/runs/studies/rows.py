@@ -13,7 +13,7 @@ from dre_jax.calibration.stage import HeldOut, Recipe, Settings
 from dre_jax.config.schema import Resolved
 from dre_jax.data.loading import locate_shift
 from dre_jax.errors import UserError, collected_warnings
-from dre_jax.pooling import softmax
+from dre_jax.pooling import pool_transformed, softmax
 from dre_jax.runs.folder import RunFolder
 from dre_jax.runs.metrics import Metrics, headline_metrics
 from dre_jax.runs.planning.plan import Plan
@@ -91,6 +91,12 @@ def _target_draws(study: Study, row: Row, folders: Sequence[RunFolder]) -> Itera
             "confidence_gap": metrics.confidence_gap(probs, test.labels),
             "disagreement": metrics.disagreement(softmax(test.logits[members])),
         }
+        plain = metrics.ece(
+            np.exp(pool_transformed(test.logits[members], calibrator.pooling)),
+            test.labels,
+            bins=bins,
+        )
+        measured |= {} if calibrator.order == "pool" else {"uncalibrated_ece": plain}
         measured |= dict(zip(_COSTS, costs[members].sum(axis=0), strict=True))
         if stored[0].val:
             measured["val_nll"] = metrics.nll(

@@ -11,7 +11,9 @@ import numpy as np
 
 from dre_jax import terminal
 from dre_jax.calibration.stage import HeldOut
+from dre_jax.config import own_code
 from dre_jax.config.fields import differences, updated, values_of
+from dre_jax.config.own_code import is_code
 from dre_jax.config.schema import Config
 from dre_jax.data.dataset import Split
 from dre_jax.data.loading import locate_shift
@@ -23,6 +25,7 @@ from dre_jax.runs.evaluate import Evaluation, Options, fingerprint, record
 from dre_jax.runs.fit import fit
 from dre_jax.runs.folder import OtherData, RunFolder
 from dre_jax.runs.narration import training_multiply_adds
+from dre_jax.runs.planning.own_code import code_fingerprints
 from dre_jax.runs.planning.plan import Plan, make_plan
 from dre_jax.runs.planning.resolve import requested_config
 from dre_jax.runs.run_data import own_splits
@@ -73,7 +76,9 @@ def show_plan(study: Study, runs: list[Run]) -> None:
         work = training_multiply_adds(plan)
         is_done = is_complete(study, run)
         total += 0 if is_done else work
-        model = f"{trainer.config.method.members} x {plan.backbone and plan.backbone.name}"
+        model = (
+            f"{trainer.config.method.members} x {plan.backbone.name if plan.backbone else 'own'}"
+        )
         cells = [
             model,
             str(len(trainer.timetable.epochs)),
@@ -96,6 +101,9 @@ def check_unchanged(study: Study, run: Run) -> None:
         with terminal.silenced():
             if run.config.data.name not in SOURCES:
                 own_splits(run.folder, run.folder.read_config())
+            if any(is_code(values_of(run.config)[name]) for name in own_code.FIELDS):
+                trainer = dry_plan(run).trainer
+                run.folder.check_same_code(code_fingerprints(trainer), trainer.network)
             part = run.folder.parts()[0]
             if (
                 study.open_set
@@ -173,7 +181,7 @@ def _images(study: Study, name: str, evaluation: Evaluation) -> Split:
 def _evaluation(study: Study, run: Run, folder: RunFolder) -> Evaluation:
     # Where the data lives may have changed since the run was trained.
     config = updated(folder.read_config(), {"data.dir": run.config.data.dir})
-    ensemble = folder.read_model()
+    ensemble = folder.read_model(run.config.model.name if is_code(run.config.model.name) else None)
     options = Options(open_set_classes=study.open_set_classes, open_set_share=study.open_set_share)
     return Evaluation(
         folder, ensemble.with_targets([ensemble.targets[folder.part or 0]]), config, options
@@ -193,7 +201,10 @@ def _folder_name(config: Config) -> str:
     # Only fields off their default count, so a field added later renames nothing.
     changed = sorted((name, new) for name, (_, new) in differences(Config(), config).items())
     readable = re.sub(
-        r"\W+", "_", f"{Path(config.data.name).stem}_{config.method.name}", flags=re.ASCII
+        r"\W+",
+        "_",
+        f"{Path(config.data.name).stem}_{config.method.name.rpartition(':')[2]}",
+        flags=re.ASCII,
     )
     return f"{readable}_{_digest((config.data.name, changed))}"
 

@@ -25,6 +25,7 @@ COLUMNS = {
     "accuracy": Column("Accuracy %"),
     "ece": Column("ECE %"),
     "ece_if_calibrated": Column("if calibrated", shows_deviation=False),
+    "uncalibrated_ece": Column("ECE before calibration %"),
     "worst_slice_accuracy": Column("Worst class and slice %", digits=1),
     "worst_slice_gap": Column("Its confidence minus accuracy", digits=1),
     "usual_mix_accuracy": Column("The training mix %", digits=1),

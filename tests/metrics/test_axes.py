@@ -1,0 +1,62 @@
+"""Any leading axes, `where` and padding, with and without jit."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import softmax
+from scipy.stats import entropy
+
+from dre_jax import calibration, metrics
+from tests.helpers import ensemble_logits
+
+LOGITS, LABELS = (
+    each.reshape(shape)
+    for each, shape in zip(ensemble_logits(3, 120), ((3, 4, 30, 5), (4, 30)), strict=True)
+)
+PROBS = softmax(LOGITS, axis=-1).astype(np.float32)
+WHERE = np.arange(30) < np.array([[30], [7], [0], [18]])
+
+
+@pytest.mark.parametrize(
+    "metric",
+    [
+        *(metrics.accuracy, metrics.nll, metrics.brier, metrics.ece, metrics.classwise_ece),
+        *(metrics.aurc, metrics.confidence_gap, metrics.max_calibration_error),
+        *(metrics.deviation_from_calibration, calibration.fit_temperature),
+        functools.partial(metrics.ece, binning="equal_mass"),
+        functools.partial(metrics.top_k_accuracy, k=2),
+    ],
+)
+def test_hidden_examples_count_as_if_they_were_left_out(metric):
+    scores = LOGITS[0] if metric is calibration.fit_temperature else PROBS[0]
+    expected = pytest.approx(metric(scores[WHERE], LABELS[WHERE]), rel=1e-4)
+    scores = np.where(WHERE[..., None], scores, np.nan)
+    for each in (metric, jax.jit(metric)):
+        assert each(scores, LABELS, where=WHERE) == expected
+        assert each(scores, np.where(WHERE, LABELS, -100)) == expected
+
+
+@pytest.mark.parametrize("logits", [LOGITS, LOGITS[0]])
+def test_calibrators_and_sets_keep_the_examples_axes(logits):
+    rows, flat = logits[..., WHERE, :], logits.reshape(*logits.shape[:-3], 120, 5)
+    fitted = calibration.fit_calibrator(logits, LABELS, where=WHERE)
+    expected = calibration.fit_calibrator(rows, LABELS[WHERE]).predict_proba(flat).reshape(4, 30, 5)
+    for predict in (fitted.predict_proba, jax.jit(fitted.predict_proba)):
+        assert_allclose(predict(logits), expected, atol=1e-5)
+    sets = calibration.fit_conformal(logits, LABELS, where=WHERE).predict_sets(logits)
+    assert_array_equal(
+        sets.reshape(120, 5), calibration.fit_conformal(rows, LABELS[WHERE]).predict_sets(flat)
+    )
+
+
+def test_uncertainty_is_scipys_entropy_in_two_parts():
+    total, aleatoric = entropy(PROBS.mean(axis=0), axis=-1), entropy(PROBS, axis=-1).mean(axis=0)
+    for each in (metrics.uncertainty, jax.jit(metrics.uncertainty)):
+        assert_allclose(each(PROBS), [total, aleatoric, total - aleatoric], atol=1e-5)
+    expected = metrics.deviation_decomposition(PROBS[:, WHERE], LABELS[WHERE])
+    assert_allclose(
+        jax.jit(metrics.deviation_decomposition)(PROBS, LABELS, where=WHERE), expected, rtol=1e-4
+    )
