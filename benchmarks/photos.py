@@ -23,6 +23,7 @@ from dre_jax import metrics
 from dre_jax.calibration import fit_temperature
 from dre_jax.data.decoding.images import ImageForm, read_image
 from dre_jax.data.listing.folders import image_files
+from dre_jax.models.pretrained.hub import STRONG_NETWORK
 from dre_jax.runs.metrics import all_metrics
 from dre_jax.runs.planning.plan import make_plan
 from dre_jax.runs.planning.resolve import requested_config
@@ -32,6 +33,7 @@ TIMED_PHOTOS = 48
 NETWORK = dre_jax.get_config("photos").model.pretrained
 METRICS = ("accuracy", "ece", "ece_if_calibrated", "nll")
 RIVALS = {
+    "siglip": {"model.pretrained": STRONG_NETWORK},
     "all_tokens": {"model.tokens": "all"},
     "dense": {"model.pretrained": NETWORK, "method.name": "dense"},
 }
@@ -46,11 +48,11 @@ def train(fields, workdir):
     used = usage([*command, *(f"--config.{name}={value}" for name, value in fields.items())])
     results = json.loads((workdir / "results.json").read_text())
     tests = [each["test"] for each in results.get("targets", [results])]
-    members = [mean_metrics(each) for each in zip(*(t["members"] for t in tests), strict=True)]
     return (
         mean_metrics([test["ensemble"] for test in tests])
-        | {"members": [member["accuracy"] for member in members]}
         | {"kept": results["training"]["kept"]}
+        | {"best_member_nll": np.mean([test["best_member_nll"] or np.nan for test in tests])}
+        | {"file_megabytes": (workdir / "model.safetensors").stat().st_size / 1e6}
         | {"megabytes": sum(path.stat().st_size for path in workdir.rglob("*")) / 1e6}
         | used._asdict()
     )
@@ -132,7 +134,13 @@ def main():
         found = json.loads(path.read_text())
         percents = (100 * found[key] for key in METRICS[:3])
         cells = "{:.1f} / {:.1f} ({:.1f})".format(*percents)
-        print(f"{name}: {cells} / {found['nll']:.3f}", found.get("kept", ""), flush=True)
+        print(f"{name}: {cells} / {found['nll']:.3f}", flush=True)
+        if "seconds" in found:
+            print(
+                "  {kept} members, of which the best has an NLL of {best_member_nll:.3f}; "
+                "{seconds:.0f} s; {peak_megabytes:.0f} MB of memory; a model of "
+                "{file_megabytes:.0f} MB in a folder of {megabytes:.0f}".format(**found)
+            )
         return found
 
     print("Accuracy % / ECE % (noise floor) / NLL")
@@ -141,11 +149,7 @@ def main():
         name = (path if path.is_dir() else path.parent).name
         fields = {"data.name": path, "data.dir": options.out / f"{name}_cache", "eval.bins": BINS}
         ours = measured(name, timed_training, fields, options.out / name)
-        print(
-            f"  {ours['seconds']:.0f} s, {ours['seconds'] / ours['pytorch']:.2f} x PyTorch's pass; "
-            f"{ours['peak_megabytes']:.0f} MB of memory; a folder of {ours['megabytes']:.0f} MB; "
-            f"members from {min(ours['members']):.1%} to {max(ours['members']):.1%}"
-        )
+        print(f"  {ours['seconds'] / ours['pytorch']:.2f} x PyTorch's pass")
         rival = measured(f"{name}_probe", probe, fields)
         ratios.append((1 - ours["accuracy"]) / (1 - rival["accuracy"]))
         others = {other: RIVALS[other] for other in options.also}

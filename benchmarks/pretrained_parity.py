@@ -25,6 +25,9 @@ def makers_features(name, pixels):
     import transformers
 
     model = transformers.AutoModel.from_pretrained(name).eval()
+    if model.config.model_type == "siglip":
+        output = model.vision_model(pixels, interpolate_pos_encoding=True)
+        return torch.cat([output.pooler_output, output.last_hidden_state.mean(1)], 1)
     options = {"interpolate_pos_encoding": True} if model.config.model_type == "vit" else {}
     tokens = model(pixels, **options).last_hidden_state
     return torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1)

@@ -119,6 +119,16 @@ def checkpoint_path(parts: list[str], version: int) -> str:
     return "/".join([group, *parts[1:]])
 
 
+def with_wider_heads(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """A class token's head read eight rows of the trunk. The four spreads now follow them."""
+    width = next((a.shape[-1] for path, a in arrays.items() if path.endswith("/mlp_gain")), 0)
+    return dict(arrays) | {
+        path: np.concatenate([array, np.zeros_like(array[..., : 4 * width, :])], axis=-2)
+        for path, array in arrays.items()
+        if path.endswith("classifier/kernel") and array.shape[-2:-1] == (8 * width,)
+    }
+
+
 def model_header(header: dict[str, Any]) -> dict[str, Any]:
     """Until version 4, the first target's parts were the header's own."""
     if "targets" in header:

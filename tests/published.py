@@ -49,6 +49,36 @@ def transformer(folder, kind="dinov2", width=16, blocks=3, seed=0):
     return write(folder, tensors, config=config, preprocessor_config=pixels)
 
 
+def siglip(folder, width=16, blocks=4):
+    """For 16 pixels in patches of 4. Of its text tower there is one table."""
+    random = np.random.default_rng(0)
+    mlp = {"mlp.fc1": (2 * width, width), "mlp.fc2": (width, 2 * width)}
+    block = mlp | dict.fromkeys(("layer_norm1", "layer_norm2"), (width,))
+    block |= {f"self_attn.{name}_proj": (width, width) for name in ("q", "k", "v", "out")}
+    head = mlp | {"layernorm": (width,), "attention.out_proj": (width, width)}
+    layers = {"embeddings.patch_embedding.": (width, 3, 4, 4), "post_layernorm.": (width,)}
+    layers |= {f"head.{name}.": shape for name, shape in head.items()}
+    layers |= {"head.attention.in_proj_": (3 * width, width)}
+    for number in range(blocks):
+        layers |= {f"encoder.layers.{number}.{name}.": shape for name, shape in block.items()}
+    tensors = {
+        "embeddings.position_embedding.weight": random.normal(size=(16, width)),
+        "head.probe": random.normal(size=(1, 1, width)),
+    }
+    for name, shape in layers.items():
+        drawn = random.normal(size=shape) / np.sqrt(np.prod(shape[1:]))
+        tensors[f"{name}weight"] = drawn if len(shape) > 1 else 1 + drawn / 5
+        tensors[f"{name}bias"] = random.normal(size=shape[0]) / 5
+    tensors = {f"vision_model.{name}": array for name, array in tensors.items()}
+    tensors["text_model.embeddings.token_embedding.weight"] = np.ones((8, width))
+    sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": 2}
+    vision = sizes | {"num_hidden_layers": blocks, "patch_size": 4, "image_size": 16}
+    text = sizes | {"num_hidden_layers": 1, "vocab_size": 8}
+    config = {"model_type": "siglip", "vision_config": vision, "text_config": text}
+    pixels = {"size": {"height": 16, "width": 16}, "image_mean": MEAN, "image_std": STD}
+    return write(folder, tensors, config=config, preprocessor_config=pixels)
+
+
 def resnet18(folder):
     random, tensors, width = np.random.default_rng(0), {}, 64
 

@@ -7,10 +7,13 @@ import numpy as np
 
 from dre_jax.calibration.calibrator import Calibrator
 from dre_jax.calibration.conformal import ConformalSets
+from dre_jax.calibration.maps import Map
 from dre_jax.calibration.query import Query
 from dre_jax.calibration.stage import Answers, AnyAnswers, HeldOut, Recipe, Settings
+from dre_jax.calibration.temperature import pool_temperature
 from dre_jax.calibration.thresholds import Catching, Thresholds
 from dre_jax.metrics.sampling import numbered_groups
+from dre_jax.pooling import pool_transformed
 
 _FEWEST_SUBJECTS = 10
 _OF_ONE_CLASS = 0.8  # If fewer subjects are, a subject's class means little.
@@ -55,10 +58,13 @@ class Subjects(NamedTuple):
             ordered=held.ordered,
             ensemble_size=held.ensemble_size,
         ).take(is_pure)
-        settings = Settings(
-            Recipe(settings.recipe.pooling, calibrator="shrunk_ts"), coverage=settings.coverage
+        recipe = Recipe(settings.recipe.pooling, calibrator="shrunk_ts")
+        settings = Settings(recipe, coverage=settings.coverage)
+        # A mean over images may need much sharpening, which the usual prior resists.
+        temperature = pool_temperature(
+            pool_transformed(held.logits, recipe.pooling), held.labels, 1
         )
-        calibrator = Calibrator.fit(held, settings)
+        calibrator = replace(Calibrator.fit(held, settings), after=Map(temperature))
         held = calibrator.apply(held, Query())
         later = (ConformalSets, Thresholds, Catching)
         return cls._make([calibrator, *(stage.fit(held, settings) for stage in later)])

@@ -21,7 +21,7 @@ from dre_jax.metrics.inputs import (
     namespace,
     refuse_probs,
 )
-from dre_jax.pooling import floored_exp
+from dre_jax.pooling import floored_exp, softmax
 
 _RANGE = 100.0
 _UNDERFLOW = -math.log(SMALLEST_PROBABILITY)  # Where probabilities from a file are floored.
@@ -49,7 +49,16 @@ def fold_deviation(log_temperature: float) -> float:
 def pool_temperature(logits: np.ndarray, labels: np.ndarray, members: int) -> float:
     """The T for the pool of so many members, from the logits of single ones out of fold."""
     of_member = most_probable_temperature(logits, labels, fold_deviation)
-    return of_member * math.exp(-_POOLING_GAIN * (1 - 1 / members))
+    fitted = math.log(of_member) - _POOLING_GAIN * (1 - 1 / members)
+
+    def excess_doubt(log_temperature: float) -> float:
+        """Over Jeffreys's estimate of the error rate from so many answers without an error."""
+        confidence = softmax(logits / math.exp(log_temperature)).max(axis=-1)
+        return float(1 - confidence.mean() - 0.5 / (len(labels) + 1))
+
+    if excess_doubt(fitted) < 0:
+        fitted = scipy.optimize.brentq(excess_doubt, fitted, _log_bounds(logits)[1])
+    return math.exp(fitted)
 
 
 def fit_temperature(logits: AnyArray, labels: AnyArray, *, where: AnyArray = None) -> Any:

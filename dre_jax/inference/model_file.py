@@ -132,6 +132,7 @@ def _model(
     trunk = _variables(_TRUNK, header["trunk_shapes"] or {}, parts)
     if isinstance(backbone, Pretrained):
         network = backbone.network(preprocess, classes, trunk)
+        members = [Variables(migrations.with_wider_heads(each.params), {}) for each in members]
     elif backbone:
         network = Network(backbone.build(), preprocess, classes)
     else:

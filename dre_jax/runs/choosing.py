@@ -83,7 +83,7 @@ def _probed_logits(trainer: Trainer) -> np.ndarray:
     """The first heads', for the calibration examples."""
     folds = trainer.data.folds
     if (folds) is None:
-        return trainer.probes[0](trainer.head_inputs("val"))
+        return np.mean([probe(trainer.head_inputs("val")) for probe in trainer.probes], axis=0)
     logits = np.zeros((len(folds), trainer.network.classes))
     for slot, probe in enumerate(trainer.probes):
         logits[folds == slot] = probe(trainer.head_inputs("train")[folds == slot])

@@ -10,10 +10,15 @@ from dre_jax import terminal, xla
 from dre_jax.errors import UserError, abbreviated
 from dre_jax.methods.table import member_lams, method_entry
 from dre_jax.models.pretrained.backbone import Pretrained
+from dre_jax.models.pretrained.hub import FAST_NETWORK, STRONG_NETWORK
 from dre_jax.optional import cpu_kernels
 from dre_jax.runs.planning.plan import Plan
 from dre_jax.training import dispatch
 
+_OTHER_NETWORK = {
+    FAST_NETWORK: ("fewer errors, in three times the time", STRONG_NETWORK),
+    STRONG_NETWORK: ("a smaller and faster model", FAST_NETWORK),
+}
 _MULTIPLY_ADDS_PER_CORE_SECOND = 20e9
 _KERNEL_GAIN = 3
 _HIGH_ADAMW_RATE = 0.05
@@ -40,6 +45,9 @@ def announce(plan: Plan) -> None:
     if config.method.robust_over != "examples":
         details.append(f"robust over {config.method.robust_over}")
     terminal.say(f"Model: {', '.join(details)}")
+    if "model.pretrained" in plan.chosen and config.model.pretrained in _OTHER_NETWORK:
+        gain, other = _OTHER_NETWORK[config.model.pretrained]
+        terminal.say(f"  For {gain}: --config.model.pretrained={other}")
     terminal.say(f"Training: {', '.join(_training_details(plan))}")
     if config.train.optimizer == "adamw" and config.train.learning_rate >= _HIGH_ADAMW_RATE:
         terminal.say("Warning: this train.learning_rate suits SGD. For AdamW, try 0.003.")
@@ -108,7 +116,7 @@ def _model_details(plan: Plan) -> Iterator[str]:
         kind = "its own copy of" if entry.trains_weights else "a mask over"
         top = f"a head and {kind} the last {model.depth} of {backbone.blocks} blocks"
         if backbone.tokens == "class":
-            top = f"a head and {kind} the class token's way through the last block"
+            top = f"a head and {kind} one token's way through the last block"
         yield f"each {top if model.depth else 'a head alone'}"
         return
     if "density" in entry.reads:

@@ -104,10 +104,8 @@ def read(folder: Path) -> dict[str, np.ndarray] | None:
         terminal.say(f"Warning: the checkpoint {paths[0]} is damaged. Using the older {path.name}.")
     version = int(flat.pop("format_version"))
     check_version(path, version, FORMAT_VERSION)
-    return {
-        migrations.checkpoint_path(name.split(_SEPARATOR), version): array
-        for name, array in flat.items()
-    }
+    names = (migrations.checkpoint_path(name.split(_SEPARATOR), version) for name in flat)
+    return migrations.with_wider_heads(dict(zip(names, flat.values(), strict=True)))
 
 
 def without_optimizer(state: State) -> State:

@@ -21,6 +21,7 @@ from dre_jax.pooling import log_softmax, softmax
 from dre_jax.threads import side_by_side
 
 INVERSE_PENALTY = 30.0  # For centred features whose mean square length is 1.
+_VIEW_INVERSE_PENALTY = 100.0
 _MOST_STEPS = 100
 _FAINT = 1e-3
 _OWN_SHARE = 0.5  # Of a grade's own direction, beside the shared one.
@@ -100,37 +101,48 @@ def member_probes(
 ) -> list[Probe]:
     """One for each member, with the targets' columns side by side."""
     by_target = []
-    scales = _balancing_scales(features, parts)
-    features = features * scales
+    views = member_views(features, parts, members)
     for at, (target, labels) in enumerate(zip(targets, split.label_columns, strict=True)):
         rows = labels != UNKNOWN
         slicing = slicings[at].known if slicings else None
         own = replace(split, labels=labels).take(rows), None if folds is None else folds[rows]
-        by_target.append(_target_probes(features[rows], *own, members, target, slicing))
-    joined = (map(np.hstack, zip(*each, strict=True)) for each in zip(*by_target, strict=True))
-    return [Probe(scales[:, None] * kernel, bias) for kernel, bias in joined]
+        by_target.append(_target_probes(features[rows], views, *own, target, slicing))
+    return [
+        Probe(*map(np.hstack, zip(*each, strict=True))) for each in zip(*by_target, strict=True)
+    ]
 
 
-def _balancing_scales(features: np.ndarray, parts: Sequence[int]) -> np.ndarray:
-    """With them the later parts each vary alike, and together as much as the first at most."""
+def member_views(features: np.ndarray, parts: Sequence[int], members: int) -> np.ndarray:
+    """Each member's scale for each feature, which is 0 for those that it does not read.
+
+    All read the first part. The later ones are dealt out among them, and a member's own each vary
+    alike, and together as much as the first at most.
+    """
     if not parts:
-        return np.ones(features.shape[1], np.float32)
-    starts = np.cumsum([0, *parts[:-1]])
-    variances = np.add.reduceat(features.var(axis=0), starts)
-    later = len(parts) - 1
-    share = min(1, len(features) / _MANY)
-    wanted = variances[0] * np.r_[1, [share / later] * later]
-    # A part that hardly varies holds only rounding.
-    varies = variances > _LEAST_VARIANCE * np.add.reduceat(np.square(features).mean(axis=0), starts)
-    scales = np.sqrt(np.divide(wanted, variances, out=np.zeros(len(parts)), where=varies))
-    return np.repeat(scales, parts).astype(np.float32)
+        return np.ones((members, features.shape[1]), np.float32)
+    views = np.zeros((members, features.shape[1]), np.float32)
+    hands = min(members, len(parts) - 1)
+    hand_of_part = np.arange(len(parts) - 1) % hands
+    share = min(1, len(features) / _MANY) / np.bincount(hand_of_part)
+    for number, place in enumerate(np.split(np.arange(sum(parts)), np.cumsum(parts)[:-1])):
+        variances = features[:, place].var(axis=0)
+        # A part that hardly varies holds only rounding.
+        if variances.sum() <= _LEAST_VARIANCE * np.square(features[:, place]).mean(axis=0).sum():
+            continue
+        # Half way to equal variances, or SigLIP's few large features would drown the rest.
+        scales = (variances + variances.mean() / 10) ** -0.25
+        scales /= np.sqrt(variances @ np.square(scales))
+        hand = hand_of_part[number - 1]
+        own = slice(hand, None, hands) if number else slice(None)
+        views[own, place] = scales * np.sqrt(share[hand] if number else 1)
+    return views
 
 
 def _target_probes(
     features: np.ndarray,
+    views: np.ndarray,
     split: Split,
     folds: np.ndarray | None,
-    members: int,
     target: Target,
     slicing: Slicing | None,
 ) -> list[Probe]:
@@ -139,28 +151,32 @@ def _target_probes(
     weights = np.ones(len(split)) if split.weights is None else split.weights
     offsets = slicing.offsets[slicing.slices] if slicing else None
 
-    def fitted(rows: np.ndarray, inverse_penalty: float) -> Probe:
+    def fitted(slot: int, rows: np.ndarray, inverse_penalty: float) -> Probe:
+        view = views[slot % len(views)]
+        read = view > 0
+        inputs = features[np.ix_(rows, read)] * view[read]
         own = weights[rows], None if offsets is None else offsets[rows], target.kind == "grade"
-        return linear_probe(features[rows], split.labels[rows], classes, inverse_penalty, *own)
+        probe = linear_probe(inputs, split.labels[rows], classes, inverse_penalty, *own)
+        kernel = np.zeros((len(view), classes))
+        kernel[read] = view[read, None] * probe.kernel
+        return Probe(kernel, probe.bias)
 
     def worst_error(inverse_penalty: float) -> float:
         assert slicing is not None
         parts = np.arange(len(split)) % _CHOOSING_FOLDS if folds is None else folds
         logits = np.zeros((len(split), classes))
-        held = [parts == part for part in np.unique(parts[parts >= 0])]
-        for rows, probe in zip(
-            held, side_by_side(lambda rows: fitted(~rows, inverse_penalty), held), strict=True
-        ):
-            logits[rows] = probe(features[rows])
+        held = np.unique(parts[parts >= 0])
+        probes = side_by_side(lambda part: fitted(part, parts != part, inverse_penalty), held)
+        for part, probe in zip(held, probes, strict=True):
+            logits[parts == part] = probe(features[parts == part])
         return worst_slice_error(logits[parts >= 0], slicing.take(parts >= 0))
 
-    best = INVERSE_PENALTY
+    best = INVERSE_PENALTY if (views == 1).all() else _VIEW_INVERSE_PENALTY
     if slicing:
         errors = {each: worst_error(each) for each in _ROBUST_INVERSE_PENALTIES}
         best = max(each for each in errors if errors[each] <= min(errors.values()) + _TOLERANCE)
-    if folds is None:
-        return [fitted(np.arange(len(split)), best)] * members
-    return side_by_side(lambda slot: fitted(folds != slot, best), range(members))
+    left_out = np.full(len(split), -1) if folds is None else folds
+    return side_by_side(lambda slot: fitted(slot, left_out != slot, best), range(len(views)))
 
 
 def with_heads(state: State, probes: Sequence[Probe]) -> State:

@@ -94,7 +94,10 @@ def test_a_subjects_answer_is_calibrated_as_such_if_the_run_had_groups(model, tm
     )
     assert found.confidence.mean() == pytest.approx(is_right.mean(), abs=0.04)
     with pytest.warns(dre_jax.DreWarning, match="calibrated for single images"):
-        assert model.predict(images[:10], groups=[*"aaaaabbbbb"]).input.tolist() == ["a", "b"]
+        assert model.predict(draw(subjects[:10], 1), groups=[*"aaaaabbbbb"]).input.tolist() == [
+            "a",
+            "b",
+        ]
 
 
 def test_the_command_groups_by_a_column_or_a_pattern(finished_run, tmp_path, capsys):

@@ -44,10 +44,34 @@ def test_a_member_of_the_class_token_gives_its_makers_token_and_summaries(tmp_pa
     with torch.no_grad():
         layers = model(torch.tensor(pixels), output_hidden_states=True).hidden_states
         parts = [model.layernorm(layers[5])[:, 0], model.layernorm(layers[4])[:, 1:].mean(1)]
-        for layer in layers[1:4]:
-            tokens = torch.nn.functional.layer_norm(layer, [16], eps=1e-6) / 16
+        read = [torch.nn.functional.layer_norm(layer, [16], eps=1e-6) / 16 for layer in layers[1:5]]
+        for tokens in read[:3]:
             parts += [tokens[:, 0], tokens[:, 1:].mean(1)]
+        parts += [tokens[:, 1:].std(1, correction=0) for tokens in read]
     assert_allclose(ours, np.hstack(parts), atol=2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("depth", "tokens"), [(0, "all"), (2, "all"), (1, "class")])
+def test_siglip_gives_its_makers_features_and_leaves_its_text_tower(tmp_path, depth, tokens):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    model = transformers.AutoModel.from_pretrained(published.siglip(tmp_path)).eval()
+    ours, pixels = features(tmp_path, 16, depth, tokens)
+    with torch.no_grad():
+        found = model.vision_model(torch.tensor(pixels))
+    theirs = np.hstack([found.pooler_output, found.last_hidden_state.mean(1)])
+    assert_allclose(ours[:, :32], theirs, atol=2e-5)
+    assert not [name for name in hub.locate(str(tmp_path)).tensors() if "text" in name]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["dinov2", "vit"])
+def test_a_network_saved_again_by_its_makers_library_reads_the_same(tmp_path, kind):
+    transformers = pytest.importorskip("transformers")
+    before = features(published.transformer(tmp_path, kind), 20, 0)[0]
+    model = transformers.AutoModel.from_pretrained(tmp_path)
+    weights = {name: tensor.numpy().copy() for name, tensor in model.state_dict().items()}
+    assert_allclose(features(published.write(tmp_path, weights), 20, 0)[0], before, atol=1e-6)
 
 
 def test_a_resnet_gives_pytorchs_features(tmp_path):
@@ -87,7 +111,7 @@ def changed(**fields):
         (changed(model_type="swin"), r"kind \(swin\).*reads DINOv2"),
         (changed(use_swiglu_ffn=True), "SwiGLU"),
         (changed(mlp_ratio=3), "do not fit its config.json: block1/mlp_in"),
-        (changed(num_hidden_layers=4), "encoder.layer.3"),
+        (changed(num_hidden_layers=4), "block4/"),
         (changed(num_hidden_layers=1), "model.depth is 2, but .* has 1 blocks"),
         (lambda folder: (folder / "config.json").write_text("{"), "is not JSON"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"1234"), "truncated"),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
@@ -152,6 +153,50 @@ def test_the_docs_lines_take_a_jpeg_through_onnx_as_predict_does(run, tmp_path, 
     none = names["session"].run(None, {"images": np.zeros((0, 16, 16, 3), np.uint8)})
     assert [output.shape for output in none] == [(0, 3), (0,), (0,)]
     assert [node.op_type for node in onnx.load("model.onnx").graph.node].count("Erf") == 2 + 5
+
+
+def test_an_accelerator_takes_the_stronger_network_and_a_resumed_run_keeps_its_own(
+    run, weights, monkeypatch
+):
+    folder = published.siglip(weights.parents[2] / "siglip")
+    monkeypatch.setattr("dre_jax.models.pretrained.hub.STRONG_NETWORK", str(folder))
+    monkeypatch.setattr("dre_jax.xla.on_cpu", lambda: False)
+    given = {"data.name": run.read_config().data.name}
+    assert requested_config(given).config.model.pretrained == str(folder)
+    for other in (
+        requested_config(given, run.read_choices()),
+        requested_config(given | given_fields("photos")),
+    ):
+        assert other.config.model.pretrained == "facebook/dinov2-small"
+
+
+@pytest.mark.slow
+def test_siglip_is_trained_explained_and_exported(run, tmp_path):
+    given = {"model.pretrained": published.siglip(tmp_path / "siglip", 32), "train.keep": "trained"}
+    data = Path(run.read_config().data.name)
+    model = dre_jax.fit(given, tmp_path / "run", data=data)
+    assert model.results["test"]["ensemble"]["accuracy"] > 0.8
+    assert not [path for path in model.network.trunk.variables.params if "text" in path]
+    photo = str(next(data.rglob("*.png")))
+    assert main(["explain", str(tmp_path / "run"), photo, f"--out={tmp_path}"]) == 0
+    assert main(["export", str(tmp_path / "run"), f"--onnx={tmp_path}/m.onnx"]) == 0
+    images = trainer_of(run).data.test.images()[:4]
+    found = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"images": images})
+    assert_allclose(found[0], model.predict(images).probs, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_folds_without_an_error_claim_no_more_than_so_few_photos_can_show(weights):
+    def easy(count, seed):
+        noise = np.random.default_rng(seed).normal(60, 20, (count, 64, 64, 3))
+        labels = np.arange(count) % 3
+        return np.uint8((noise + 130 * np.eye(3)[labels, None, None]).clip(0, 255)), labels
+
+    (x, y), (x_test, y_test) = easy(60, 0), easy(300, 1)
+    model = dre_jax.fit(data={"x_train": x, "y_train": y, "x_test": x_test, "y_test": y_test})
+    found = model.predict(x_test)
+    assert (found.label.astype(int) == y_test).all()
+    assert 1 - found.confidence.mean() == pytest.approx(0.5 / 61, rel=0.4)
 
 
 def test_added_photos_alone_are_decoded_and_passed_through_the_trunk(run, tmp_path, capsys):
@@ -336,9 +381,15 @@ def test_summaries_count_alike_at_any_scale_and_not_at_all_if_constant():
     random = np.random.default_rng(0)
     features = random.normal(size=(4000, 10)) * np.repeat([3, 50, 0.01, 0], [4, 2, 2, 2]) + 1
     features[:, -1] += 1e-6 * random.normal(size=4000)
-    variances = (features * heads._balancing_scales(features, (4, 2, 2, 2))).var(axis=0)
-    assert_allclose(np.add.reduceat(variances, [0, 4, 6, 8]), [36, 12, 12, 0], rtol=0.05)
-    few = features[:200] * heads._balancing_scales(features[:200], (4, 2, 2, 2))
+
+    def variances(members):
+        views = heads.member_views(features, (4, 2, 2, 2), members)
+        return np.add.reduceat(features.var(axis=0) * views**2, [0, 4, 6, 8], axis=1)
+
+    assert_allclose(variances(1), [[1, 1 / 3, 1 / 3, 0]], rtol=1e-4)
+    assert_allclose(variances(2), [[1, 1 / 2, 0, 0], [1, 0, 1, 0]], rtol=1e-4)
+    assert_allclose(variances(4)[[0, 1, 3]], [[1, 1, 0, 0], [1, 0, 1, 0], [1, 1, 0, 0]], rtol=1e-4)
+    few = features[:200] * heads.member_views(features[:200], (4, 2, 2, 2), 1)
     assert few[:, 4:6].var(axis=0).sum() == pytest.approx(few[:, :4].var(axis=0).sum() / 12)
 
 

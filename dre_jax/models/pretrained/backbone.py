@@ -20,8 +20,8 @@ from dre_jax.models.pretrained.transformer import TRANSFORMER, packing
 FAMILIES: Mapping[str, Family] = {"transformer": TRANSFORMER, "resnet": RESNET}
 _SUPPORTED = (
     "DINOv2 without registers or SwiGLU (facebook/dinov2-small, -base, -large), ViT "
-    "(google/vit-base-patch16-224), and timm's resnet18, 34, 50, 101 and 152 "
-    "(timm/resnet50.a1_in1k)"
+    "(google/vit-base-patch16-224), SigLIP of a fixed size (google/siglip2-base-patch16-224), "
+    "and timm's resnet18, 34, 50, 101 and 152 (timm/resnet50.a1_in1k)"
 )
 
 
@@ -58,14 +58,12 @@ class Pretrained(NamedTuple):
         rounding = "blocks in 16 bits" if pack else is_exact
         top = self.module(size, range(cut, end), classes)
         shared = self.module(size, range(cut))
-        depth: int | str = self.depth
         head_parts: tuple[int, ...] = ()
         if self.tokens == "class":
             top = ClassToken(size, range(0), classes, **self.layout)
             shared = Context(size, range(0), None, **self.layout)
-            depth = self.tokens
             head_parts = top.head_parts
-        identity = ascii((self.revision, self.layout, depth, reading, rounding))
+        identity = ascii((self.revision, self.layout, head_parts or self.depth, reading, rounding))
         return Network(
             top, preprocess, classes, Trunk(shared, trunk, identity, pack), head_parts=head_parts
         )

@@ -13,8 +13,13 @@ from dre_jax.errors import UserError
 
 _WEIGHTS = "model.safetensors"
 _SHARDS = f"{_WEIGHTS}.index.json"
-# The commit of the default network that our results were measured with.
-_PINNED = {"facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056"}
+FAST_NETWORK = "facebook/dinov2-small"
+STRONG_NETWORK = "google/siglip2-base-patch16-224"
+# The commits that our results were measured with.
+_PINNED = {
+    FAST_NETWORK: "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    STRONG_NETWORK: "75de2d55ec2d0b4efc50b3e9ad70dba96a7b2fa2",
+}
 
 
 class Files(NamedTuple):
@@ -51,7 +56,9 @@ class Files(NamedTuple):
         tensors: dict[str, np.ndarray] = {}
         for path in self.weight_files():
             try:
-                tensors |= safetensors.numpy.load_file(path)
+                with safetensors.safe_open(path, "numpy") as file:
+                    wanted = (name for name in file.keys() if not name.startswith("text_model."))  # noqa: SIM118
+                    tensors |= {name: file.get_tensor(name) for name in wanted}
             except safetensors.SafetensorError as error:
                 raise UserError(
                     f"{path} is truncated or damaged ({error}). Fetch it again."

@@ -80,6 +80,8 @@ def requested_config(
     ):
         given = _without_untouched(given)
         preset = _preset("photos", given)
+        if not (xla.on_cpu() or any(name.startswith("model.") for name in given)):
+            preset["model.pretrained"] = hub.STRONG_NETWORK
     else:
         preset = {} if given.keys() & _METHOD_FIELDS else _preset("auto", given)
         preset |= {"train.learning_rate": _ADAMW_RATE} if plain.train.optimizer == "adamw" else {}
@@ -246,6 +248,7 @@ def network_fields(config: Config, given: Collection[str], ratio: float | None) 
     pixels = published_preprocessing(backbone)
     for side in filter(None, (config.data.image_size, config.data.image_width)):
         check_side(backbone, side)
+    step = backbone.module().side_step
     is_transformer = backbone.family == "transformer"
     if model.tokens == "class" and not (is_transformer and model.depth):
         raise UserError("model.tokens=class is for a transformer's last block. Drop it.")
@@ -255,7 +258,7 @@ def network_fields(config: Config, given: Collection[str], ratio: float | None) 
     ) or model.depth != ModelConfig.depth
     has_blocks = has_depth or not is_transformer or method_entry(config.method).trains_weights
     fields = {
-        "data.image_size": pixels.side,
+        "data.image_size": pixels.side // step * step,
         "data.channels": 3,
         "data.mean": pixels.mean,
         "data.std": pixels.std,
@@ -266,7 +269,6 @@ def network_fields(config: Config, given: Collection[str], ratio: float | None) 
     values = values_of(config)
     fields = {name: value for name, value in fields.items() if values[name] is None}
     if ratio and not config.data.image_width:
-        step = backbone.module().side_step
         stretch = np.clip(ratio, 1 / _LONGEST, _LONGEST) ** 0.5
         height, width = (
             step * max(1, round(pixels.side * by / step)) for by in (1 / stretch, stretch)
