@@ -183,7 +183,7 @@ def _broadcast(write: Writer, node: Node, x: Any) -> str:
 
 
 def _slice(write: Writer, node: Node, x: str) -> str:
-    ends = [2**62 if end % BATCH == 0 else end for end in node.params["limit_indices"]]
+    ends = [2**62 if end and end % BATCH == 0 else end for end in node.params["limit_indices"]]
     strides = node.params["strides"] or [1] * len(ends)
     return write("Slice", x, node.params["start_indices"], ends, list(range(len(ends))), strides)
 

@@ -29,14 +29,14 @@ class Context(Transformer):
             layers.append(self.block(number)(layers[-1], 1))
         read = [layers[int(share * self.blocks)] for share in _DEPTHS]
         tokens = [standardised(layer, self.epsilon) for layer in (*read, layers[-1])]
-        first = 1 - self.pools  # Of the patches.
-        means = [
-            jnp.hstack([each[:, :first], each[:, first:].mean(axis=1, keepdims=True)])
-            for each in tokens
-        ]
-        spreads = [each[:, first:].std(axis=1, keepdims=True) for each in tokens]
-        summaries = _SUMMARY_SCALE * jnp.hstack([*means[:-1], *spreads])
-        return jnp.hstack([layers[-1][:, :1], means[-1][:, -1:], summaries, tokens[-1]])
+        patches = [each[:, 1 - self.pools :] for each in tokens]
+        means = [each.mean(axis=1, keepdims=True) for each in patches]
+        summaries = []
+        for each, mean in zip(tokens[:-1], means, strict=False):
+            summaries += [mean] if self.pools else [each[:, :1], mean]
+        summaries += [each.std(axis=1, keepdims=True) for each in patches]
+        scaled = _SUMMARY_SCALE * jnp.hstack(summaries)
+        return jnp.hstack([layers[-1][:, :1], means[-1], scaled, tokens[-1]])
 
 
 class ClassToken(Transformer):
