@@ -16,9 +16,8 @@ import numpy as np
 
 from benchmarks.features import features_of
 from dre_jax.apps.labelling.learner import fitted, normalised
-from dre_jax.apps.labelling.session import Session
+from dre_jax.apps.labelling.session import Answer, Session
 from dre_jax.apps.labelling.table import Decisions
-from dre_jax.calibration.decision import Decision
 from dre_jax.config.schema import DataConfig
 from dre_jax.training.heads import linear_probe
 
@@ -26,13 +25,17 @@ CHOSEN, RANDOM = (20, 50, 100), (20, 40, 50, 60, 80, 100, 150)
 
 
 def session_on(features, seed):
-    """Of empty files. Their names decide the random draw."""
+    """Of files that are no images. Their names decide the random draw."""
     folder = Path(tempfile.mkdtemp())
     for row in range(len(features)):
-        (folder / f"{row:06}_{seed}.jpg").touch()
+        (folder / f"{row:06}_{seed}.jpg").write_text(str(row))
     session = Session(Decisions(folder, DataConfig()), features.shape[1])
     session.add_features(np.argsort(session.paths), features)
     return session, np.argsort(np.argsort(session.paths))
+
+
+def answer(at, label):
+    return Answer(id=at, action="label", labels=[str(label)])
 
 
 def labelled_by(session, rows, labels, count):
@@ -40,7 +43,7 @@ def labelled_by(session, rows, labels, count):
     asked, states = [], {}
     while len(asked) < count:
         queue = [each["id"] for each in session.state()["queue"]]
-        session.decide([Decision(at, "label", [str(labels[rows[at]])]) for at in queue])
+        session.decide([answer(at, labels[rows[at]]) for at in queue])
         asked += rows[queue].tolist()
         states[len(asked)] = session.state()
     shutil.rmtree(session.decisions.path.parent)
@@ -75,15 +78,21 @@ def measure(train, labels, test, truth, draws):
     return f"chosen {means[0]}, random {means[1]}; interval held {sum(holds)} of {len(holds)}"
 
 
-def seconds_a_batch(features, labels, photos=10_000, known=1000):
+def milliseconds_a_decision(features, labels, photos=5000, known=1000):
+    """The median and the most to save one, and likewise to then give the page its state."""
     rows = np.arange(photos) % len(labels)
-    session, places = session_on(
-        features[rows] + np.random.default_rng(0).normal(0, 0.3, (photos, features.shape[1])), 0
-    )
-    session.decide([Decision(at, "label", [str(labels[rows[places[at]]])]) for at in range(known)])
-    start = time.perf_counter()
-    labelled_by(session, places, labels[rows], 30)
-    return (time.perf_counter() - start) / 4
+    noise = np.random.default_rng(0).normal(0, 0.3, (photos, features.shape[1]))
+    session, places = session_on(features[rows] + noise, 0)
+    session.decide([answer(at, labels[rows[places[at]]]) for at in range(known)])
+    saving, showing = [], []
+    for _ in range(40):
+        start = time.perf_counter()
+        at = session.state()["queue"][0]["id"]
+        showing.append(time.perf_counter() - start)
+        session.decide([answer(at, labels[rows[places[at]]])])
+        saving.append(time.perf_counter() - start - showing[-1])
+    shutil.rmtree(session.decisions.path.parent)
+    return 1000 * np.array([np.median(saving), max(saving), np.median(showing), max(showing)])
 
 
 def main():
@@ -98,7 +107,12 @@ def main():
         if options.choose:
             own = (own.train[::2], own.train_labels[::2], own.train[1::2], own.train_labels[1::2])
         print(f"{folder.name}: {measure(*own, options.draws)}", flush=True)
-    print(f"A batch at 10,000 photos, 1,000 of them labelled: {seconds_a_batch(*own[:2]):.2f} s")
+    print(
+        "With 5,000 photos, 1,000 of them labelled, a decision takes {:.0f} ms ({:.0f} at most), "
+        "and the page's state {:.0f} ms ({:.0f} when it learns).".format(
+            *milliseconds_a_decision(*own[:2])
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -116,7 +116,7 @@ def _judged(config: Config, dataset: Dataset) -> list[tuple[HeldOut | None, np.n
         form=dataset.form,
     )
     plan = plan_for(config, data)
-    trainer = (plan).trainer
+    trainer = plan.trainer
     views = [data.of_target(at) for at in range(len(data.targets))]
     if trainer.network.pretrained is not None:
         held = []

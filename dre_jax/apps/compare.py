@@ -121,7 +121,7 @@ def _said(
 def _as_read_by(ensemble: Ensemble, reader: Ensemble, split: Split) -> Split:
     """Of a split that was read for ``reader``. Files are read anew."""
     form = ensemble.network.preprocess.form
-    if (form) == reader.network.preprocess.form:
+    if form == reader.network.preprocess.form:
         return split
     table = split.examples.copy()
     paths = split.examples["input"]

@@ -159,7 +159,7 @@ class Calibrator:
     def _each_member(self, logits: np.ndarray) -> np.ndarray:
         logits = floored(logits, self.depth)
         maps = self.before[: len(logits)]
-        if not (maps):  # Out of fold they are all the same.
+        if not maps:  # Out of fold they are all the same.
             return logits
         if not any(each.mixture or each.knots for each in maps):
             return (
@@ -206,7 +206,7 @@ def fit_calibrator(
 
 def fit_recipe(recipe: Recipe, held: HeldOut) -> Calibrator:
     """The published method alone."""
-    (pooling, order, calibrator) = recipe
+    pooling, order, calibrator = recipe
     labels = held.labels
     depth = None if order == "pool" else tail_depth(held.logits, labels)
     logits = floored(held.logits, depth)

@@ -170,7 +170,7 @@ class Decision:
                 )
             check_examples(catch, self.catching.recalls[catch.label].examples, classes)
         kind = query.set_kind or _SET_KINDS[has_shares]
-        if (kind) not in _SET_KINDS:
+        if kind not in _SET_KINDS:
             raise unknown_name("kind of set", kind, _SET_KINDS)
         return query._replace(set_kind=kind)
 

@@ -52,7 +52,7 @@ class Map(NamedTuple):
 def _interpolated(probs: np.ndarray, knots: list[list[list[float]]]) -> np.ndarray:
     """Each class's piecewise linear function."""
     xp = namespace(probs)
-    if (xp) is np:
+    if xp is np:
         return np.stack(
             [np.interp(p, x, y) for p, (x, y) in zip(probs.T, knots, strict=True)], axis=-1
         )

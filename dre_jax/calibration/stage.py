@@ -85,7 +85,7 @@ class HeldOut(Answers):
         rows = slice(None) if among is None else among
         hits = hits[rows]
         count = len(hits)
-        if not (count):
+        if not count:
             return None
         units = count if self.groups is None else independent_count(self.groups[rows])
         return {"share": hits.mean(), "count": hits.sum(), "of": count, "independent": units} | {
@@ -167,7 +167,7 @@ class Settings(NamedTuple):
             raise UserError("The order 'joint' fits one temperature: use the calibrator 'ts'.")
         for field in ("coverage", "false_alarms"):
             share = getattr(settings, field)
-            if not 0 < (share) < 1:
+            if not 0 < share < 1:
                 raise UserError(f"{field} must be in (0, 1), 0.05 for 5%; got {share}.")
         return settings
 

@@ -124,7 +124,7 @@ class Thresholds(NamedTuple):
         if guarantee is None or risk is None:
             return curve.least_confidence(risk, coverage)
         least = curve.guaranteed_confidence(risk, guarantee)
-        if (least) is not None:
+        if least is not None:
             return least
         missing = curve.missing_examples(risk, guarantee)
         raise UserError(
@@ -153,7 +153,7 @@ class Recall(NamedTuple):
     @classmethod
     def fit(cls, held: HeldOut, label: int) -> "Recall":
         is_own = held.labels == label
-        if not (is_own).any():
+        if not is_own.any():
             return cls([], [], 0)
         scores = held.log_probs[is_own, label]
         if held.unknown is not None:

@@ -85,7 +85,7 @@ class Detector(NamedTuple):
     def fit(cls, held: HeldOut, settings: Settings) -> "Detector | None":
         """The clusters must not have seen these examples either."""
         signals = held.signals
-        if (signals) is None:
+        if signals is None:
             return None
         centre = signals.mean(axis=0)
         weights = (

@@ -51,7 +51,7 @@ def multiply(
     levels: Any, by_row: Any, panels: Any, by_column: Any, out: Any, keep: int, room: Any
 ) -> None:
     left, right, sums = room
-    (rows, width) = out.shape
+    rows, width = out.shape
     steps = left.shape[1]
     half = panels.shape[1] // 2
     for row in range(rows):

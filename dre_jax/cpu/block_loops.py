@@ -118,7 +118,7 @@ def _attend(projected: Any, mixed: Any, room: Any) -> None:
     """From queries, keys and values side by side. The scores come out in units of log 2."""
     widest_vectors()
     keys, values, levels, weights, by_key, by_value, scores, by_row = room
-    (tokens, width) = mixed.shape
+    tokens, width = mixed.shape
     size = levels.shape[1]
     rounded = levels[0]
     for at in range(0, width, size):

@@ -59,7 +59,7 @@ def _phases(array: Array, axis: int) -> Array:
     odd = [(0, side % 2 if at in (axis, axis + 1) else 0) for at, side in enumerate(array.shape)]
     array = jnp.pad(array, odd)
     before = array.shape[:axis]
-    (height, width, channels, *after) = array.shape[axis:]
+    height, width, channels, *after = array.shape[axis:]
     split = array.reshape(*before, height // 2, 2, width // 2, 2, channels, *after)
     return split.swapaxes(axis + 1, axis + 2).reshape(*before, height // 2, width // 2, -1, *after)
 
@@ -165,8 +165,8 @@ def _input_gradient(
         _apply(layer, gradient, kernel, out, True)
         return
     for y, x in np.ndindex(down, across):
-        (top, tap_y) = divmod(y + layer.top, down)
-        (left, tap_x) = divmod(x + layer.left, across)
+        top, tap_y = divmod(y + layer.top, down)
+        left, tap_x = divmod(x + layer.left, across)
         taps = kernel[tap_y::down, tap_x::across].copy()
         phase = out[:, y::down, x::across]
         if taps.size and phase.size:

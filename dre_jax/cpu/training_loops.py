@@ -126,8 +126,8 @@ def weight_gradient(
     part: Any, x: Any, sources: Any, gradient: Any, out: Any, width: int, paired: bool
 ) -> None:
     """Fill ``out[:, top:bottom, left:right]`` of (taps, in, out), with these four as ``part``."""
-    (top, bottom, left, right) = part
-    (taps, _, outputs) = out.shape
+    top, bottom, left, right = part
+    taps, _, outputs = out.shape
     pixels = _PANEL * (1 + paired)
     columns = (right - left) // width
     tiles = (bottom - top) // ROWS
@@ -166,7 +166,7 @@ def _fetch_part(array: Any, row: int, rows: int, part: int, parts: int) -> None:
 @_compiled
 def _fill_panels(source: Any, rows: Any, channel: int, paired: bool, panels: Any) -> int:
     """From these rows, with each panel a span of channels. Returns how many rows it has."""
-    (count, height, width) = panels.shape
+    count, height, width = panels.shape
     pitch = source.shape[1]
     step = 1 + paired
     for at in range(0, len(rows), step):

@@ -138,7 +138,7 @@ class Cache:
                 del records
             wanted = np.arange(len(wanted))
         free = shutil.disk_usage(self.folder).free
-        if size > (free):
+        if size > free:
             raise UserError(
                 f"The cache needs {byte_size(size)} more, and {self.folder} has {byte_size(free)} "
                 "free. Lower data.image_size, or point data.dir at a larger disk."

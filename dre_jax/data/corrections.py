@@ -121,7 +121,7 @@ def _new_label(line: Line, class_names: tuple[str, ...]) -> int | None:
         return None
     column, name = ("label", line.label) if line.is_retyped else ("other", line.other)
     name = name if name in class_names else name.removeprefix("'")
-    if (name) not in class_names:
+    if name not in class_names:
         raise unknown_name(f"class in the column {column}", name, class_names)
     return class_names.index(name)
 
@@ -162,7 +162,7 @@ class _Images:
 
     def rows(self, line: Line) -> list[int]:
         parts = _parts(line.input)
-        if not (parts):
+        if not parts:
             raise UserError("it names no image.")
         namesakes = self._by_name.get(parts[-1], [])
         fitting = [(len(end), row) for end, row in namesakes if parts[-len(end) :] == end]

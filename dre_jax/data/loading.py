@@ -176,7 +176,7 @@ def _conformed(dataset: Dataset, reading: ReadOptions, form: ImageForm) -> Datas
         targets=dataset.targets if classes == len(dataset.class_names) else (),
     )
     conformed = wanted.changed(conform)
-    if not (conformed).splits():
+    if not conformed.splits():
         raise UserError(f"The data has no images of its first {classes} classes.")
     return conformed
 

@@ -77,7 +77,7 @@ def telling_clusters(views: Sequence[np.ndarray], labels: np.ndarray) -> tuple[i
         return Slicing.of(clusters, labels, labels.max() + 1).counts.max(axis=1).sum()
 
     best = max(range(len(views)), key=purity)
-    return (best), centres[best]
+    return best, centres[best]
 
 
 def k_means(points: np.ndarray, count: int, starts: int = 4) -> np.ndarray:

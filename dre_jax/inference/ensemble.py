@@ -92,7 +92,7 @@ class Ensemble(Model):
     def target(self, name: str) -> "Ensemble":
         """With only that one of several targets, and so like any model of one class."""
         names = [target.name for target in self.targets]
-        if name not in (names):
+        if name not in names:
             raise unknown_name("target", name, names)
         return self.with_targets([self.targets[names.index(name)]])
 
@@ -283,7 +283,7 @@ class Ensemble(Model):
         options |= {"set_kind": set_kind, "catch": catch, "costs": costs, "groups": groups}
         stream = self.predict_batches(images, skip_unreadable=skip_unreadable, **options)
         batches = list(stream)
-        if not (batches):
+        if not batches:
             raise UserError("There are no images to predict on.")
         if len(self.targets) == 1:
             return Prediction.joined(batches)

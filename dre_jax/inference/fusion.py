@@ -44,7 +44,7 @@ def _is_open(node: Node, user: Node) -> bool:
 def _as_linear(node: Node, through_flattening: bool) -> Node | None:
     if node.op not in ("conv_general_dilated", "dot_general"):
         return None
-    (source, kernel) = node.inputs
+    source, kernel = node.inputs
     params = node.params
     if not isinstance(source, Node) or isinstance(kernel, Node) or node.dtype != np.float32:
         return None

@@ -64,8 +64,8 @@ def queries(targets: Sequence[Target], **asked: Any) -> list[Query]:
         at, label = owners[catch.label]
         parts[at] = parts[at]._replace(catch=[*parts[at].catch, catch._replace(label=label)])
     for cost in whole.costs:
-        (at, truth) = owners[cost.truth]
-        (other, answer) = owners[cost.answer or 0]
+        at, truth = owners[cost.truth]
+        other, answer = owners[cost.answer or 0]
         if cost.answer is not None and other != at:
             raise UserError("A mistake is a true class and another answer of the same target.")
         cost = cost._replace(truth=truth, answer=None if cost.answer is None else answer)

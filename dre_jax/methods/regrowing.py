@@ -105,7 +105,7 @@ def sup_tickets(setup: Setup) -> Method:
 
     def learning_rate(by_step: float, by_epoch: float) -> float:
         step = round(by_step * setup.steps)
-        (low, high) = _CYCLE_RATES
+        low, high = _CYCLE_RATES
         if step < start:
             return setup.phase.learning_rate(step / start, by_epoch * setup.steps / start)
         return high - (high - low) * abs(2 * ((step - start) % length + 0.5) / length - 1)

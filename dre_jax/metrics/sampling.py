@@ -48,7 +48,7 @@ def bootstrap_intervals(
 
     random = np.random.default_rng(seed)
     unit = numbered_groups(groups, count)
-    units = (unit).max() + 1
+    units = unit.max() + 1
     draws = (random.integers(units, size=units) for _ in range(resamples))
     samples = np.stack([measure(np.bincount(draw, minlength=units)[unit] * 1.0) for draw in draws])
     inflation = samples[:, -1].mean() - measure(np.ones(count))[-1]
@@ -64,7 +64,7 @@ def numbered_groups(groups: AnyArray, count: int) -> np.ndarray:
     if groups is None:
         return np.arange(count)
     groups = to_numpy(groups)
-    if (groups).shape != (count,):
+    if groups.shape != (count,):
         raise UserError(f"groups needs one value for each of the {count:,} examples.")
     return np.unique(groups, return_inverse=True)[1]
 

@@ -82,7 +82,7 @@ def _losses(logits: np.ndarray, data: TrainingData) -> np.ndarray:
 def _probed_logits(trainer: Trainer) -> np.ndarray:
     """The first heads', for the calibration examples."""
     folds = trainer.data.folds
-    if (folds) is None:
+    if folds is None:
         return np.mean([probe(trainer.head_inputs("val")) for probe in trainer.probes], axis=0)
     logits = np.zeros((len(folds), trainer.network.classes))
     for slot, probe in enumerate(trainer.probes):

@@ -171,7 +171,7 @@ def finish(run: PathLike, *, data: Any = None, module: OwnModule | None = None) 
         else:
             like = checkpoints.without_optimizer(plan.trainer.state_shapes)
             state = checkpoints.restore(folder.checkpoints, like)
-            if (state) is None:
+            if state is None:
                 raise UserError(
                     f"{run} stopped before its first checkpoint. Run its command again."
                 )

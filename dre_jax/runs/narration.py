@@ -52,7 +52,7 @@ def announce(plan: Plan) -> None:
     if config.train.optimizer == "adamw" and config.train.learning_rate >= _HIGH_ADAMW_RATE:
         terminal.say("Warning: this train.learning_rate suits SGD. For AdamW, try 0.003.")
     mesh = trainer.mesh
-    if (mesh).devices.size > 1:
+    if mesh.devices.size > 1:
         terminal.say(
             f"Devices: {mesh.devices.size}, as {mesh.member_devices} for the members x "
             f"{mesh.data_devices} for each batch"

@@ -132,7 +132,7 @@ def _measured(plan: Plan, at: int, decision: Decision, predictions: Predictions)
     results["largest_group"] = _largest_group(data.test)
     results["overlap"] = overlap(data, test, settings.bins)
     detector = decision.detector
-    if (detector) and test.unknown is not None:
+    if detector and test.unknown is not None:
         results["unknown"] = {
             "threshold": detector.threshold,
             "false_alarms": detector.false_alarms,

@@ -153,7 +153,7 @@ def _held_out(arrays: Mapping[str, np.ndarray], prefix: str) -> HeldOut:
                 f"{prefix}{name} needs one value for each of the {len(labels):,} examples."
             )
     score = columns["unknown_score"]
-    if (score) is not None and score.dtype.kind not in "fiu":
+    if score is not None and score.dtype.kind not in "fiu":
         raise UserError(f"{prefix}unknown_score must hold numbers.")
     if "unknown_threshold" in arrays and score is not None:
         columns["unknown"] = score > arrays["unknown_threshold"]

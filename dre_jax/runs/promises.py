@@ -46,7 +46,7 @@ def threshold_metrics(decision: Decision, test: HeldOut) -> list[Entry]:
 def rule_metrics(decision: Decision, test: HeldOut) -> Entry | None:
     """What the stored rule does."""
     rule = decision.rule
-    if (rule).is_empty:
+    if rule.is_empty:
         return None
     entry: Entry = {"examples": len(test.labels), "catch": [], "risk": None, "costs": None}
     catching = decision.catching
@@ -98,7 +98,7 @@ def _promises(decision: Decision, test: HeldOut) -> Iterator[Entry]:
                 held = _held(1 - catch.share, 1 - caught["share"], caught["independent"], fitted)
                 yield held | {"kind": "catch", "label": catch.label, "is_rule": True}
     thresholds = decision.thresholds
-    if not (thresholds) or not (curve := thresholds.for_risk).examples:
+    if not thresholds or not (curve := thresholds.for_risk).examples:
         return
     listed = [Query(risk, None, sure) for risk in RISKS for sure in (None, GUARANTEE)]
     for query in [rule] * (rule.risk is not None) + listed:

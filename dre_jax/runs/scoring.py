@@ -40,7 +40,7 @@ def scoring_engine(trainer: Trainer) -> str:
 
 def scored(ensemble: Ensemble, trainer: Trainer) -> tuple[Decision, list[Predictions]]:
     """A decision with a new detector, and each target's logits for the held-out examples."""
-    (ensemble, held) = calibration_data(ensemble, trainer)
+    ensemble, held = calibration_data(ensemble, trainer)
     data = trainer.inputs
     settings = trainer.config.eval.settings._replace(is_shared=len(data.targets) > 1)
     if data.calibration_examples:
@@ -108,7 +108,7 @@ def calibration_data(ensemble: Ensemble, trainer: Trainer) -> tuple[Ensemble, He
     # Training examples that the clusters never saw must do, for the detector alone.
     first, spare = np.array_split(order[: 2 * size], 2)
     ensemble = clustered(first)
-    return (ensemble), answered(ensemble, data.train.take(spare), "Detector")
+    return ensemble, answered(ensemble, data.train.take(spare), "Detector")
 
 
 def answered(ensemble: Ensemble, split: Split, label: str) -> HeldOut:
@@ -203,7 +203,7 @@ def _outputs(ensemble: Ensemble, split: Split, label: str, first: int = 0) -> It
     with terminal.progress(label, len(split)) as advance:
         for outputs in ensemble.split_outputs(split):
             failed = np.flatnonzero(~np.isfinite(outputs.logits).all(axis=(1, 2)))
-            if (failed).size:
+            if failed.size:
                 raise TrainingError(f"Member {first + failed[0]} predicts non-finite logits.")
             yield outputs
             done = done + outputs.logits.shape[1]

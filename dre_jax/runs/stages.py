@@ -90,7 +90,7 @@ def _claim(plan: Plan, folder: RunFolder, held: contextlib.ExitStack) -> str | N
 
 def _first_state(plan: Plan) -> State:
     old = plan.config.train.start_from
-    if not (old):
+    if not old:
         return plan.trainer.initial_state()
     return warmed_state(plan.trainer, RunFolder.finished(old), plan.backbone is not None)
 

@@ -107,7 +107,7 @@ def trunk_cache(network: Network, config: DataConfig, count: int) -> Cache | Non
     gigabytes = float(os.environ.get("DRE_CACHE_GIGABYTES", 20))
     cache = Cache(folder, network.trunk.identity, np.dtype(row), gigabytes * 1e9)
     size = count * cache.record.itemsize
-    if (size) > cache.budget:
+    if size > cache.budget:
         raise UserError(
             f"The trunk's outputs for {count:,} images take {byte_size(size)} on disk, and "
             f"DRE_CACHE_GIGABYTES is {gigabytes:g}. Raise that, or lower "
@@ -122,7 +122,7 @@ def encoded(data: TrainingData, network: Network, config: DataConfig) -> Trainin
     splits = data.splits()
     count = len(data.examples)
     cache = trunk_cache(network, config, count)
-    if (cache) is None:
+    if cache is None:
         return data.changed(
             lambda _, s: s and s.with_blocks(trunk_outputs(network, [s], np.float32))
         )

@@ -89,7 +89,7 @@ def has_any(folder: Path) -> bool:
 def read(folder: Path) -> dict[str, np.ndarray] | None:
     """The newest whole checkpoint's arrays by their path in a `State`, whatever wrote it."""
     paths = [folder.absolute() / str(step) for step in reversed(_steps(folder))]
-    if not (paths):
+    if not paths:
         return None
     for path in paths:
         flat = _read(path)
@@ -116,7 +116,7 @@ def without_optimizer(state: State) -> State:
 def restore(folder: Path, like: State, last_step: int | None = None) -> State | None:
     """The newest checkpoint, as a state of the shapes in ``like``."""
     arrays = read(folder)
-    if (arrays) is None:
+    if arrays is None:
         return None
     like = without_optimizer(like) if arrays["step"] == last_step else like
     # Orbax's separator may also stand in the name of a user's parameter.

@@ -53,7 +53,7 @@ class Extractor:
         model = self._config.model
         data = self._config.data
         reading = ReadOptions(data)
-        self._form = (reading).form(reading.shape(list))
+        self._form = reading.form(reading.shape(list))
         assert data.mean
         assert data.std
         preprocess = Preprocessing(self._form.shape, data.mean, data.std, 0, *self._form[1:])

@@ -57,7 +57,7 @@ def label(source: Path, fields: Mapping[str, Any], port: int, workdir: Path, ope
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         worker = threading.Thread(target=extract, daemon=True)
-        (worker).start()
+        worker.start()
         yield
         stop.set()
         tasks.stop()
@@ -94,7 +94,7 @@ def make_app(
 
     def finished() -> Path:
         run = tasks.last_run
-        if (run) is None:
+        if run is None:
             raise UserError("No model has been trained yet.")
         return run
 

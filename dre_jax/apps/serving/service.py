@@ -176,7 +176,7 @@ def make_app(
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         worker = asyncio.create_task(batcher.work())
-        (worker).add_done_callback(stop_if_failed)
+        worker.add_done_callback(stop_if_failed)
         yield
         worker.cancel()
 
@@ -258,7 +258,7 @@ async def _received(request: Request, form: ImageForm, decoders: ThreadPoolExecu
 def _decoded(path: str, form: ImageForm) -> np.ndarray:
     try:
         header = read_header(path)
-        if (header).height * header.width > MOST_PIXELS:
+        if header.height * header.width > MOST_PIXELS:
             raise _Refused(413, f"The image has over {MOST_PIXELS // 10**6} megapixels.")
         return read_image(path, form)
     except UnreadableImage as error:

@@ -106,7 +106,7 @@ def _runtime() -> dict[str, Path]:
 def _through_npm(folder: Path) -> None:
     """Where npm is installed, it knows the mirror or proxy that this machine must use."""
     npm = shutil.which("npm")
-    if not (npm):
+    if not npm:
         return
     with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(subprocess.SubprocessError):
         command = [npm, "pack", "--ignore-scripts", "--fetch-retries=0", RUNTIME]

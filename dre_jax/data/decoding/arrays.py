@@ -135,7 +135,7 @@ def _cell(value: Any, name: str) -> str | None:
 def _images(value: Any, name: str, has_range: bool) -> np.ndarray:
     """An array (N, H, W, C), or one with an object for each image."""
     items = given.separate(value)
-    if (items) is None:
+    if items is None:
         return given.as_batch(value, name, has_range)
     images = (given.one_image(item, f"{name}[{at}]", has_range) for at, item in enumerate(items))
     return np.fromiter(images, object)

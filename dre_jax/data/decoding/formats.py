@@ -61,7 +61,7 @@ def read_picture(path: str, least_side: int, srgb: bool) -> Picture:
     """A JPEG may come at a fraction of its size, down to ``least_side``, which is far faster."""
     with unreadable_on_error():
         image = _open(path)
-        if (image) is None:
+        if image is None:
             return _read_unusual(path)
         with image:
             if _has_deep_colour(image) or (srgb and _is_deep_grey_tiff(image)):
@@ -79,7 +79,7 @@ def read_picture(path: str, least_side: int, srgb: bool) -> Picture:
 def read_header(path: str) -> Header:
     with unreadable_on_error():
         image = _open(path)
-        if (image) is None:
+        if image is None:
             return Header.of(_read_unusual(path).content)
         with image:
             header = Header.of(image)

@@ -111,7 +111,7 @@ def named_batches(
 ) -> Iterator[NamedBatch]:
     """Batches of at most ``size``. Missing paths are refused before the first is read."""
     items = separate(listed_images(inputs) if is_frame(inputs) else inputs)
-    if (items) is None:
+    if items is None:
         return _array_batches(as_one_or_batch(inputs, "images", form), "", form, size)
     streams = []
     for is_file_of_many, group in itertools.groupby(enumerate(items), lambda at: _is_npy(at[1])):
@@ -132,7 +132,7 @@ def _named(place: int, item: Any, form: ImageForm) -> Iterable[tuple[str, AnyIma
     if not isinstance(image, str):
         return [(f"[{place}]", image)]
     path = Path(image)
-    if not (path).exists():
+    if not path.exists():
         raise UserError(f"There is no file or folder {path}.")
     if is_listable(path) and not path.is_dir():
         return ((file, file) for file in listed_images(path))

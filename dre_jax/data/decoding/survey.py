@@ -174,10 +174,10 @@ def _measured_range(sources: Images) -> tuple[float, float] | None:
 
     terminal.say(f"Measuring the range of values in {len(sources):,} images of over 8 bits")
     quantiles = [row for row in try_each(levels, sources) if isinstance(row, np.ndarray)]
-    if not (quantiles):
+    if not quantiles:
         return None
-    (least, low) = np.min(quantiles, axis=0)[:2]
-    (high, most, top) = np.max(quantiles, axis=0)[2:]
+    least, low = np.min(quantiles, axis=0)[:2]
+    high, most, top = np.max(quantiles, axis=0)[2:]
     # A few hot or dead pixels must not squeeze all others into one level.
     width = high - low
     if width:

@@ -165,12 +165,12 @@ def listed_images(source: Any) -> list[str]:
     )
     titled = [c for r in rows[:1] for c, x in enumerate(r.cells) if header_key(x) in PATH_HEADERS]
     columns = [column for column, _ in counts.most_common(1)] or titled
-    if not (columns):
+    if not columns:
         raise UserError(f"{path} has no column of image files.")
     cells = [row.cell(columns[0]) for row in rows]
     first = next((at for at, cell in enumerate(cells) if has_image_suffix(cell)), 1)
     cells = [c for c in cells[first:] if header_key(c) not in {"", *PATH_HEADERS}]
-    if not (cells):
+    if not cells:
         raise UserError(f"{path} has a header but no rows.")
     return found_files(path, None, cells)
 

@@ -111,7 +111,7 @@ def _split_folders(root: Path, tree: Tree, is_strict: bool = False) -> Sides:
     if not is_strict and (is_alone or max(held.values(), default=0) > 1):
         roles = loose
     first = next((name for name in nested if roles[name]), None)
-    if not (first):
+    if not first:
         return {_Side("train"): tree}
     # A folder such as seg_pred has no classes, and is left out.
     labelled = [name for name, inside in nested.items() if inside.keys() - {name}]
@@ -194,7 +194,7 @@ def _by_file_names(root: Path, sides: Sides, is_guess: bool = False) -> Listing:
     }
     kept = {side: tree for side, tree in sides.items() if is_labelled[side] or not classes}
     examples = _listed(kept, lambda _, parts: names.class_in(parts[-1]))
-    if not (examples):
+    if not examples:
         raise _no_classes(root)
     return Listing(
         examples, f"the classes are in the files' names{_described(kept)}", is_guess=is_guess
@@ -212,7 +212,7 @@ def _by_pattern(root: Path, sides: Sides, whole: Tree, pattern: str) -> Listing:
         return tidy(match[min(1, compiled.groups)] or "") if match else None
 
     examples = _listed(sides, label)
-    if not (examples):
+    if not examples:
         some = abbreviated(map("/".join, whole.values()), 3) or "there are none"
         raise UserError(f"data.label_pattern finds no class in the paths below {root}: {some}.")
     return Listing(

@@ -152,7 +152,7 @@ class _Finder:
         self._searched += folders
         hits = {place: self._hits(place) for place in self._places([(f,) for f in folders])}
         most = max(hits.values(), default=0)
-        if not (most):
+        if not most:
             return
         best = {place.folders[0]: place for place in reversed(hits) if hits[place] == most}
         wanted = split_of(self._table.stem) or "train"

@@ -35,7 +35,7 @@ def read_score_table(path: Path) -> dict[str, np.ndarray]:
     rows = read_rows(path, _ANY_TRUTH)
     start = next((at for at, row in enumerate(rows) if is_header(row, _ANY_TRUTH)), len(rows))
     below = rows[start + 1 :] and rows_below(path, rows[start], rows[start + 1 :])
-    if not (below):
+    if not below:
         raise UserError(f"{path} needs a header with 'label' and each class, and rows below it.")
     try:
         return _arrays(rows[start].cells, below)
@@ -140,7 +140,7 @@ def _numbered(given: Sequence[str], names: Sequence[str], rows: Sequence[Row]) -
 
 def _is_val(keys: list[str], rows: Sequence[Row]) -> np.ndarray:
     column = next((c for c, key in enumerate(keys) if key in SPLIT_HEADERS), None)
-    if (column) is None:
+    if column is None:
         return np.zeros(len(rows), bool)
     splits = [SPLIT_NAMES.get(row.cell(column).lower()) for row in rows]
     for row, split in zip(rows, splits, strict=True):

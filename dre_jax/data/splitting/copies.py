@@ -68,8 +68,8 @@ def is_one_picture(first: np.ndarray, second: np.ndarray) -> bool:
     blur = max(1.0, _REGION_BLUR * side)
     fixed, moved = (scipy.ndimage.gaussian_filter(image, blur) for image in pair)
     # Exposure, the last of the misalignment and a difference in sharpness are fitted away.
-    (down, right) = np.gradient(moved)
-    (y, x) = np.indices(moved.shape) / side
+    down, right = np.gradient(moved)
+    y, x = np.indices(moved.shape) / side
     terms = [
         np.ones_like(moved),
         moved,

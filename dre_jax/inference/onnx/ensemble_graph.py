@@ -77,7 +77,7 @@ def _top(ensemble: Ensemble, slot: int, inputs: jax.Array) -> jax.Array:
 
 def _output(write: Writer, ensemble: Ensemble, stacked: str, name: str) -> Any:
     """One of the decision's answers, from every member's `_top` side by side."""
-    (at, field) = outputs_of(ensemble)[name]
+    at, field = outputs_of(ensemble)[name]
     targets = ensemble.targets
     classes = ensemble.network.classes
     has_signals = bool(targets[0].decision.clusters)
@@ -114,7 +114,7 @@ def _metadata(ensemble: Ensemble) -> dict[str, str]:
     if others or first.kind != "class":
         notes["targets"] = [target.description for target in ensemble.targets]
     thresholds = first.decision.thresholds
-    if (thresholds) and not others:
+    if thresholds and not others:
         # No confidence reaches 2, and JSON has no infinity.
         notes["risk_thresholds"] = {r: min(thresholds.least_confidence(Query(r)), 2) for r in RISKS}
     if not all(target.decision.rule.is_empty for target in ensemble.targets):

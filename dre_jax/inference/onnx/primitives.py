@@ -105,7 +105,7 @@ def _convolution(write: Writer, node: Node, x: str, kernel: Any) -> str:
 
 def _pool(write: Writer, node: Node, x: str) -> str:
     window = pool_window(node)
-    if (window) is None:
+    if window is None:
         raise Unsupported("pooling over other axes than rows and columns")
     sizes, strides, padding = window
     options = {"kernel_shape": sizes, "strides": strides, "pads": _pads(padding)}
@@ -125,7 +125,7 @@ def _product(write: Writer, node: Node, left: Any, right: Any) -> str:
         free = [axis for axis in range(len(shape)) if axis not in (*summed[side], *outer)]
         rows, columns = (summed[side], free) if side else (free, summed[side])
         order = [*outer, *rows, *columns]
-        if (order) != sorted(order):
+        if order != sorted(order):
             value = write("Transpose", value, perm=order)
         lengths = [math.prod(shape[a] for a in axes) for axes in (*zip(outer), rows, columns)]
         return value if len(rows) == len(columns) == 1 else _reshaped(write, value, lengths)

@@ -99,7 +99,7 @@ def published_preprocessing(backbone: Pretrained) -> Pixels:
 
 def check_side(backbone: Pretrained, side: int) -> None:
     step = backbone.module().side_step
-    if side % (step):
+    if side % step:
         raise UserError(
             f"{backbone.name} reads patches of {step} pixels, so data.image_size and any "
             f"data.image_width must be a multiple of that, "

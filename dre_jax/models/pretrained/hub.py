@@ -30,13 +30,13 @@ class Files(NamedTuple):
         if not is_folder(self.name):
             return _download(self.name, file, self.revision)
         path = Path(self.name, file)
-        if not (path).is_file():
+        if not path.is_file():
             raise UserError(f"{self.name} has no {file}, which model.pretrained needs.")
         return path
 
     def json(self, file: str) -> Any:
         path = self.path(file)
-        content = (path).read_bytes()
+        content = path.read_bytes()
         try:
             return json.loads(content)
         except ValueError as error:

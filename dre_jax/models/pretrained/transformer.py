@@ -135,7 +135,7 @@ class Transformer(Span):
 
     def tokens(self, images: Array) -> Array:
         batch = len(images)
-        (rows, columns) = self.grid
+        rows, columns = self.grid
         patches = images.reshape(batch, rows, self.patch, columns, -1).transpose(0, 1, 3, 2, 4)
         x = nn.Dense(self.width, name="patches")(patches.reshape(batch * rows * columns, -1))
         x = jnp.pad(x.reshape(batch, rows * columns, -1), ((0, 0), (1 - self.pools, 0), (0, 0)))

@@ -44,7 +44,7 @@ def fitted_to_budget(plan: Plan, state: State, deadline: float) -> Plan:
     def schedule() -> dict[str, Any]:
         seconds = _USABLE_SHARE * (deadline - time.monotonic() - fixed)
         fields = _schedule(plan, seconds, member_step, validation)
-        if (fields) is None:
+        if fields is None:
             spent = 60 * (plan.config.train.minutes or 0) - deadline + time.monotonic()
             raise UserError(
                 f"train.minutes is too short for one step: starting and evaluating alone take "
@@ -75,7 +75,7 @@ def _schedule(
         epochs = int(min(most, max(epochs + 1, epochs * 1.05)))
     # Short epochs cannot be cut finely, and then fewer whole ones hold more steps.
     steps = int(affordable_steps(epochs))
-    if (steps) * epochs < whole * fewer and epochs > 1:
+    if steps * epochs < whole * fewer and epochs > 1:
         epochs = fewer
         steps = whole
     if steps < 1:

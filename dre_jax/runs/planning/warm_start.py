@@ -46,13 +46,13 @@ def warmed_state(trainer: Trainer, old: RunFolder, is_backbone: bool) -> State:
         raise UserError(f"{method} cannot start from {old_config.method.name}: one trains scores.")
     old_shape = tuple(FORMAT.read(old.model)[0]["preprocessing"]["image_shape"])
     shape = trainer.network.preprocess.image_shape
-    if old_shape != (shape):
+    if old_shape != shape:
         raise UserError(
             f"{old.path} read images of shape {old_shape}, and this run's have "
             f"{shape}. Set data.image_size and data.channels to match."
         )
     arrays = checkpoints.read(old.checkpoints)
-    if (arrays) is None:
+    if arrays is None:
         raise UserError(f"train.start_from needs the checkpoint of {old.path}, which is gone.")
     if tuple(names) != trainer.data.logit_names and not is_backbone:
         raise UserError(f"With your own module, the classes must be those of {old.path}.")

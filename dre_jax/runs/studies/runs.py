@@ -72,7 +72,7 @@ def show_plan(study: Study, runs: list[Run]) -> None:
     total = 0
     for index, run in enumerate(runs):
         plan = dry_plan(run)
-        trainer = (plan).trainer
+        trainer = plan.trainer
         work = training_multiply_adds(plan)
         is_done = is_complete(study, run)
         total += 0 if is_done else work
