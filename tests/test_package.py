@@ -1,12 +1,13 @@
 import pkgutil
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
 import dre_jax
 from dre_jax.config.fields import DEFAULTS
-from tests.helpers import python
+from tests.helpers import TINY, python
 
 STORED = Path(__file__).parent / "stored"
 DOCS = Path(__file__).parents[1] / "docs"
@@ -57,6 +58,48 @@ def test_the_docs_list_the_public_interface():
     assert [name for name in DEFAULTS if f"`{name}`" not in config] == []
 
 
+def test_every_link_leads_to_a_file_and_a_heading():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    broken = []
+    for page in [*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")]:
+        links = re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text(encoding="utf-8"))
+        for name, anchor in links:
+            target = page.parent / (name or page.name)
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    for source in [*DOCS.parent.glob("dre_jax/**/*.py"), *DOCS.parent.glob("configs/**/*.py")]:
+        cited = re.findall(r"docs/(\w+\.md)", source.read_text(encoding="utf-8"))
+        broken += [f"{source.name}: {name}" for name in cited if not (DOCS / name).exists()]
+    assert broken == []
+
+
+def test_there_are_under_a_hundred_fields():
+    assert len(DEFAULTS) < 100
+
+
+@pytest.mark.slow
+def test_the_library_works_without_the_kernels_and_the_apps(tmp_path):
+    left_out = shutil.ignore_patterns("cpu", "apps")
+    shutil.copytree(Path(dre_jax.__file__).parent, tmp_path / "dre_jax", ignore=left_out)
+    shutil.copytree(DOCS.parent / "configs", tmp_path / "dre_jax/presets", dirs_exist_ok=True)
+    printed = python(
+        f"""
+import numpy, dre_jax, sklearn.datasets
+dre_jax.fit({TINY}, "run")
+digits = sklearn.datasets.load_digits()
+found = dre_jax.load("run").predict(numpy.uint8(digits.images * 255 / 16))
+print(dre_jax.__file__, numpy.mean(found.label == digits.target.astype(str)))
+""",
+        cwd=tmp_path,
+    )
+    place, accuracy = printed.splitlines()[-1].rsplit(maxsplit=1)
+    assert Path(place).is_relative_to(tmp_path)
+    assert float(accuracy) > 0.4
+
+
 @pytest.mark.slow
 def test_the_page_on_the_core_runs_from_top_to_bottom(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -65,4 +108,5 @@ def test_the_page_on_the_core_runs_from_top_to_bottom(tmp_path, monkeypatch):
     assert (names["probs"].argmax(axis=-1) == names["y_test"]).mean() > 0.9
     assert names["in_set"][range(len(names["y_test"])), names["y_test"]].mean() > 0.85
     assert 0.83 < names["covered"] < 0.97
+    assert names["coupled_info"].figures["spread"].min() > 0
     assert names["deep_info"].loss.max() < 0.5

@@ -157,3 +157,24 @@ def test_a_stopped_run_with_folds_groups_and_targets_ends_as_it_would_have(tmp_p
     ensemble = dre_jax.fit(run / "config.json", run, data=data)
     assert "Resuming after step 4 of 12" in capsys.readouterr().out
     assert_allclose(ensemble.member_logits(data["x_train"][:8]), stored["logits"], atol=1e-3)
+
+
+def test_a_stopped_run_with_a_manifest_ends_as_its_version_4_model(tmp_path, capsys):
+    run = shutil.copytree(STORED / "half_run_v4", tmp_path / "run")
+    data, stored = (dict(np.load(STORED / f"half_run_v4_{n}.npz")) for n in ("data", "outcome"))
+    images = data["x_train"][:8]
+    resumed = dre_jax.fit(run / "config.json", run, data=data)
+    assert "Resuming after step" in capsys.readouterr().out
+    assert_allclose(resumed.member_logits(images), stored["logits"], atol=1e-3)
+    model = dre_jax.load(STORED / "model_v4.safetensors")
+    assert_allclose(
+        model.predict(images, groups=data["subject"][:8]).probs, stored["subjects"], atol=1e-4
+    )
+    assert_allclose(model.drift(data["x_train"][:40]).p_value, stored["p_value"], atol=1e-3)
+
+
+def test_version_2_decisions_follow_their_pictures(tmp_path):
+    shutil.copy(STORED / "labelled_v2.csv", tmp_path / "labelled.csv")
+    for number in range(4):
+        write_image(tmp_path / f"renamed_{number}.bmp", scene(number, 8))
+    assert [each.label for each in list_images(tmp_path, DataConfig()).examples] == ["cat", "+ve"]

@@ -27,13 +27,13 @@ _RANGE = 100.0
 _UNDERFLOW = -math.log(SMALLEST_PROBABILITY)  # Where probabilities from a file are floored.
 _ZERO = _UNDERFLOW - 10  # A gap from which on a probability was 0.
 # Pooling averages away each member's own noise, which its temperature had to allow for.
-# docs/results.md has the measurement.
+# docs/photos.md has the measurement.
 _POOLING_GAIN = 0.06
 _ABSURD = 20  # Times the usual gap between logits.
 
 
 def prior_deviation(log_temperature: float) -> float:
-    """Of the normal prior on log T, on that side of 0. docs/results.md says why they differ."""
+    """Of the normal prior on log T, on that side of 0."""
     # Sharpening on little evidence is the risk; a memorising network may need T = 4.
     return 0.25 if log_temperature < 0 else 0.75
 

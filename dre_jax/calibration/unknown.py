@@ -2,7 +2,7 @@
 
 The Mahalanobis distance to the nearest class mean (Lee et al. 2018) finds other kinds of picture.
 A new class of the old kind lies between the known ones, where the entropy is high. The score adds
-the two. docs/unknown.md says how the constants were chosen.
+the two. docs/decisions.md says how the constants were chosen.
 """
 
 import math

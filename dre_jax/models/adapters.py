@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ def built_module(module: OwnModule, classes: int) -> Any:
     if isinstance(found, nn.Module) or not (inspect.isclass(found) or inspect.isfunction(found)):
         return found
     with users_file(Path(inspect.unwrap(found).__name__)):
-        return found(classes)
+        return cast(Callable[[int], Any], found)(classes)
 
 
 class Function(nn.Module):

@@ -37,7 +37,10 @@ def write_predictions(predictions: Predictions, path: Path) -> None:
     arrays: dict[str, Any] = {"class_names": class_names, "unknown_threshold": threshold}
     for prefix, held in (("", test), ("val_", val)):
         if held:
-            arrays |= {prefix + name: getattr(held, name) for name in ("labels", *_OPTIONAL)}
+            arrays |= {
+                prefix + name: getattr(held, name)
+                for name in ("labels", "drift_scores", *_OPTIONAL)
+            }
             arrays[prefix + "logits"] = held.member_logits
     arrays |= {
         "format_version": FORMAT_VERSION,
@@ -161,5 +164,6 @@ def _held_out(arrays: Mapping[str, np.ndarray], prefix: str) -> HeldOut:
         scores if ndim == 3 else scores[None],
         labels=labels,
         ordered=bool(np.all(arrays.get("ordered", False))),
+        drift_scores=arrays.get(prefix + "drift_scores"),
         **columns,
     )

@@ -33,10 +33,12 @@ def _masks(kernels: list[list[Array]]) -> list[Array]:
 
 
 @jax.jit
-def mask_figures(before: list[Array], masks: list[Array]) -> Arrays:
+def mask_figures(before: list[Array] | None, masks: list[Array]) -> Arrays:
     """The share of its mask that a member has lost, and its mean Jaccard index with the others."""
-    lost = sum(jnp.sum(old & ~new, axis=1) for old, new in zip(before, masks, strict=True))
-    figures: Any = {"mask_change": lost / sum(old.sum(axis=1) for old in before)}
+    figures: Any = {"mask_change": jnp.full(len(masks[0]), jnp.nan)}
+    if before:
+        lost = sum(jnp.sum(old & ~new, axis=1) for old, new in zip(before, masks, strict=True))
+        figures["mask_change"] = lost / sum(old.sum(axis=1) for old in before)
     both: Any = sum(jnp.matmul(each, each.T, preferred_element_type=float) for each in masks)
     if len(both) > 1:
         jaccard = both / (both.diagonal()[None] + both.diagonal()[:, None] - both)

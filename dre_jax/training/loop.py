@@ -66,7 +66,10 @@ class _Loop:
         self.chunk_size = trainer.member_chunk(state) * trainer.mesh.member_devices
         self.chunks = Chunks(state, trainer.mesh, self.chunk_size)
         self.step = int(state.step)
-        self.masks = masks_of(self._members(state))
+        # A checkpoint does not hold the masks that its epoch began with.
+        is_between_epochs = self.step % self.table.steps_per_epoch == 0
+        masks = masks_of(self._members(self.chunks.snapshot(self.step)))
+        self.masks = masks if is_between_epochs else None
         self.pace = _Pace()
         self.last_save = time.monotonic()
 
@@ -101,7 +104,7 @@ class _Loop:
             # Processes must stop at the same step, so they only ask each other when they wait.
             if steps is not dispatches[-1] and (is_due or not hosts.are_several()):
                 self._save_or_stop(epoch, is_due=False)
-        self._close(epoch, logged, started)
+        self._close(epoch, logged, [*map(len, dispatches)], started)
         every = self.trainer.config.train.checkpoint_every
         self._save_or_stop(epoch, self._is_turn(epoch, every or len(table.epochs)))
 
@@ -111,11 +114,15 @@ class _Loop:
         order = epoch_order(seed, self.chunks.ids[slot], epoch.number, len(rows))
         return rows[order[: self.table.examples]]
 
-    def _close(self, epoch: Epoch, logged: dict[int, list[Arrays]], started: float) -> None:
+    def _close(
+        self, epoch: Epoch, logged: dict[int, list[Arrays]], steps: list[int], started: float
+    ) -> None:
         trainer = self.trainer
         state = self._checked_snapshot(epoch)
         by_slot = {
-            int(slot): jax.tree.map(lambda *values: np.mean(values), *take(dispatches, index))
+            int(slot): jax.tree.map(
+                lambda *values: np.average(values, weights=steps), *take(dispatches, index)
+            )
             for at, dispatches in trainer.mesh.fetch(logged).items()
             for index, slot in enumerate(self.chunks.slots[at])
         }

@@ -113,7 +113,7 @@ def compiled_step(
         chunk, logged = jax.lax.scan(
             lambda carry, each: one_step(frozen, carry, *each), chunk, by_step
         )
-        return chunk, {name: values[-1] for name, values in logged.items()}
+        return chunk, {name: values.mean(axis=0) for name, values in logged.items()}
 
     options = {"donate_argnums": 1, "out_shardings": mesh.member_sharding}
     return xla.tuned_jit(mesh.over_members(member_steps), is_tuned, **options)

@@ -81,7 +81,8 @@ def test_chosen_classes_other_bins_and_the_runs_own_data(run, no_report):
     added = dre_jax.evaluate(run, open_set=unknown, open_set_classes=["a", "c"])
     assert added["open_set"]["(arrays) (a, c)"]["unknown_examples"] == 20
     # Evaluating on the training source must not use its training images.
-    assert dre_jax.evaluate(run, data="digits")["evaluations"]["digits"]["examples"] == 100
+    unseen = dre_jax.evaluate(run, data="digits")["evaluations"]["digits"]
+    assert (unseen["examples"], unseen["left_out"]) == (1797 - 512 - 64, 512 + 64)
     figures = dre_jax.evaluate(run, bins=1)["evaluations"]["test, 1 bins"]["ensemble"]
     assert figures["ece"] == pytest.approx(abs(figures["confidence_gap"]))
     assert len(dre_jax.load(run).results["evaluations"]) == 2

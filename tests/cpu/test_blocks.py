@@ -46,9 +46,9 @@ def in_float64(block, x):
     return x + block["mlp_gain"] * dense("mlp_out", inner * (1 + erf(inner / np.sqrt(2))) / 2)
 
 
-def in_integers(block, x, bits=16):
+def in_integers(block, x):
     apply = jax.jit(blocks.apply, static_argnums=(2, 3))
-    return np.asarray(apply(blocks.packed(block, HEADS, bits), np.float32(x), HEADS, 1e-6))
+    return np.asarray(apply(blocks.packed(block, HEADS), np.float32(x), HEADS, 1e-6))
 
 
 @needs_avx2

@@ -26,7 +26,7 @@ from dre_jax.main import main
 from dre_jax.models.backbones import Backbone
 from dre_jax.models.network import Network, Variables
 from dre_jax.models.vit import ViT
-from tests.helpers import Perceptron, picture, refusal
+from tests.helpers import Perceptron, picture, refusal, write_image
 
 pytestmark = pytest.mark.slow
 
@@ -206,7 +206,7 @@ def test_what_onnx_lacks_is_named():
 
 
 @pytest.mark.skipif(not xla.on_cpu(), reason="auto leaves a GPU to XLA")
-def test_auto_follows_the_density_and_numba(monkeypatch, finished_run, capsys):
+def test_auto_follows_the_density_and_numba(monkeypatch, finished_run, capsys, tmp_path):
     def chosen(density):
         ensemble = random_ensemble(OneConvolution((3, 3), (1, 1), "SAME"), density=density)
         return dataclasses.replace(ensemble, engine="auto").engine_name
@@ -214,7 +214,8 @@ def test_auto_follows_the_density_and_numba(monkeypatch, finished_run, capsys):
     assert (chosen(0.05), chosen(1.0)) == ("sparse", "xla")
     monkeypatch.setattr("dre_jax.cpu.has_numba", lambda: False)
     assert chosen(0.05) == "xla"
-    assert "needs Numba" in refusal(capsys, "predict", finished_run[0], "a", "--engine", "sparse")
+    write_image(photo := tmp_path / "a.png", picture(0))
+    assert "needs Numba" in refusal(capsys, "predict", finished_run[0], photo, "--engine", "sparse")
 
 
 def test_the_command_leaves_a_few_photos_to_xla(monkeypatch, finished_run, tmp_path):

@@ -38,6 +38,7 @@ def page(tmp_path):
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
             page = browser.new_page(viewport={"width": 320, "height": 568})
             page.set_default_timeout(240_000)
+            api.expect.set_options(timeout=30_000)
             page.goto(address)
             yield page
         finally:
@@ -45,6 +46,7 @@ def page(tmp_path):
 
 
 def look(page):
+    page.wait_for_selector("body[aria-busy=false]")
     name = page.locator("figcaption").first.inner_text()
     page.wait_for_function("() => document.querySelector('#stage img').complete")
     page.wait_for_timeout(GLANCE_MS)
@@ -82,7 +84,7 @@ def test_from_unlabelled_photos_to_a_second_run(page, tmp_path):
     has(page, 7)
     page.reload()
     has(page, 7)
-    page.wait_for_timeout(GLANCE_MS)
+    look(page)
     page.keyboard.press("Backspace")
     api.expect(page.locator("figcaption")).to_have_text(name)
     assert page.inner_text("#classes") == classes
@@ -93,6 +95,7 @@ def test_from_unlabelled_photos_to_a_second_run(page, tmp_path):
     has(page, 7)
     page.keyboard.press("1")
     page.get_by_text("Browse", exact=True).click()
+    api.expect(page.locator("#prompt")).to_contain_text("Choose a class to see its photos")
     page.get_by_text("typo · 1").click()
     page.on("dialog", lambda dialog: dialog.accept())
     page.fill("#new-name", truth)
@@ -101,11 +104,12 @@ def test_from_unlabelled_photos_to_a_second_run(page, tmp_path):
     has(page, 7)
 
     page.get_by_text("Label", exact=True).click()
+    api.expect(page.locator("[data-view=label]")).to_have_attribute("aria-selected", "true")
     name, truth = look(page)
     page.route("**/decide*", lambda route: route.abort(), times=1)
     page.keyboard.type(truth + "\n")
     api.expect(page.locator("#toast")).to_contain_text(f"Not saved: {name} as {truth}.")
-    page.wait_for_timeout(GLANCE_MS)
+    look(page)
     page.keyboard.press("ArrowRight")
     api.expect(page.locator("#looked")).to_contain_text("1 skipped")
 

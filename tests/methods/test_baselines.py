@@ -88,7 +88,7 @@ def test_learns_digits_ends_at_its_density_and_resumes_in_every_phase(name, tmp_
     own, saved = plan(settings, module=ThreeLayers(10, 64)).trainer, {}
     final = trained(own, save=by_step(saved))
     members = own.final_variables(final)
-    logits = own.network.split_logits(members, own.data.test).mean(axis=0)
+    logits = own.network.split_outputs(members, own.data.test).logits.mean(axis=0)
     assert np.mean(logits.argmax(axis=-1) == own.data.test.labels) >= 0.9
     assert sum(np.mean(flat(m.params) != 0) for m in members) == pytest.approx(0.6, abs=2e-3)
 
@@ -205,7 +205,7 @@ def test_boosting_weights_by_hand():
     state, labels = own.initial_state(), np.array([0, 1, 2, 0])
     votes = np.eye(3)[[[1, 1, 2, 0], [0, 0, 2, 0]]]
     for phase in own.method.phases:
-        state = phase.finish(state, lambda state: (votes, labels))
+        state = phase.finish(state, lambda state, slot: (votes[slot], None, labels))
     # An error of 1/4 gives α = ln 3 + ln 2, and weights 6:1:1:1. Then 1/9 gives ln 8 + ln 2.
     extras, alphas = state.members.extras, np.log([6, 16])
     assert_allclose(extras["alpha"], alphas, rtol=1e-6)
@@ -218,7 +218,7 @@ def test_boosting_weights_by_hand():
     members = own.variables(state)
     plain = [m._replace(params=m.params | {LOGIT_SCALE: 1.0}) for m in members]
     pooled, own_logits = (
-        own.network.split_logits(each, own.data.test) for each in (members, plain)
+        own.network.split_outputs(each, own.data.test).logits for each in (members, plain)
     )
     assert_allclose(pooled.mean(axis=0), np.average(own_logits, 0, alphas), atol=1e-5)
 

@@ -100,7 +100,7 @@ class WithoutKernel(nn.Module):
 @pytest.mark.parametrize(
     ("module", "cause"),
     [
-        (Perceptron, "an instance of flax.linen.Module"),
+        (object(), "an instance of flax.linen.Module"),
         (WithoutTrain(), r"module\(images, train=...\)"),
         (WithoutKernel(), "no parameter named 'kernel'"),
         (Perceptron(classes=3), "each of the 10 classes"),

@@ -227,7 +227,7 @@ def test_a_new_run_starts_from_the_old_members_and_is_tested_on_none_of_their_im
     own = make_plan(resolve.requested_config(settings))
     first = own.trainer.variables(warmed_state(own.trainer, RunFolder(old), is_backbone=True))
     images = own.trainer.data.test.images()
-    logits = own.trainer.network.split_logits(first, own.trainer.data.test)
+    logits = own.trainer.network.split_outputs(first, own.trainer.data.test).logits
     assert_allclose(logits, finished_run[1].member_logits(images), atol=1e-4)
 
     learnt = {image.tobytes() for image in plan(TINY).trainer.data.train.images()}

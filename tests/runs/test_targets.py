@@ -129,6 +129,29 @@ def test_the_other_jobs_serve_each_target(run, tmp_path):
     assert len(dre_jax.fit(warm, data=draw(3000), module=Small()).targets) == 3
 
 
+def test_a_study_and_class_weights_serve_each_target(tmp_path):
+    data = draw(1200)
+    labels = np.nan_to_num(np.column_stack([*data["y_train"].values()]), nan=-1)
+    np.savez(tmp_path / "data.npz", **data | {"y_train": labels}, target_names=[*data["y_train"]])
+    config = DEFAULTS | {"data.name": str(tmp_path / "data.npz"), "eval.order": "pool"}
+    config |= {"model.name": "resnet8", "model.width": 4, "method.name": "dense"}
+    weights = {"plain": None, "balanced": "balanced"}
+    rows = [{"name": n, "config": config | {"train.class_weights": w}} for n, w in weights.items()]
+    found = {row["name"]: row for row in dre_jax.compare({"rows": rows}, tmp_path / "study")}
+    half_spotted = data["x_train"][data["y_train"]["spot"] == 0]
+    half_spotted[:, 1] += 25
+    said_spot = {}
+    for run in tmp_path.glob("study/runs/*/seed_0"):
+        model = dre_jax.load(run)
+        name = (
+            "balanced" if dre_jax.get_config(run / "config.json").train.class_weights else "plain"
+        )
+        accuracies = [each["test"]["ensemble"]["accuracy"] for each in model.results["targets"]]
+        assert found[name]["mean"]["accuracy"] == pytest.approx(np.mean(accuracies))
+        said_spot[name] = model.predict_proba(half_spotted)[:, 1].mean()
+    assert said_spot["balanced"] > said_spot["plain"] + 0.05
+
+
 def test_logits_of_several_labels_are_calibrated_each(tmp_path):
     random = np.random.default_rng(0)
     truth = 2 * random.normal(size=(2, 3000, 2))
@@ -183,7 +206,7 @@ def test_labels_are_read_in_any_form(tmp_path, header, cells, fields):
 
 def test_cells_are_read_as_the_flag_says_and_empty_ones_are_unknown(tmp_path):
     path = table(tmp_path, "tags", ["a", "a b", "b"])
-    assert read(path, tag_separator="off") == ([], [[0], [1], [2]])
+    assert read(path, tag_separator="off") == ([""], [[0], [1], [2]])
     assert read(path, tag_separator="space") == (["a", "b"], [[1, 0], [1, 1], [0, 1]])
     path = table(tmp_path, "a,size", ["1,10 big", ",2 small", "0,", ","])
     fields = {"label_column": "a,size", "ordered": "Size"}

@@ -150,7 +150,7 @@ def test_a_users_module_with_all_training_options(tmp_path):
     images = noise(5, side=8).test.images()
     loaded = dre_jax.load(tmp_path, module=module)
     assert_allclose(loaded.predict_proba(images), ensemble.predict_proba(images), atol=1e-6)
-    with pytest.raises(UserError, match=r"module=Perceptron\(...\)"):
+    with pytest.raises(UserError, match=r"--module FILE\.py:Perceptron"):
         dre_jax.load(tmp_path)
     with pytest.raises(UserError, match="not the one"):
         dre_jax.load(tmp_path, module=Perceptron(10))

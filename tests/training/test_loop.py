@@ -140,7 +140,10 @@ def test_a_signal_saves_first_and_resuming_in_mid_epoch_is_exact(number):
     assert signal.getsignal(number) is handler
     assert list(saved) == [1]
     assert_trees_equal(train(own, saved[1], Hooks(epoch_done=records.append)), expected)
-    assert [r["members"] for r in records] == [r["members"] for r in expected_records]
+    assert records[1]["members"] == expected_records[1]["members"]
+    for resumed, whole in zip(records[0]["members"], expected_records[0]["members"], strict=True):
+        assert (resumed["loss"], resumed["accuracy"]) == (whole["loss"], whole["accuracy"])
+        assert np.isnan(resumed["mask_change"])
 
 
 @pytest.mark.parametrize("where", ["loss", "scores"])

@@ -96,7 +96,7 @@ def assert_is_the_single_device_run(folder):
 
 @pytest.mark.parametrize(
     ("members", "devices", "shape"),
-    [([3], 1, (1, 1)), ([3], 8, (1, 8)), ([3], 6, (3, 2)), ([30], 4, (2, 2)), ([4, 1], 4, (1, 4))],
+    [(3, 1, (1, 1)), (3, 8, (1, 8)), (3, 6, (3, 2)), (30, 4, (2, 2))],
 )
 def test_the_mesh_uses_every_device(members, devices, shape):
     assert DeviceMesh.of(members, range(devices)).devices.shape == shape

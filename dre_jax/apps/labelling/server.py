@@ -77,6 +77,8 @@ def make_app(
 
     @app.middleware("http")
     async def guard(request: Request, answer: Any) -> Response:
+        if servers.is_foreign(request):
+            return servers.failure(403, "This page answers only at 127.0.0.1 and localhost.")
         try:
             response = servers.refusal(request, token) or await answer(request)
         except UserError as error:

@@ -111,9 +111,13 @@ function choose(name) {
   draw();
 }
 
-function browse(wanted) {
-  return act(async () => ([view, shelf, opened] = ["browse", wanted, undefined]));
+// Unlike a decision, a change of view waits for its turn.
+async function go(toView, toShelf = shelf) {
+  while (busy) await new Promise((resume) => setTimeout(resume, 20));
+  await act(async () => ([view, shelf, opened] = [toView, toShelf, undefined]));
 }
+
+const browse = (wanted) => go("browse", wanted);
 
 // A photo counts as seen once it has loaded, and half of it has been on the screen.
 const watcher = new IntersectionObserver((entries) => {
@@ -275,7 +279,7 @@ function drawSide() {
   Object.assign($("comparison"), { hidden: !task.has_comparison, href: address("run/comparison.html") });
 }
 
-for (const tab of document.querySelectorAll("[data-view]")) tab.onclick = () => { tab.blur(); act(async () => { [view, opened] = [tab.dataset.view, undefined]; }); };
+for (const tab of document.querySelectorAll("[data-view]")) tab.onclick = () => { tab.blur(); go(tab.dataset.view); };
 $("train").onclick = () => { $("train").blur(); start("train"); };
 $("large").onclick = () => $("large").close();
 $("several").onclick = () => { several = state.has_several || !several; $("several").blur(); draw(); };

@@ -25,7 +25,7 @@ _BLOCK_VALUES = 1 << 24
 _BLOCK_PAIRS = 1024
 _LARGEST_COMPARED = 224
 _REGION_BLUR = 1 / 90  # Of the side. Scaling and JPEG change what is finer than this.
-# In grey levels, where a picture is even. docs/audit.md says how these were chosen.
+# In grey levels, where a picture is even. docs/data.md says how these were chosen.
 _MOST_REGION_GAP = 1.7
 _GAP_FOR_LOST_DETAIL = 2.0
 _GAP_FOR_EDGES = 0.15

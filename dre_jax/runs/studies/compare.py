@@ -108,4 +108,4 @@ def _tabulate(study: Study, runs: Mapping[Config, Run], workdir: Path) -> dict[s
                     warned.setdefault(warning, {})[row.name] = None
         summaries.append(summarise(row, len(ready), samples))
     notes = [f"In {abbreviated(list(rows))}: {warning}" for warning, rows in warned.items()]
-    return write_tables(study, workdir, summaries, draws=first_draws, notes=notes)
+    return write_tables(study, workdir, summaries, first_draws=first_draws, notes=notes)

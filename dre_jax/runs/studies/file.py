@@ -1,4 +1,4 @@
-"""A study: named rows of configs, and seeds. docs/studies.md describes its file."""
+"""A study: named rows of configs, and seeds. docs/own_code.md describes its file."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
