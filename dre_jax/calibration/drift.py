@@ -72,7 +72,9 @@ class DriftReference(NamedTuple):
         columns = np.c_[whitening @ np.transpose(self.means), -whitening[:, -1]]
         mean = whitening @ scores.mean(axis=0)
         to_one = [_HEAVY] * len(self.means) + [0]
-        shares = scipy.optimize.nnls(np.vstack([columns, to_one]), np.r_[mean, _HEAVY])[0]
+        shares = scipy.optimize.nnls(
+            np.vstack([columns, to_one]), np.r_[mean, _HEAVY], maxiter=10_000
+        )[0]
         variance = 1 / len(scores) + np.sum(shares[:-1] ** 2 / self.counts)
         squared = np.square(mean - columns @ shares).sum() / variance
         spare = sum(self.counts) - len(mean)

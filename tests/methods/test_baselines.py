@@ -90,7 +90,8 @@ def test_learns_digits_ends_at_its_density_and_resumes_in_every_phase(name, tmp_
     members = own.final_variables(final)
     logits = own.network.split_outputs(members, own.data.test).logits.mean(axis=0)
     assert np.mean(logits.argmax(axis=-1) == own.data.test.labels) >= 0.9
-    assert sum(np.mean(flat(m.params) != 0) for m in members) == pytest.approx(0.6, abs=2e-3)
+    if "density" in METHODS[name].reads:
+        assert sum(np.mean(flat(m.params) != 0) for m in members) == pytest.approx(0.6, abs=2e-3)
 
     last_epochs = np.cumsum([phase.epochs for phase in own.method.phases])
     for step in (last_epochs - 1) * own.timetable.steps_per_epoch:

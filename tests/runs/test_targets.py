@@ -193,6 +193,7 @@ def read(path, **fields):
     [
         ("a,b", ["1,0", "1,1", "0,0", "0,1"], {}),
         ("a,b,note", ["yes,no,x", "TRUE,1.0,y", "0,no,z", "false,1,w"], {}),
+        ("a,b", ["\uff11,0", "1,1", "\uff10,0", "0,1"], {}),
         ("b,a", ["0,1", "1,1", "0,0", "1,0"], {"label_column": "a,b"}),
         ("tags", ["a", "a b", "", "b"], {"tag_separator": "space"}),
         ("tags", ["a", "b | a", "", "b"], {}),

@@ -17,7 +17,7 @@ from dre_jax.errors import UserError, abbreviated
 
 AS_WRITTEN = "off"  # As data.tag_separator: each cell is one class, whatever it looks like.
 _MISSING = re.compile(r"|nan|null|<na>|n/?a|[-–—?]|#(n/a|\w+[!?]|div/0!)", re.IGNORECASE)
-_NUMBER = re.compile(r"-?[0-9]+([.,]00?|(\.[0-9]+)?[eE][+-][0-9]{1,2})?")
+_NUMBER = re.compile(r"-?\d+([.,]00?|(\.[0-9]+)?[eE][+-][0-9]{1,2})?")
 _CODE = re.compile(r"[A-Z]{2}")
 # As Python, NumPy, R and PostgreSQL print lists.
 _LIST = re.compile(r"(?:array\(|c)?[\[({](.*?)[\])}](?:, *dtype=.*\))?|set\(()\)", re.DOTALL)
@@ -44,7 +44,7 @@ def label_names(cells: set[str]) -> dict[str, str | None]:
     if all(map(_NUMBER.fullmatch, present)):
         for cell in present:
             value = float(cell.replace(",", "."))
-            if not cell.isdecimal() and value.is_integer():
+            if not (cell.isascii() and cell.isdecimal()) and value.is_integer():
                 names[cell] = str(int(value))
     return names
 

@@ -92,7 +92,7 @@ def last_step(records: Iterable[Record]) -> int:
 
 def is_fair(record: Record) -> bool:
     """Whether the photo may test and calibrate. Picked ones are harder, and guesses easier."""
-    return record.get("drawn") != PICKED and record.get("decided") != ACCEPTED
+    return record.get("drawn", "") in ("", RANDOM) and record.get("decided") != ACCEPTED
 
 
 def journal_of(path: Path) -> Path:
