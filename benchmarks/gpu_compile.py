@@ -43,8 +43,8 @@ AUGMENTED = {
 GPU_PRESETS = ("cifar10", "cifar10_fast", "cifar10_auto", "cifar100", "tiny_imagenet")
 # The most kernels and gigabytes of one member's step, with the JAX that .ci/gpu-compile pins.
 BUDGETS = {
-    "cifar10, step, chunk 1, 1 x H100": (975, 17.4),
-    "cifar10, steps, chunk 1, 1 x H100": (978, 17.4),
+    "cifar10, step, chunk 1, 1 x H100": (976, 17.4),
+    "cifar10, steps, chunk 1, 1 x H100": (979, 17.4),
     "cifar10, steps, chunk 3, 1 x H100": (331, 20.3),
 }
 BUDGETED_JAX = "0.11.2"

@@ -14,7 +14,7 @@ _COMMON = {
     "model.width": 32,
     "model.stem": "strided",
     "augment.flip": True,
-    "train.epochs": 15,
+    "train.epochs": 10,
     "train.validate_every": 0,
 }
 _SMALL = {"train.epochs": 1, "data.train_size": 512, "data.val_size": 200, "data.test_size": 500}

@@ -85,6 +85,12 @@ def test_a_study_shares_runs_resumes_and_survives_a_failure(tmp_path, capsys, mo
     assert all(f"<h2>{t}" in page for t in ("Heat maps: &lt;b", "Curves", "Reliability", "Unknown"))
 
 
+def test_a_missing_open_set_stops_a_study_before_its_first_run(tmp_path, capsys):
+    study = write_study(tmp_path / "study.py", ROWS[:1], open_set="cifar100")
+    assert "cifar-100" in refusal(capsys, "compare", "--config", study, "--workdir", tmp_path / "o")
+    assert not (tmp_path / "o").exists()
+
+
 def test_names_stay_text_in_markdown_and_latex():
     table = [("", "ECE %"), ("[a]_1|$\\", "1 ± 2")]
     assert markdown(table).splitlines()[2] == r"| \[a\]\_1\|\$\\ | 1 ± 2 |"

@@ -53,9 +53,7 @@ class Decisions:
         locks.mkdir(parents=True, exist_ok=True)
         self._lock = filelock.FileLock(locks / f"{key_of(str(self.path)):016x}")
         with self.current():
-            self._by_size = collections.defaultdict(list)
-            for path in self.paths:
-                self._by_size[stamp(path)[1:2]].append(path)
+            self._copies = _copies(self.paths)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[bool]:
@@ -123,9 +121,7 @@ class Decisions:
         self._records = records
         self._stamps = self._now()
         for path, (_, after) in zip(changes, pairs, strict=True):
-            copies = [
-                each for each in self._by_size[stamp(path)[1:2]] if not self.of(each)["image"]
-            ]
+            copies = [each for each in self._copies.get(path, ()) if not self.of(each)["image"]]
             self._found |= matched([path, *copies], [after], self.path.parent) | {path: after}
             self._overlay.known.update((after["label"], after["source_label"]))
             self._relabel([path, *copies])
@@ -193,6 +189,16 @@ class Decisions:
 
     def _relabel(self, paths: Iterable[str]) -> None:
         self.labels |= {path: self._overlay.label(path, self._found.get(path)) for path in paths}
+
+
+def _copies(paths: Sequence[str]) -> dict[str, list[str]]:
+    """The files that have each one's content. Only those that share their size are read."""
+    sizes = {path: stamp(path)[1:2] for path in paths}
+    counts = collections.Counter(sizes.values())
+    by_content = collections.defaultdict(list)
+    for path in (path for path in paths if counts[sizes[path]] > 1):
+        by_content[content_of(path)].append(path)
+    return {path: alike for alike in by_content.values() for path in alike}
 
 
 def _is_needless(record: Record) -> bool:

@@ -19,6 +19,7 @@ from dre_jax.runs.studies.runs import (
     complete,
     distinct_runs,
     dry_plan,
+    fetch_open_set,
     is_complete,
     show_plan,
 )
@@ -54,6 +55,8 @@ def run_study(
     if plan_only:
         show_plan(study, listed)
         return {}
+    for run in [run for run in listed if not is_complete(study, run)][:1]:
+        fetch_open_set(study, run)
     make_writable(workdir)
     if index is not None:
         complete(study, listed[index])

@@ -14,9 +14,10 @@ from dre_jax.calibration.stage import HeldOut
 from dre_jax.config import own_code
 from dre_jax.config.fields import differences, updated, values_of
 from dre_jax.config.own_code import is_code
-from dre_jax.config.schema import Config
+from dre_jax.config.schema import Config, DataConfig
 from dre_jax.data.dataset import Split
-from dre_jax.data.loading import locate_shift
+from dre_jax.data.decoding.survey import ReadOptions
+from dre_jax.data.loading import locate, locate_shift, read_dataset
 from dre_jax.data.named.catalogue import SOURCES, stand_in
 from dre_jax.data.transforms.shifts import mixed_corruptions
 from dre_jax.errors import UserError
@@ -119,6 +120,13 @@ def check_unchanged(study: Study, run: Run) -> None:
             f"{run.title}: {error} The runs in this folder describe the old data. Choose another "
             "--workdir."
         ) from None
+
+
+def fetch_open_set(study: Study, run: Run) -> None:
+    """Now, since its absence would else fail every run after its training."""
+    source = locate(study.open_set)
+    if isinstance(source, str) and source in SOURCES:
+        read_dataset(source, ReadOptions(DataConfig(dir=run.config.data.dir), 0))
 
 
 def other_sets(study: Study) -> list[str]:
