@@ -55,8 +55,8 @@ def run_study(
     if plan_only:
         show_plan(study, listed)
         return {}
-    for run in [run for run in listed if not is_complete(study, run)][:1]:
-        fetch_open_set(study, run)
+    if not all(is_complete(study, run) for run in listed):
+        fetch_open_set(study, listed[0])
     make_writable(workdir)
     if index is not None:
         complete(study, listed[index])
