@@ -43,7 +43,7 @@ def batch_ensemble(setup: Setup) -> Method:
         return arrays
 
     rule = shared._replace(init_member=init_member, weights=weights)
-    return Method(rule, (setup.phase,), couples_members=True)
+    return Method(rule, (setup.phase,), couples_members=True, own_batches=True)
 
 
 def masksembles(setup: Setup) -> Method:
@@ -71,7 +71,7 @@ def masksembles(setup: Setup) -> Method:
         return _inputs_scaled(shared.weights(frozen, member, context), member.extras)
 
     rule = with_extras(shared, masks)._replace(weights=weights)
-    return Method(rule, (setup.phase,), couples_members=True)
+    return Method(rule, (setup.phase,), couples_members=True, own_batches=True)
 
 
 def mc_dropout(setup: Setup) -> Method:

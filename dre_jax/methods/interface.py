@@ -66,6 +66,7 @@ class Method(NamedTuple):
     averages_weights: bool = False
     couples_members: bool = False  # Whether it uses `MEMBER_AXIS`. All then train in one chunk.
     layers: Callable[..., Any] | None = None  # For `flax.linen.intercept_methods`, in training.
+    own_batches: bool = False  # Coupled members see the same examples, unless this is set.
 
 
 class Setup(NamedTuple):

@@ -68,8 +68,9 @@ class _Loop:
         self.step = int(state.step)
         # A checkpoint does not hold the masks that its epoch began with.
         is_between_epochs = self.step % self.table.steps_per_epoch == 0
-        masks = masks_of(self._members(self.chunks.snapshot(self.step)))
-        self.masks = masks if is_between_epochs else None
+        self.masks = None
+        if is_between_epochs:
+            self.masks = masks_of(self._members(self.chunks.snapshot(self.step)))
         self.pace = _Pace()
         self.last_save = time.monotonic()
 
@@ -111,7 +112,9 @@ class _Loop:
     def _order(self, slot: int, epoch: Epoch) -> np.ndarray:
         rows = self.trainer.data.rows_of(slot)
         seed = self.trainer.config.seed
-        order = epoch_order(seed, self.chunks.ids[slot], epoch.number, len(rows))
+        method = self.trainer.method
+        leader = 0 if method.couples_members and not method.own_batches else slot
+        order = epoch_order(seed, self.chunks.ids[leader], epoch.number, len(rows))
         return rows[order[: self.table.examples]]
 
     def _close(

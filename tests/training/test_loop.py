@@ -11,7 +11,7 @@ import pytest
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 
-from dre_jax import plots
+from dre_jax import MEMBER_AXIS, plots
 from dre_jax.core.leaves import take
 from dre_jax.errors import Interrupted, TrainingError
 from dre_jax.training import batches, loop
@@ -203,3 +203,20 @@ def test_batch_norm_is_recomputed_on_unmixed_images():
     recomputed = own.final_variables(state)[0].batch_stats
     assert_allclose(recomputed["BatchNorm_0/var"], 1, atol=1e-3)
     assert_allclose(recomputed["BatchNorm_0/mean"], 0, atol=1e-3)
+
+
+@pytest.mark.parametrize("own_batches", [False, True])
+def test_coupled_members_see_the_same_examples(own_batches):
+    own, records = trainer({"train.epochs": 1}, data=noise(32)), []
+
+    def objective(batch_losses, member, context):
+        rows = context.batch.rows
+        gap = abs(rows - jax.lax.pmean(rows, MEMBER_AXIS)).mean()
+        return batch_losses.losses.mean(), {"gap": gap}
+
+    rule = own.method.rule._replace(objective=objective)
+    vars(own)["method"] = own.method._replace(
+        rule=rule, couples_members=True, own_batches=own_batches
+    )
+    trained(own, epoch_done=records.append)
+    assert (records[0]["members"][0]["gap"] > 1e-3) == own_batches
