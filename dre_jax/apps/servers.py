@@ -1,5 +1,6 @@
 """What our two servers have in common."""
 
+import asyncio
 import contextlib
 import re
 import secrets
@@ -10,6 +11,7 @@ from typing import Any
 import uvicorn
 from starlette.requests import Request
 from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from dre_jax.errors import UserError
@@ -87,9 +89,41 @@ class _TimedHeaders(H11Protocol):
         self.loop.call_later(HEADER_SECONDS, close_if_idle)
 
 
+def _lingering(app: ASGIApp) -> ASGIApp:
+    """An early answer is sent at once, but ends only when the request has.
+
+    Closing on an unread body would reset the connection, and the sender would not see the answer.
+    """
+
+    async def lingering(scope: Scope, receive: Receive, send: Send) -> None:
+        is_read = False
+
+        async def received() -> Message:
+            nonlocal is_read
+            message = await receive()
+            is_read = not message.get("more_body")
+            return message
+
+        async def sent(message: Message) -> None:
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                await send({**message, "more_body": True})
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(HEADER_SECONDS):
+                        while not is_read:
+                            await received()
+                message = {**message, "body": b""}
+            await send(message)
+
+        await app(scope, received, sent)
+
+    return lingering
+
+
 def run(app: Any, place: socket.socket) -> None:
     """Until a signal or ``app.state.server.should_exit``, after which open requests finish."""
-    config = uvicorn.Config(app, http=_TimedHeaders, log_config=None, timeout_graceful_shutdown=30)
+    config = uvicorn.Config(
+        _lingering(app), http=_TimedHeaders, log_config=None, timeout_graceful_shutdown=30
+    )
     app.state.server = uvicorn.Server(config)
     with contextlib.suppress(KeyboardInterrupt):
         app.state.server.run([place])

@@ -1,6 +1,8 @@
 """The service and the static site give `predict`'s answers."""
 
 import asyncio
+import contextlib
+import http.client
 import io
 import re
 import shutil
@@ -197,6 +199,21 @@ def test_headers_that_never_end_are_cut_off(finished_run):
         with socket.create_connection(place, timeout=3 * servers.HEADER_SECONDS) as slow:
             slow.sendall(b"POST /predict HTTP/1.1\r\nHost: 127.0.0.1\r\nX-A: ")
             assert slow.recv(1) == b""
+
+
+@pytest.mark.slow
+def test_a_refusal_reaches_a_client_that_sends_all_before_it_reads(finished_run):
+    with service(str(finished_run[0])) as (address, _):
+        for path, headers, size, status in (
+            ("/predict", {"host": "elsewhere.test"}, 20_000_000, 403),
+            ("/predict", {"content-type": "multipart/form-data"}, 20_000_000, 415),
+            ("/predict", {}, serving.MOST_BYTES + 1, 413),
+            ("/nowhere", {}, 20_000_000, 404),
+        ):
+            place = urllib.parse.urlsplit(address).netloc
+            with contextlib.closing(http.client.HTTPConnection(place)) as client:
+                client.request("POST", path, bytes(size), headers | {"connection": "close"})
+                assert client.getresponse().status == status
 
 
 @pytest.mark.slow
