@@ -30,7 +30,7 @@ def pool(logits: AnyArray, pooling: str = "logit_mean") -> np.ndarray:
 
 
 def pool_transformed(
-    logits: np.ndarray, pooling: str, transform: Callable[[np.ndarray], np.ndarray] = np.asarray
+    logits: np.ndarray, pooling: str, transform: Callable[[np.ndarray], np.ndarray] = lambda z: z
 ) -> np.ndarray:
     """`pool` after a map of the members' logits, a block of examples at a time to save memory."""
     if pooling not in POOLINGS:

@@ -4,7 +4,8 @@ import contextlib
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from rich import box
 from rich.console import Console
@@ -16,6 +17,7 @@ _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 _PLAIN_LINE_SECONDS = 60.0
 _WIDTH_WITHOUT_TERMINAL = 120
 
+Item = TypeVar("Item")
 Advance = Callable[[float], None]
 
 _logs: list[list[str]] = []
@@ -134,3 +136,15 @@ def progress(label: str, total: float) -> Iterator[Advance]:
     with Progress(*columns, console=_console, transient=True, refresh_per_second=2) as bar:
         task = bar.add_task(printable(label), total=total, left="")
         yield lambda done: bar.update(task, completed=done, left=remaining(done))
+
+
+def tracked(
+    label: str, items: Iterable[Item], total: int, size: Callable[[Item], int] = lambda item: 1
+) -> Iterator[Item]:
+    """The items, with the `progress` of their summed sizes."""
+    done = 0
+    with progress(label, total) as advance:
+        for item in items:
+            yield item
+            done += size(item)
+            advance(done)

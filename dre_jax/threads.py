@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from concurrent import futures
 from typing import Any
 
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from dre_jax import xla
 
@@ -44,13 +44,18 @@ def in_parallel(kernel: Callable[..., None], items: int, *arguments: Any) -> Non
 
 def side_by_side(fit: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
     """Each on one core. On thin matrices, BLAS's own threads cost more than they give."""
-    import scipy.linalg  # noqa: F401 (only a BLAS that is loaded can be limited)
-
     with (
-        threadpool_limits(1, "blas"),
+        _libraries().limit(limits=1, user_api="blas"),
         futures.ThreadPoolExecutor(min(xla.cores(), _MOST_FITS)) as threads,
     ):
         return list(threads.map(fit, items))
+
+
+@functools.cache
+def _libraries() -> ThreadpoolController:
+    import scipy.linalg  # noqa: F401 (only a BLAS that is loaded can be limited)
+
+    return ThreadpoolController()
 
 
 def pool() -> futures.ThreadPoolExecutor:

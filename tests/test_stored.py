@@ -12,8 +12,10 @@ import dre_jax
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.dataset import Split
 from dre_jax.data.listing.layout import list_images
+from dre_jax.models.pretrained import hub
 from dre_jax.runs.manifest import Manifest
 from dre_jax.training import checkpoints
+from tests import published
 from tests.helpers import STORED, scene, write_image
 
 RUN = STORED / "run_v1"
@@ -106,6 +108,23 @@ def test_a_version_3_model_of_class_tokens_gives_its_stored_predictions():
     found = dre_jax.load(STORED / "class_token_v3.safetensors").predict(stored["images"])
     assert_allclose(found.probs, stored["probs"], atol=1e-3)
     assert_allclose(found.unknown_score, stored["scores"], atol=1e-2)
+
+
+@pytest.mark.slow
+def test_a_stopped_run_of_class_tokens_goes_on_with_wider_heads(tmp_path, capsys):
+    run = shutil.copytree(STORED / "half_class_token_v3", tmp_path / "run")
+    stored = np.load(STORED / "half_class_token_v3_outcome.npz")
+    network = hub.locate(str(published.transformer(tmp_path / "network", blocks=4)))
+    content = json.loads((run / "config.json").read_text())
+    content["config"]["model"] |= {"pretrained": network.name, "revision": network.revision}
+    (run / "config.json").write_text(json.dumps(content))
+    data = stored["images"], stored["labels"]
+    stopped = dre_jax.finish(run, data=data)
+    assert_allclose(stopped.member_logits(data[0][:8]), stored["stopped"], atol=2e-3)
+    resumed = dre_jax.fit(run / "config.json", run, data=data)
+    assert "Resuming after step 3 of 9" in capsys.readouterr().out
+    # The heads' new rows learn too, which may tip a score that is near 0.
+    assert_allclose(resumed.member_logits(data[0][:8]), stored["logits"], atol=0.3)
 
 
 def test_version_1_members_sets_and_intervals():

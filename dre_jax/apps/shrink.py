@@ -171,7 +171,7 @@ def _say_loss(
     for old, new in zip(full.targets, small.targets, strict=True):
         before = answered(full.with_targets([old]), inputs, "Testing")
         after = answered(small.with_targets([new]), images, "Testing")
-        same = np.mean(before.probs.argmax(axis=1) == after.probs.argmax(axis=1))
+        same = np.mean(before.likeliest == after.likeliest)
         text = f"On {len(images):,} other images, the small form agrees on {same:.1%}"
         text += f" of {old.name}." if old.name else "."
         if names:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from dre_jax.calibration.class_shares import assumed_shares, checked_shares, estimated_shares
@@ -13,6 +15,7 @@ from dre_jax.calibration.maps import MAPS, Map, fit_wrong_labels
 from dre_jax.calibration.query import Query
 from dre_jax.calibration.stage import AnyAnswers, HeldOut, Recipe, Settings
 from dre_jax.calibration.temperature import (
+    fit_temperature,
     floored,
     minimise_over_temperature,
     pool_temperature,
@@ -92,7 +95,8 @@ class Calibrator:
         examples = logits.shape[-1 - self.example_axes : -1]
         if self.example_axes > 1:
             logits = logits.reshape(*logits.shape[: -1 - self.example_axes], -1, logits.shape[-1])
-        return namespace(logits).exp(self.log_probs(self.checked(logits))).reshape(*examples, -1)
+        log_probs = self.log_probs(self.checked(logits))
+        return namespace(log_probs).exp(log_probs).reshape(*examples, -1)
 
     def checked(self, logits: AnyArray) -> np.ndarray:
         logits = as_member_logits(logits)
@@ -168,6 +172,22 @@ class Calibrator:
         return namespace(logits).stack([each(logits[slot]) for slot, each in enumerate(maps)])
 
 
+jax.tree_util.register_dataclass(
+    Calibrator,
+    ["before", "after", "assumed_shares", "shares"],
+    [
+        "pooling",
+        "order",
+        "calibrator",
+        "members",
+        "classes",
+        "wrong_share",
+        "depth",
+        "example_axes",
+    ],
+)
+
+
 def fit_calibrator(
     logits: AnyArray,
     labels: AnyArray,
@@ -181,7 +201,8 @@ def fit_calibrator(
     """Fit on validation data, by negative log-likelihood.
 
     Predictions without a single validation mistake are left as they are, with a `DreWarning`:
-    the best fit would claim certainty. ``shrunk_ts`` needs no such rule.
+    the best fit would claim certainty. ``shrunk_ts`` needs no such rule. Under `jit` it takes any
+    ``pooling``, and fits one temperature as `fit_temperature` does there.
 
     Args:
         logits: Shape (members, examples, classes), or (examples, classes) for one model.
@@ -200,8 +221,17 @@ def fit_calibrator(
     array([[0.75, 0.25]])
     """
     settings = Settings.of(wrong_labels, pooling=pooling, order=order, calibrator=calibrator)
+    if namespace(logits, labels, where) is not np and settings == Settings(Recipe(pooling)):
+        return _traced_fit(jnp.asarray(logits), jnp.asarray(labels), where, pooling)
     held, example_axes = checked_held_out(logits, labels, where)
     return replace(Calibrator.fit(held, settings), example_axes=example_axes)
+
+
+def _traced_fit(logits: AnyArray, labels: AnyArray, where: AnyArray, pooling: str) -> Calibrator:
+    rows, classes, counted = as_rows(logits, labels, where, logits.ndim - labels.ndim - 1)
+    rows = as_member_logits(rows)
+    after = Map(fit_temperature(pool_transformed(rows, pooling), classes, where=counted))
+    return Calibrator(*Recipe(pooling), *rows.shape[::2], after=after, example_axes=labels.ndim)
 
 
 def fit_recipe(recipe: Recipe, held: HeldOut) -> Calibrator:
@@ -253,6 +283,8 @@ def checked_held_out(
     logits: AnyArray, labels: AnyArray, where: AnyArray, groups: AnyArray = None
 ) -> tuple[HeldOut, int]:
     """With how many axes the examples had."""
+    if namespace(logits, labels, where) is not np:
+        raise UserError("Under jit, only one temperature can be fitted. Fit this outside it.")
     logits = as_array(logits, "logits")
     labels = as_array(labels, "labels")
     members = int(logits.ndim > 2 and labels.shape != logits.shape[:-1])

@@ -12,7 +12,7 @@ from dre_jax.calibration.query import Query
 from dre_jax.calibration.stage import AnyAnswers, HeldOut, Settings
 from dre_jax.errors import UserError, collected_warnings, unknown_name
 from dre_jax.files import PathLike, read_versioned, write_versioned
-from dre_jax.metrics.inputs import AnyArray
+from dre_jax.metrics.inputs import AnyArray, namespace
 
 FORMAT_VERSION = 1
 KINDS = ("threshold", "adaptive", "by_class")
@@ -53,7 +53,7 @@ class ConformalSets:
         random = np.random.default_rng([seed, 1])
         probs = self.calibrator.predict_proba(logits)
         rows = probs.reshape(-1, probs.shape[-1])
-        sets = _scores(rows, kind, random, self.ordered) <= self.limits[kind]
+        sets = _scores(rows, kind, random, self.ordered) <= np.atleast_2d(self.limits[kind])
         return (_hull(sets) if self.ordered else sets).reshape(probs.shape)
 
     def save(self, path: PathLike) -> None:
@@ -153,8 +153,8 @@ def _scores(probs: np.ndarray, kind: str, random: np.random.Generator, ordered: 
         return -_hull(np.where(is_top, 0, -_scores(probs, kind, random, ordered=False)))
     if kind != "adaptive":
         return 1 - probs
-    order = np.argsort(-probs, axis=-1, kind="stable")
-    running = np.take_along_axis(probs, order, axis=-1).cumsum(axis=-1)
-    mass = np.empty_like(probs)
-    np.put_along_axis(mass, order, running, axis=-1)
+    xp = namespace(probs)
+    order = xp.argsort(-probs, stable=True)
+    running = xp.take_along_axis(probs, order, axis=-1).cumsum(axis=-1)
+    mass = xp.take_along_axis(running, order.argsort(), axis=-1)
     return mass - random.random((len(probs), 1)) * probs

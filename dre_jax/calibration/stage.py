@@ -45,6 +45,10 @@ class Answers:
     def probs(self) -> np.ndarray:
         return namespace(self.log_probs).exp(self.log_probs)
 
+    @property
+    def likeliest(self) -> np.ndarray:
+        return self.log_probs.argmax(axis=1)
+
     def take(self, rows: np.ndarray | slice) -> Self:
         taken = {name: array[rows] for name, array in self._arrays().items() if name != "logits"}
         return replace(self, logits=self.logits[:, rows], **taken)
@@ -71,6 +75,10 @@ class HeldOut(Answers):
     @property
     def members(self) -> int:
         return self.ensemble_size or len(self.logits)
+
+    @property
+    def is_right(self) -> np.ndarray:
+        return self.likeliest == self.labels
 
     @property
     def out_of_fold(self) -> bool:

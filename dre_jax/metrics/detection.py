@@ -4,6 +4,7 @@
 Unknown is the positive class unless an argument says otherwise.
 """
 
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -24,16 +25,16 @@ def auroc(known: AnyArray, unknown: AnyArray) -> float:
     >>> auroc(range(1, 21), [10.5, 30, 30, 30])
     0.875
     """
-    from sklearn.metrics import roc_auc_score
-
-    return float(roc_auc_score(*_joined(known, unknown)))
+    known, unknown = _sorted(known, unknown)
+    below = np.searchsorted(known, unknown, "left") + np.searchsorted(known, unknown, "right")
+    return float(below.mean() / (2 * len(known)))
 
 
 def average_precision(known: AnyArray, unknown: AnyArray) -> float:
     """The area under the precision-recall curve. Chance is the share of unknown examples."""
-    from sklearn.metrics import average_precision_score
-
-    return float(average_precision_score(*_joined(known, unknown)))
+    known, unknown = _sorted(known, unknown)
+    hits = _flagged(unknown, unknown)
+    return float(np.mean(hits / (hits + _flagged(known, unknown))))
 
 
 def fpr_at_95_tpr(
@@ -44,29 +45,23 @@ def fpr_at_95_tpr(
     With ``positive="unknown"`` it is the share of known examples rejected when 95% of the unknown
     are. With ``"known"`` it is the share of unknown examples accepted when 95% of the known are.
     """
-    from sklearn.metrics import roc_curve
-
     if positive not in ("unknown", "known"):
         raise unknown_name("positive class", positive, ("unknown", "known"))
-    truth, scores = _joined(known, unknown)
+    negatives, positives = _sorted(known, unknown)
     if positive == "known":
-        truth = ~truth
-        scores = -scores
-    false_rate, true_rate, _ = roc_curve(truth, scores, drop_intermediate=False)
-    return float(false_rate[np.argmax(true_rate >= 0.95)])
+        negatives, positives = -positives[::-1], -negatives[::-1]
+    return float(np.mean(negatives >= positives[len(positives) // 20]))
 
 
 def f_score_curve(
     known: AnyArray, unknown: AnyArray, thresholds: AnyArray | None = None
 ) -> FScoreCurve:
     """The F1 score of detecting unknown examples at each threshold (by default every score)."""
-    truth, scores = _joined(known, unknown)
-    thresholds = np.unique(scores) if thresholds is None else as_array(thresholds, "thresholds")
-
-    def flagged(values: np.ndarray) -> np.ndarray:
-        return len(values) - np.searchsorted(np.sort(values), thresholds)
-
-    return FScoreCurve(thresholds, 2 * flagged(scores[truth]) / (flagged(scores) + truth.sum()))
+    known, unknown = _sorted(known, unknown)
+    every = np.union1d(known, unknown)
+    thresholds = every if thresholds is None else as_array(thresholds, "thresholds")
+    hits = _flagged(unknown, thresholds)
+    return FScoreCurve(thresholds, 2 * hits / (hits + _flagged(known, thresholds) + len(unknown)))
 
 
 def median_entropy_gap(known_probs: AnyArray, unknown_probs: AnyArray) -> float:
@@ -74,11 +69,13 @@ def median_entropy_gap(known_probs: AnyArray, unknown_probs: AnyArray) -> float:
     return float(np.median(entropy(unknown_probs)) - np.median(entropy(known_probs)))
 
 
-def _joined(known: AnyArray, unknown: AnyArray) -> tuple[np.ndarray, np.ndarray]:
-    parts = {"known": known, "unknown": unknown}
-    parts = {name: np.asarray(as_array(part, name), float) for name, part in parts.items()}
-    for name, part in parts.items():
-        if part.ndim != 1 or part.size == 0 or not np.isfinite(part).all():
+def _flagged(ascending: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    return len(ascending) - np.searchsorted(ascending, thresholds)
+
+
+def _sorted(known: AnyArray, unknown: AnyArray) -> Iterator[np.ndarray]:
+    for name, given in (("known", known), ("unknown", unknown)):
+        scores = as_array(given, name).astype(float)
+        if scores.ndim != 1 or scores.size == 0 or not np.isfinite(scores).all():
             raise UserError(f"{name} must be finite scores of shape (examples,), and not empty.")
-    scores = np.concatenate(list(parts.values()))
-    return np.arange(len(scores)) >= len(parts["known"]), scores
+        yield np.sort(scores)

@@ -2,13 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from dre_jax import metrics, xla
+from dre_jax import metrics
 from dre_jax.calibration import Calibrator, ConformalSets
 from dre_jax.calibration.calibrator import fit_recipe
 from dre_jax.calibration.decision import DETECTION, STAGES, Decision
@@ -26,6 +25,7 @@ from dre_jax.runs.folder import RESULTS_VERSION
 from dre_jax.runs.predictions import Predictions
 from dre_jax.runs.promises import broken_promises, catch_metrics, rule_metrics, threshold_metrics
 from dre_jax.runs.slices import slice_metrics
+from dre_jax.threads import side_by_side
 
 Metrics = dict[str, Any]
 
@@ -38,7 +38,6 @@ _FITTED = (
 )
 _ENSEMBLE_SIZES = (1, 2, 4, 8, 15, 30)
 _SUBSETS_PER_SIZE = 5
-_MOST_THREADS = 2  # Each holds its own copies of the probabilities.
 
 
 def decide(predictions: Predictions, settings: Settings, old: Decision | None = None) -> Decision:
@@ -84,7 +83,7 @@ def assess(predictions: Predictions, decision: Decision, bins: int) -> Metrics:
             )
         )
 
-    methods = dict(zip(fitted, _in_threads(measure, fitted), strict=True))
+    methods = dict(zip(fitted, side_by_side(measure, fitted), strict=True))
     is_tested_on_val = bool(val and np.array_equal(val.member_logits, test.logits))
     with collected_warnings():  # They would be about parts of the ensemble, and mislead.
         by_size = _by_ensemble_size(predictions, recipe.pooling, bins)
@@ -130,7 +129,7 @@ def split_metrics(
     logits = held.logits
     labels = held.labels
     classes = class_metrics(held)
-    members = _in_threads(
+    members = side_by_side(
         lambda z: all_metrics(log_softmax(z.astype(np.float64)), labels, bins, groups=held.groups),
         logits,
     )
@@ -162,7 +161,7 @@ def split_metrics(
 
 
 def _accuracy(held: HeldOut) -> Metrics | None:
-    return held.share(held.log_probs.argmax(axis=1) == held.labels)
+    return held.share(held.is_right)
 
 
 def headline_metrics(log_probs: np.ndarray, labels: np.ndarray, bins: int) -> Metrics:
@@ -240,7 +239,7 @@ def _by_ensemble_size(predictions: Predictions, pooling: str, bins: int) -> Metr
         spread = {f"{name}_deviation": np.std(values) for name, values in columns.items()}
         return {"size": size} | {name: np.mean(v) for name, v in columns.items()} | spread
 
-    by_size = {size: _in_threads(measure, _subsets(members, size)) for size in sizes}
+    by_size = {size: side_by_side(measure, _subsets(members, size)) for size in sizes}
     return {
         recipe.name: [summary(size, [run[at] for run in runs]) for size, runs in by_size.items()]
         for at, recipe in enumerate(recipes)
@@ -256,25 +255,24 @@ def _subsets(members: int, size: int) -> list[list[int] | slice]:
     return [random.permutation(members)[:size].tolist() for _ in range(_SUBSETS_PER_SIZE)]
 
 
-def _in_threads(measure: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    with ThreadPoolExecutor(min(xla.cores(), _MOST_THREADS)) as threads:
-        return list(threads.map(measure, items))
-
-
 def class_metrics(held: HeldOut) -> list[dict[str, Any]]:
     """A figure that these examples cannot give is None."""
-    said = held.log_probs.argmax(axis=1)
+    said = held.likeliest
     classes = held.log_probs.shape[1]
 
     def measure(label: int) -> dict[str, Any]:
         is_own = held.labels == label
         is_said = said == label
+        scores = held.log_probs[:, label]
+        auroc = _auroc(scores, is_own)
         others = np.bincount(said[is_own & ~is_said], minlength=classes)
         return {
             "recall": held.share(is_said, is_own),
             "precision": held.share(is_own, is_said),
-            "auroc": _auroc(held.log_probs[:, label], is_own),
-            "average_precision": _average_precision(held.log_probs[:, label], is_own),
+            "auroc": auroc,
+            "average_precision": None
+            if auroc is None
+            else metrics.average_precision(scores[~is_own], scores[is_own]),
             "f1": 2 * np.sum(is_own & is_said) / max(1, is_own.sum() + is_said.sum()),
             "taken_for": [others.argmax(), others.max()] if others.any() else None,
         }
@@ -317,7 +315,7 @@ def grade_metrics(held: HeldOut, names: Sequence[str]) -> dict[str, float]:
     values = (
         values / np.diff(values).min() if np.all(np.diff(values) > 0) else np.arange(len(names))
     )
-    said = values[held.log_probs.argmax(axis=1)]
+    said = values[held.likeliest]
     labels = values[held.labels]
     by_chance = said.var() + labels.var() + (said.mean() - labels.mean()) ** 2
     return {
@@ -328,17 +326,5 @@ def grade_metrics(held: HeldOut, names: Sequence[str]) -> dict[str, float]:
 
 
 def _auroc(scores: np.ndarray, is_own: np.ndarray) -> float | None:
-    own = scores[is_own]
-    others = np.sort(scores[~is_own])
-    if not (len(own) and len(others)):
-        return None
-    below = np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")
-    return below.mean() / (2 * len(others))
-
-
-def _average_precision(scores: np.ndarray, is_own: np.ndarray) -> float | None:
-    own = np.sort(scores[is_own])
-    if not len(own):
-        return None
-    hits, flagged = (len(each) - np.searchsorted(each, own) for each in (own, np.sort(scores)))
-    return float(np.mean(hits / flagged))
+    has_both = is_own.any() and not is_own.all()
+    return metrics.auroc(scores[~is_own], scores[is_own]) if has_both else None

@@ -267,7 +267,7 @@ def example_rows(
     confidence = np.zeros(len(inputs.labels))
 
     def note(rows: np.ndarray, held: HeldOut) -> None:
-        said[rows] = held.probs.argmax(axis=1)
+        said[rows] = held.likeliest
         confidence[rows] = held.probs.max(axis=1)
 
     note(inputs.tested_rows, test)

@@ -156,8 +156,8 @@ def _held_out(arrays: Mapping[str, np.ndarray], prefix: str) -> HeldOut:
                 f"{prefix}{name} needs one value for each of the {len(labels):,} examples."
             )
     score = columns["unknown_score"]
-    if score is not None and score.dtype.kind not in "fiu":
-        raise UserError(f"{prefix}unknown_score must hold numbers.")
+    if score is not None and not (score.dtype.kind in "fiu" and np.isfinite(score).all()):
+        raise UserError(f"{prefix}unknown_score must hold finite numbers.")
     if "unknown_threshold" in arrays and score is not None:
         columns["unknown"] = score > arrays["unknown_threshold"]
     return HeldOut(

@@ -61,7 +61,7 @@ def rule_metrics(decision: Decision, test: HeldOut) -> Entry | None:
         cheapest = expected_costs(test.probs, rule.costs).argmin(1)
         entry["costs"] = {
             "mean": actual[rows, cheapest].mean(),
-            "of_likeliest": actual[rows, test.log_probs.argmax(axis=1)].mean(),
+            "of_likeliest": actual[rows, test.likeliest].mean(),
             "accuracy": np.mean(cheapest == test.labels),
         }
     return entry
@@ -78,7 +78,7 @@ def _answering(test: HeldOut, threshold: float | None) -> Entry | None:
         return None
     answered = test.probs.max(axis=-1) >= threshold
     answered &= True if test.unknown is None else ~test.unknown
-    wrong = test.share(test.log_probs.argmax(axis=-1) != test.labels, answered)
+    wrong = test.share(~test.is_right, answered)
     return {
         "threshold": threshold,
         "answered": answered.mean(),

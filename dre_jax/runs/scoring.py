@@ -199,12 +199,9 @@ def fold_outputs(
 
 
 def _outputs(ensemble: Ensemble, split: Split, label: str, first: int = 0) -> Iterator[Outputs]:
-    done = 0
-    with terminal.progress(label, len(split)) as advance:
-        for outputs in ensemble.split_outputs(split):
-            failed = np.flatnonzero(~np.isfinite(outputs.logits).all(axis=(1, 2)))
-            if failed.size:
-                raise TrainingError(f"Member {first + failed[0]} predicts non-finite logits.")
-            yield outputs
-            done = done + outputs.logits.shape[1]
-            advance(done)
+    batches = ensemble.split_outputs(split)
+    for outputs in terminal.tracked(label, batches, len(split), lambda each: each.logits.shape[1]):
+        failed = np.flatnonzero(~np.isfinite(outputs.logits).all(axis=(1, 2)))
+        if failed.size:
+            raise TrainingError(f"Member {first + failed[0]} predicts non-finite logits.")
+        yield outputs

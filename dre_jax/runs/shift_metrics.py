@@ -29,11 +29,9 @@ def shift_metrics(
         }
 
     kinds: dict[str, dict[int, Metrics]] = collections.defaultdict(dict)
-    with terminal.progress("Shifted sets", len(shift.sets)) as advance:
-        for done, each in enumerate(shift.sets, start=1):
-            split = each.load()
-            kinds[each.kind][each.severity] = measure(answer(split))
-            advance(done)
+    for each in terminal.tracked("Shifted sets", shift.sets, len(shift.sets)):
+        split = each.load()
+        kinds[each.kind][each.severity] = measure(answer(split))
     counted = [each for each in shift.sets if each.in_mean] or shift.sets
     return {
         "title": shift.title,

@@ -23,7 +23,7 @@ def slice_metrics(held: HeldOut, decision: Decision) -> dict[str, list[Entry]]:
     """Of each slice, and of each class within one. The least accurate come first."""
     if held.slices is None:
         return {"slices": [], "cells": []}
-    is_right = _is_right(held)
+    is_right = held.is_right
     confidence = held.probs.max(axis=1)
     sets = decision.conformal.predict_sets(held.logits) if decision.conformal else None
     flagged = decision.catching and decision.catching.apply(held, decision.rule).flagged
@@ -62,14 +62,13 @@ def shortcut(val: HeldOut) -> tuple[Entry, np.ndarray] | None:
         if slices is None:
             continue
         slices = np.unique(slices, return_inverse=True)[1]
-        counts = np.zeros((slices.max() + 1, val.logits.shape[2]), int)
-        np.add.at(counts, (slices, val.labels), 1)
+        counts = Slicing.of(slices, val.labels, val.logits.shape[2]).counts
         usual = counts.argmax(axis=1)
         is_pure = counts.max(axis=1) >= _PURE * counts.sum(axis=1)
         # Where one class is that common everywhere, a slice tells nothing.
         is_pure &= len(set(usual[is_pure])) > 1
         is_exception = is_pure[slices] & (val.labels != usual[slices])
-        is_misled = is_exception & (val.log_probs.argmax(axis=1) == usual[slices])
+        is_misled = is_exception & (val.likeliest == usual[slices])
         is_common = is_pure[slices].mean() >= _COVERED and is_exception.sum() >= _FEWEST_EXCEPTIONS
         if is_common and is_misled.sum() > _MISLED[kind] * is_exception.sum():
             entry = {"kind": kind, "exceptions": is_exception.sum(), "wrong": is_misled.sum()}
@@ -82,7 +81,7 @@ def weak_slice(val: HeldOut) -> tuple[Entry, np.ndarray] | None:
     """The found slice that is most clearly less accurate than the rest, if any is, and its rows."""
     if val.found_slices is None:
         return None
-    is_right = _is_right(val)
+    is_right = val.is_right
     found = val.found_slices
     names = np.unique(found)
 
@@ -106,11 +105,7 @@ def robustness_cost(val: HeldOut) -> Entry | None:
         return None
     slicing = Slicing.of(val.trained_slices, val.labels, val.logits.shape[2])
     informed = (val.log_probs + slicing.offsets[slicing.slices]).argmax(axis=1)
-    return {"accuracy": _is_right(val).mean(), "with_slices": np.mean(informed == val.labels)}
-
-
-def _is_right(held: HeldOut) -> np.ndarray:
-    return held.log_probs.argmax(axis=1) == held.labels
+    return {"accuracy": val.is_right.mean(), "with_slices": np.mean(informed == val.labels)}
 
 
 def _of_label(sets: np.ndarray, held: HeldOut) -> np.ndarray:

@@ -154,9 +154,5 @@ def trunk_outputs(network: Network, splits: Sequence[Split], dtype: Any) -> Iter
 
     blocks = (block for split in splits for block in split.blocks(network.batch_size))
     queued = itertools.chain(((begun(block), len(block)) for block in blocks), [(None, 0)])
-    done = 0
-    with terminal.progress("Trunk", sum(map(len, splits))) as advance:
-        for (outputs, count), _ in itertools.pairwise(queued):
-            yield np.asarray(outputs)[:count]
-            done = done + count
-            advance(done)
+    made = (np.asarray(outputs)[:count] for (outputs, count), _ in itertools.pairwise(queued))
+    return terminal.tracked("Trunk", made, sum(map(len, splits)), len)

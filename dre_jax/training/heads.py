@@ -190,14 +190,8 @@ def pretrained_features(network: Network, split: Split) -> np.ndarray:
         return split.images().astype(np.float32)
 
     top = jax.device_put([network.pretrained])
-    blocks = []
-    done = 0
-    with terminal.progress("Features", len(split)) as advance:
-        for block in split.blocks(network.batch_size):
-            blocks.append(network.member_outputs(top, block).features[0])
-            done = done + len(block)
-            advance(done)
-    return np.concatenate(blocks)
+    blocks = terminal.tracked("Features", split.blocks(network.batch_size), len(split), len)
+    return np.concatenate([network.member_outputs(top, block).features[0] for block in blocks])
 
 
 def fold_probes(

@@ -85,9 +85,13 @@ def test_a_study_shares_runs_resumes_and_survives_a_failure(tmp_path, capsys, mo
     assert all(f"<h2>{t}" in page for t in ("Heat maps: &lt;b", "Curves", "Reliability", "Unknown"))
 
 
-def test_a_missing_open_set_stops_a_study_before_its_first_run(tmp_path, capsys):
-    study = write_study(tmp_path / "study.py", ROWS[:1], open_set="cifar100")
-    assert "cifar-100" in refusal(capsys, "compare", "--config", study, "--workdir", tmp_path / "o")
+@pytest.mark.parametrize(
+    ("asked", "cause"),
+    [({"open_set": "cifar100"}, "cifar-100"), ({"shift": "cifar10_c"}, "CIFAR-10-C")],
+)
+def test_a_missing_set_stops_a_study_before_its_first_run(tmp_path, capsys, asked, cause):
+    study = write_study(tmp_path / "study.py", ROWS[:1], **asked)
+    assert cause in refusal(capsys, "compare", "--config", study, "--workdir", tmp_path / "o")
     assert not (tmp_path / "o").exists()
 
 

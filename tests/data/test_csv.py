@@ -37,6 +37,7 @@ EXPECTED = {"train": [("img/a.png", "1"), ("img/é,1.JPG", "2")]}
         "sep=;\r\nLabel;File Name\r\n1;img\\a.png\r\n;\r\n\r\n2;.\\img\\é,1.JPG\r\n",
         "Pets, 2026;\nmade for a.png\n\nBild;Art\nimg/a.png;1,0\nimg/é,1.JPG;2,0\n",
         "\tpath\tlabel\tnotes\r0\t img/a.png \t1.0\tx\r1\timg/é,1.JPG\t2.0\r",
+        '```csv\npath,label\nimg/a.png,1\n"img/É,1.jpg",2\n```\n',
         "# path|label\nIMG/A.PNG|1\n# a remark\nimg/É,1.jpg|2\n",
         "image;level\nimg/a;1\nimage;level\nimg/é,1;2\nimg/a;1\n",
         "path;label\nC:\\Users\\me\\img\\a.png;1\nC:\\Users\\me\\img\\é,1.JPG;2\n",

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 from scipy.stats import entropy
 
-from dre_jax import calibration, metrics
+from dre_jax import UserError, calibration, metrics, pooling
 from tests.helpers import ensemble_logits
 
 LOGITS, LABELS = (
@@ -50,6 +50,38 @@ def test_calibrators_and_sets_keep_the_examples_axes(logits):
     assert_array_equal(
         sets.reshape(120, 5), calibration.fit_conformal(rows, LABELS[WHERE]).predict_sets(flat)
     )
+
+
+@pytest.mark.parametrize("logits", [LOGITS, LOGITS[0]])
+@pytest.mark.parametrize("name", ["prob_mean", "logit_mean", "median"])
+def test_a_calibrator_is_fitted_under_jit_as_outside_it(logits, name, tmp_path):
+    fit = functools.partial(calibration.fit_calibrator, pooling=name)
+    expected = fit(logits, LABELS, where=WHERE).predict_proba(logits)
+    fitted = jax.jit(fit)(logits, LABELS, where=WHERE)
+    fitted.save(tmp_path / "c.json")
+    for probs in (
+        fitted.predict_proba(logits),
+        jax.jit(lambda each: each.predict_proba(logits))(fitted),
+        calibration.load_calibrator(tmp_path / "c.json").predict_proba(logits),
+    ):
+        assert_allclose(probs, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", pooling.POOLINGS)
+def test_members_are_pooled_under_jit(name):
+    pool = functools.partial(pooling.pool, pooling=name)
+    assert_allclose(jax.jit(pool)(LOGITS[:, 0]), pool(LOGITS[:, 0]), atol=1e-5)
+
+
+def test_sets_are_predicted_under_jit_and_other_fits_name_the_cause():
+    sets = calibration.fit_conformal(LOGITS, LABELS)
+    for kind in ("threshold", "adaptive", "by_class"):
+        predict = functools.partial(sets.predict_sets, kind=kind)
+        assert_array_equal(jax.jit(predict)(2 * LOGITS), predict(2 * LOGITS))
+    ets = functools.partial(calibration.fit_calibrator, calibrator="ets")
+    for fit in (ets, calibration.fit_conformal):
+        with pytest.raises(UserError, match="outside"):
+            jax.jit(fit)(LOGITS, LABELS)
 
 
 def test_uncertainty_is_scipys_entropy_in_two_parts():

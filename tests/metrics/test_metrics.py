@@ -115,6 +115,20 @@ def test_risk_coverage_by_hand():
     assert metrics.aurc(*case) == pytest.approx((2 / 3 + 0.5) / 4)
 
 
+@pytest.mark.parametrize("count", [1, 19, 20, 21, 100])
+def test_ranking_scores_are_scikit_learns_also_with_ties(count):
+    truth = np.arange(60 + count) >= 60
+    scores = np.random.default_rng(count).normal(truth).round(1)
+    known, unknown = scores[~truth], scores[truth]
+    assert metrics.auroc(known, unknown) == pytest.approx(sk.roc_auc_score(truth, scores))
+    expected = sk.average_precision_score(truth, scores)
+    assert metrics.average_precision(known, unknown) == pytest.approx(expected)
+    for positive, curve in (("unknown", (truth, scores)), ("known", (~truth, -scores))):
+        false_rate, true_rate, _ = sk.roc_curve(*curve, drop_intermediate=False)
+        expected = false_rate[np.argmax(true_rate >= 0.95)]
+        assert metrics.fpr_at_95_tpr(known, unknown, positive=positive) == pytest.approx(expected)
+
+
 def test_detection():
     known, unknown = np.arange(1, 21), [10.5, 30, 30, 30]
     assert metrics.auroc(known, unknown) == 0.875

@@ -120,13 +120,10 @@ def label_next(
     if absent:
         raise UserError(f"There is no file {absent[0]}.")
     extractor = Extractor([*map(os.path.realpath, paths)], given_fields(config))
-    done = 0
     features = np.zeros((len(paths), extractor.width), np.float32)
-    with terminal.progress("Features", len(paths)) as advance:
-        for places, block in extractor.blocks(np.arange(len(paths))):
-            features[places] = block
-            done = done + len(places)
-            advance(done)
+    blocks = extractor.blocks(np.arange(len(paths)))
+    for places, block in terminal.tracked("Features", blocks, len(paths), lambda b: len(b[0])):
+        features[places] = block
     is_read = np.isfinite(features.sum(axis=1))
     if not is_read.all():
         terminal.say(f"Note: {np.sum(~is_read):,} files cannot be read, and are left out.")

@@ -100,7 +100,7 @@ def write_mistakes(
 
     ``found`` has the calibration examples of a shortcut or a weak slice.
     """
-    predicted = test.probs.argmax(axis=-1)
+    predicted = test.likeliest
     confidence = test.probs.max(axis=-1)
     wrong = np.flatnonzero(predicted != test.labels)
     wrong = wrong[np.argsort(-confidence[wrong], kind="stable")]
@@ -165,7 +165,7 @@ def finding_arrays(findings: Sequence[Finding], data: Dataset, most: int) -> dic
 def _gallery(data: TrainingData, val: HeldOut, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A few of these calibration examples, half of them mistakes if there are enough."""
     names = np.array(data.class_names, object)
-    said = val.log_probs.argmax(axis=1)
+    said = val.likeliest
     wrong, right = (rows[(said[rows] == val.labels[rows]) == each] for each in (False, True))
     wrong = wrong[:: max(1, len(wrong) // max(_SHOWN // 2, _SHOWN - len(right)))]
     rows = np.r_[wrong, right[:: max(1, len(right) // _SHOWN * 2)]][:_SHOWN]

@@ -139,7 +139,9 @@ def _rows(text: str, delimiter: str, keys: Collection[str]) -> Iterator[Row]:
         cells = [tidy(cell) for cell in record]
         while cells and not cells[-1]:
             cells.pop()
-        if cells and not (cells[0].startswith("#") and not any(map(has_image_suffix, cells))):
+        if cells and not (
+            cells[0].startswith(("#", "```")) and not any(map(has_image_suffix, cells))
+        ):
             yield Row(line, cells)
         elif is_header(row := Row(line, cells), keys):  # As numpy.savetxt writes it.
             yield row

@@ -19,7 +19,7 @@ from dre_jax.runs.studies.runs import (
     complete,
     distinct_runs,
     dry_plan,
-    fetch_open_set,
+    fetch_other_sets,
     is_complete,
     show_plan,
 )
@@ -56,7 +56,7 @@ def run_study(
         show_plan(study, listed)
         return {}
     if not all(is_complete(study, run) for run in listed):
-        fetch_open_set(study, listed[0])
+        fetch_other_sets(study, listed[0])
     make_writable(workdir)
     if index is not None:
         complete(study, listed[index])

@@ -19,7 +19,7 @@ from dre_jax.data.dataset import Split
 from dre_jax.data.decoding.survey import ReadOptions
 from dre_jax.data.loading import locate, locate_shift, read_dataset
 from dre_jax.data.named.catalogue import SOURCES, stand_in
-from dre_jax.data.transforms.shifts import mixed_corruptions
+from dre_jax.data.transforms.shifts import SYNTHETIC, mixed_corruptions, stored_shift
 from dre_jax.errors import UserError
 from dre_jax.files import open_npz, write_npz
 from dre_jax.runs.evaluate import Evaluation, Options, fingerprint, record
@@ -122,11 +122,15 @@ def check_unchanged(study: Study, run: Run) -> None:
         ) from None
 
 
-def fetch_open_set(study: Study, run: Run) -> None:
-    """Now, since its absence would else fail every run after its training."""
+def fetch_other_sets(study: Study, run: Run) -> None:
+    """Now, since their absence would else fail every run after its training."""
+    reading = ReadOptions(DataConfig(dir=run.config.data.dir))
     source = locate(study.open_set)
     if isinstance(source, str) and source in SOURCES:
-        read_dataset(source, ReadOptions(DataConfig(dir=run.config.data.dir), 0))
+        read_dataset(source, reading)
+    if study.shift not in (None, SYNTHETIC):
+        classes = len(dry_plan(run).trainer.data.targets[0].class_names)
+        stored_shift(locate_shift(study.shift), reading, classes)
 
 
 def other_sets(study: Study) -> list[str]:
