@@ -28,6 +28,7 @@ from dre_jax.models.backbones import BACKBONES
 from dre_jax.runs.planning.plan import make_plan
 from dre_jax.runs.planning.resolve import requested_config
 from dre_jax.training import dispatch
+from dre_jax.training.diagnostics import packed_mask
 from dre_jax.training.mesh import DATA, MEMBER
 from dre_jax.training.step import Batch
 
@@ -199,6 +200,7 @@ def other_programs(trainer):
     state = placed(trainer.state_shapes, mesh)
     yield jax.jit(trainer.init).lower(placed(np.zeros(1, np.int32), mesh))
     yield trainer.member_variables.lower(state.frozen, state.members, placed(np.int32(0), mesh))
+    yield packed_mask.lower(placed(network.shapes.params, mesh))
     trunk = network.trunk and network.trunk.variables
     yield network.compiled_inputs.lower(
         *placed((network.example_images(network.batch_size), trunk), mesh)

@@ -22,27 +22,29 @@ from dre_jax.training.mesh import TOTALS
 _MOST_SAMPLED = 256
 
 
-def masks_of(members: Sequence[Variables]) -> list[Array]:
-    """For each kernel, the booleans (members, weights)."""
-    return _masks([[array for path, array in m.params.items() if is_kernel(path)] for m in members])
+def masks_of(members: Sequence[Variables]) -> np.ndarray:
+    """A row of bits for each member."""
+    return np.array([packed_mask(member.params) for member in members])
 
 
 @jax.jit
-def _masks(kernels: list[list[Array]]) -> list[Array]:
-    return [jnp.stack(each).reshape(len(each), -1) != 0 for each in zip(*kernels, strict=True)]
+def packed_mask(params: Arrays) -> Array:
+    kernels = [array.ravel() for path, array in params.items() if is_kernel(path)]
+    return jnp.packbits(jnp.concatenate(kernels) != 0)
 
 
-@jax.jit
-def mask_figures(before: list[Array] | None, masks: list[Array]) -> Arrays:
+def mask_figures(before: np.ndarray | None, masks: np.ndarray) -> dict[str, np.ndarray]:
     """The share of its mask that a member has lost, and its mean Jaccard index with the others."""
-    figures: Any = {"mask_change": jnp.full(len(masks[0]), jnp.nan)}
-    if before:
-        lost = sum(jnp.sum(old & ~new, axis=1) for old, new in zip(before, masks, strict=True))
-        figures["mask_change"] = lost / sum(old.sum(axis=1) for old in before)
-    both: Any = sum(jnp.matmul(each, each.T, preferred_element_type=float) for each in masks)
-    if len(both) > 1:
-        jaccard = both / (both.diagonal()[None] + both.diagonal()[:, None] - both)
-        figures["mask_overlap"] = (jaccard.sum(axis=1) - 1) / (len(both) - 1)
+
+    def count(bits: np.ndarray) -> np.ndarray:
+        return np.bitwise_count(bits).sum(axis=1)
+
+    figures = {"mask_change": np.full(len(masks), np.nan)}
+    if before is not None:
+        figures["mask_change"] = count(before & ~masks) / np.maximum(count(before), 1)
+    if len(masks) > 1:
+        jaccard = np.array([count(own & masks) / count(own | masks) for own in masks])
+        figures["mask_overlap"] = (jaccard.sum(axis=1) - 1) / (len(masks) - 1)
     return figures
 
 

@@ -168,7 +168,7 @@ class _Loop:
             figures |= validation_metrics(
                 logits, val, trainer.data.targets, trainer.config.eval.bins
             )
-        return [take(jax.device_get(figures), slot) for slot in range(len(members))]
+        return [take(figures, slot) for slot in range(len(members))]
 
     def _save_or_stop(self, epoch: Epoch, is_due: bool) -> None:
         stop = agreed_signal(self.signals)

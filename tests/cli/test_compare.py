@@ -43,7 +43,9 @@ def test_a_study_shares_runs_resumes_and_survives_a_failure(tmp_path, capsys, mo
     study = write_study(tmp_path / "study.py", ROWS, **settings)
     command = ["compare", "--config", study, "--workdir", str(out := tmp_path / "out")]
     assert main([*command, "--plan"]) == 0
-    assert "3 runs (--index 0 to 2) for 7 rows" in capsys.readouterr().out
+    planned = capsys.readouterr().out
+    assert "3 runs (--index 0 to 2) for 7 rows" in planned
+    assert "Classes" not in planned  # They would be those of the blank stand-ins.
     assert not out.exists()
     assert main([*command, "--index", "1"]) == 0
     assert len(list(out.rglob("results.json"))) == 1

@@ -14,7 +14,9 @@ from numpy.testing import assert_allclose
 from dre_jax import MEMBER_AXIS, plots
 from dre_jax.core.leaves import take
 from dre_jax.errors import Interrupted, TrainingError
+from dre_jax.models.network import Variables
 from dre_jax.training import batches, loop
+from dre_jax.training.diagnostics import mask_figures, masks_of
 from dre_jax.training.loop import Hooks, train
 from tests.helpers import assert_trees_equal, by_step, noise, trained, trainer, with_rule
 
@@ -144,6 +146,19 @@ def test_a_signal_saves_first_and_resuming_in_mid_epoch_is_exact(number):
     for resumed, whole in zip(records[0]["members"], expected_records[0]["members"], strict=True):
         assert (resumed["loss"], resumed["accuracy"]) == (whole["loss"], whole["accuracy"])
         assert np.isnan(resumed["mask_change"])
+
+
+def test_the_masks_figures_by_hand():
+    def members(*rows):
+        return [
+            Variables({"a/kernel": row[:2], "b/kernel": row[2:], "b/bias": np.ones(3)}, {})
+            for row in np.array(rows, np.float32)
+        ]
+
+    before = masks_of(members([1, 1, 0, 0, 0], [1, 1, 1, 1, 0], [0, 0, 0, 0, 1]))
+    figures = mask_figures(before, masks_of(members([2, 0, 3, 0, 0], [1] * 5, [0, 0, 0, -1, 0])))
+    assert figures["mask_change"].tolist() == [0.5, 0, 1]
+    assert figures["mask_overlap"] == pytest.approx([2 / 5 / 2, 3 / 5 / 2, 1 / 5 / 2])
 
 
 @pytest.mark.parametrize("where", ["loss", "scores"])

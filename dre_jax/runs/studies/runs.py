@@ -53,6 +53,7 @@ def distinct_runs(study: Study, workdir: Path) -> dict[Config, Run]:
     return runs
 
 
+@terminal.silenced()
 def dry_plan(run: Run) -> Plan:
     """The run's plan, with blank images in place of a named set so that nothing is downloaded."""
     try:
