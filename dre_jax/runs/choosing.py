@@ -21,6 +21,8 @@ from dre_jax.training.trainer import Trainer
 
 _KERNEL = f"{HEAD}/kernel"
 _BIAS = f"{HEAD}/bias"
+# A correction overfits fewer examples, which then mislead the temperature. See docs/slices.md.
+FEWEST_TO_CORRECT = 200
 
 
 def kept_members(plan: Plan, members: Sequence[Variables]) -> tuple[Sequence[Variables], str]:
@@ -34,6 +36,9 @@ def kept_members(plan: Plan, members: Sequence[Variables]) -> tuple[Sequence[Var
     )
     if not (is_open and (may_choose or trainer.is_sliced)) or trainer.soft_targets:
         return members, kept
+    if trainer.slices and may_choose and data.calibration_examples < FEWEST_TO_CORRECT:
+        terminal.say("So few held-out images cannot correct trained members. The first heads stay.")
+        return heads_alone(trainer), "first heads"
     logits, features = _held_out_outputs(plan, members)
     if trainer.slices:
         # Members that memorise leave no training loss to weigh, and drift back to a shortcut.

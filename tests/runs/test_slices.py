@@ -8,10 +8,14 @@ from scipy.special import softmax
 
 import dre_jax
 from dre_jax import UserError
+from dre_jax.calibration import Calibrator
+from dre_jax.calibration.stage import Settings
 from dre_jax.data.slices import PARTS, Slicing
+from dre_jax.runs.choosing import FEWEST_TO_CORRECT
 from dre_jax.runs.slices import shortcut, weak_slice
 from dre_jax.training.heads import linear_probe
 from dre_jax.training.slicing import Correction
+from tests import published
 from tests.helpers import held_out
 
 BASE = {"train.epochs": 6, "augment.pad": 0, "method.members": 2, "method.density": 1.0}
@@ -93,6 +97,44 @@ def test_offsets_and_the_correction_each_leave_the_slice_unused():
     # Across the slices the log-odds move by 2 log(19) = 5.9, and across the classes by 4.
     moves = [np.diff(each.kernel).ravel() * (2, 10) for each in (plain, shifted, corrected)]
     assert_allclose(moves, [[4, 5.9], [4, 0], [4, 0]], atol=0.7)
+
+
+def reused_and_fresh_nlls(examples, seed, width=256):
+    """On an even mix, with the temperature from the correction's own rows, and from others."""
+
+    def drawn(count, agreeing, stream):
+        features, labels, slices = confounded(count, agreeing, [seed, stream])
+        noise = np.random.default_rng([seed, stream, 1]).normal(size=(count, width))
+        overfitted = np.outer(features @ (4, 1.2) - 10 + 2 * noise[:, 0], (-0.5, 0.5))
+        return overfitted, np.c_[features, noise], Slicing.of(slices, labels, 2)
+
+    own, other, test = drawn(examples, 0.95, 0), drawn(examples, 0.95, 1), drawn(2000, 0.5, 2)
+    correction = Correction.fit(*own)
+
+    def nll(logits, features, slicing):
+        held = held_out(correction(logits, features)[None], slicing.labels, weights=slicing.weights)
+        calibrator = Calibrator.fit(held, Settings.of(calibrator="shrunk_ts"))
+        probs = calibrator.predict_proba(correction(*test[:2]))
+        return dre_jax.metrics.nll(probs, test[2].labels)
+
+    return nll(*own), nll(*other)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("examples", "is_harmless"), [(100, False), (FEWEST_TO_CORRECT, True)])
+def test_enough_rows_can_both_fit_a_correction_and_calibrate(examples, is_harmless):
+    reused, fresh = np.mean([reused_and_fresh_nlls(examples, seed) for seed in range(200)], axis=0)
+    assert (reused < fresh + 0.02) == is_harmless
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("keep", "kept"), [("best", "first heads"), ("trained", "corrected")])
+def test_few_images_keep_their_first_heads_unless_told_otherwise(tmp_path, capsys, keep, kept):
+    images, labels = published.tinted(80, 16)
+    fields = {"model.pretrained": published.transformer(tmp_path), "train.epochs": 1}
+    fields |= {"method.robust_over": "clusters", "train.keep": keep}
+    assert dre_jax.fit(fields, data=(images, labels)).results["training"]["kept"] == kept
+    assert ("cannot correct" in capsys.readouterr().out) == (keep == "best")
 
 
 def test_found_slices_raise_an_alarm_only_where_the_exceptions_are_wrong():
