@@ -16,7 +16,7 @@ from dre_jax.runs.planning.plan import Plan
 from dre_jax.training import dispatch
 
 _OTHER_NETWORK = {
-    FAST_NETWORK: ("fewer errors, in three times the time", STRONG_NETWORK),
+    FAST_NETWORK: ("often fewer errors, in three times the time", STRONG_NETWORK),
     STRONG_NETWORK: ("a smaller and faster model", FAST_NETWORK),
 }
 _MULTIPLY_ADDS_PER_CORE_SECOND = 20e9
