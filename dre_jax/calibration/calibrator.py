@@ -231,7 +231,8 @@ def _traced_fit(logits: AnyArray, labels: AnyArray, where: AnyArray, pooling: st
     rows, classes, counted = as_rows(logits, labels, where, logits.ndim - labels.ndim - 1)
     rows = as_member_logits(rows)
     after = Map(fit_temperature(pool_transformed(rows, pooling), classes, where=counted))
-    return Calibrator(*Recipe(pooling), *rows.shape[::2], after=after, example_axes=labels.ndim)
+    unfitted = Calibrator(*Recipe(pooling), len(rows), rows.shape[-1])
+    return replace(unfitted, after=after, example_axes=labels.ndim)
 
 
 def fit_recipe(recipe: Recipe, held: HeldOut) -> Calibrator:
