@@ -190,8 +190,8 @@ def pretrained_features(network: Network, split: Split) -> np.ndarray:
         return split.images().astype(np.float32)
 
     top = jax.device_put([network.pretrained])
-    blocks = terminal.tracked("Features", split.blocks(network.batch_size), len(split), len)
-    return np.concatenate([network.member_outputs(top, block).features[0] for block in blocks])
+    blocks = (network.member_outputs(top, b).features[0] for b in split.blocks(network.batch_size))
+    return np.concatenate([*terminal.tracked("Features", blocks, len(split), len)])
 
 
 def fold_probes(

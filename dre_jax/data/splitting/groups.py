@@ -37,8 +37,8 @@ def grouped(dataset: Dataset, look_alikes: np.ndarray | None = None) -> Dataset:
     distinct, firsts, places = np.unique(table["digest"], return_index=True, return_inverse=True)
     if look_alikes is None:
         pairs = _searched(dataset, np.sort(firsts))
-        compared = terminal.tracked("Comparing look-alikes", pairs, len(pairs))
-        are_copies = [copies.is_one_picture(*dataset.images(pair)) for pair in compared]
+        compared = (copies.is_one_picture(*dataset.images(pair)) for pair in pairs)
+        are_copies = [*terminal.tracked("Comparing look-alikes", compared, len(pairs))]
         look_alikes = np.c_[table["digest"][pairs], np.array(are_copies, np.uint64)]
     present = look_alikes[np.isin(look_alikes[:, :2], distinct).all(axis=1)]
     pairs = firsts[np.searchsorted(distinct, present[:, :2])]
