@@ -206,8 +206,10 @@ def read_json_lines(path: Path) -> list[Any]:
 
 
 def append_json_line(path: Path, record: Any) -> None:
-    with errors_naming(path), path.open("a", encoding="utf-8") as file:
-        file.write(to_json(record) + "\n")
+    with errors_naming(path), path.open("a+b") as file:
+        file.seek(max(file.tell() - 1, 0))
+        is_torn = file.read() not in (b"", b"\n")
+        file.write(b"\n" * is_torn + f"{to_json(record)}\n".encode())
         file.flush()
         os.fsync(file.fileno())
 

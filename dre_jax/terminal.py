@@ -29,9 +29,9 @@ def silence() -> None:
 
 
 @contextlib.contextmanager
-def silenced(is_wanted: bool = True) -> Iterator[None]:
+def silenced() -> Iterator[None]:
     was_quiet = _console.quiet
-    _console.quiet = _console.quiet or is_wanted
+    _console.quiet = True
     try:
         yield
     finally:

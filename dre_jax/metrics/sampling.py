@@ -12,6 +12,7 @@ from dre_jax.metrics.scores import Binning, bin_index, example_brier, example_nl
 
 _DRAWS = 200
 _Z_95 = 1.959964
+_MISSING = {"nan", "None", "<NA>"}
 
 
 def bootstrap_intervals(
@@ -66,6 +67,8 @@ def numbered_groups(groups: AnyArray, count: int) -> np.ndarray:
     groups = to_numpy(groups)
     if groups.shape != (count,):
         raise UserError(f"groups needs one value for each of the {count:,} examples.")
+    if groups.dtype.kind in "fO" and not _MISSING.isdisjoint(map(str, groups)):
+        raise UserError("groups has missing values. Give each such example a group of its own.")
     return np.unique(groups, return_inverse=True)[1]
 
 

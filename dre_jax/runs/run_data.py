@@ -134,11 +134,17 @@ def read_labelled(config: Config, source: Any, model: Model, spares_test: bool =
     layouts = ("auto", "folders", "file_names") if isinstance(source, str) else ()
     readings += [read_options(config, model, layout=layout) for layout in layouts]
     errors: list[UserError] = []
+
+    def read(reading: ReadOptions) -> Dataset:
+        dataset = read_dataset(source, replace(reading, spares_test=spares_test))
+        return _with_targets(dataset, model.targets, name_of(source))
+
     for reading in readings:
         try:
-            with terminal.silenced(bool(errors)):
-                dataset = read_dataset(source, replace(reading, spares_test=spares_test))
-            return _with_targets(dataset, model.targets, name_of(source))
+            if errors:  # Of the later readings, only one that works says what it read.
+                with terminal.silenced():
+                    read(reading)
+            return read(reading)
         except UserError as error:
             errors.append(error)
     raise errors[1]

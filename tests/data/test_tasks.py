@@ -19,6 +19,7 @@ from dre_jax.data.listing.layout import list_images
 from dre_jax.data.loading import load_dataset
 from dre_jax.errors import UserError
 from dre_jax.main import main
+from dre_jax.runs.run_data import read_labelled
 from tests.helpers import picture, write_image
 
 NO, YES = "no", "yes"
@@ -103,6 +104,16 @@ def test_a_tag_that_only_the_test_split_has(read, capsys):
     cells = ["a,train", "b,train", "a|b,train", ",train", "c,test"]
     assert read("tags,split", cells)["c"] == [NO] * 4 + [YES]
     assert "no training images of c" in capsys.readouterr().out
+
+
+def test_a_table_that_lacks_the_runs_columns_says_how_it_was_read(
+    finished_run, read, tmp_path, capsys
+):
+    read("kind", "0101")
+    capsys.readouterr()
+    config = read_config({"data.label_column": "diagnosis", "data.group_by": "patient"})
+    assert len(read_labelled(config, str(tmp_path / "t.csv"), finished_run[1]).labels) == 4
+    assert capsys.readouterr().out.count("the labels are in t.csv, under kind") == 1
 
 
 @pytest.mark.slow

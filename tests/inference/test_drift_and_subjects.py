@@ -112,3 +112,18 @@ def test_the_command_groups_by_a_column_or_a_pattern(finished_run, tmp_path, cap
         shown = capsys.readouterr()
         assert [line.split()[0] for line in shown.out.splitlines()[1:]] == names
         assert "calibrated for single images" in shown.err
+
+
+@pytest.mark.parametrize("row", ["b.png,NaN", "b.png,", ",y"])
+def test_rows_without_a_subject_are_not_pooled_as_one(finished_run, tmp_path, capsys, row):
+    for name in "ab":
+        write_image(tmp_path / f"{name}.png", np.zeros((8, 8), np.uint8))
+    (table := tmp_path / "t.csv").write_text(f"file,who\na.png,x\n{row}\n")
+    assert main(["predict", str(finished_run[0]), str(table), "--group-by=who"]) == 2
+    assert "no who, or no image" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("groups", [[1, np.nan, np.nan], ["a", None, None]])
+def test_missing_groups_are_refused(model, groups):
+    with pytest.raises(dre_jax.UserError, match="missing values"):
+        model.calibrate(draw(np.arange(3), 1), range(3), groups=groups)

@@ -84,3 +84,52 @@ def test_picked_labels_neither_test_nor_calibrate(finished_run, tmp_path, capsys
     assert entry["examples"] == 5
     assert main(["calibrate", str(run), f"--data={tmp_path}/new", f"--out={tmp_path}/out"]) == 2
     assert "has 5." in capsys.readouterr().err
+
+
+def test_an_added_column_outlives_any_order_of_decisions(root):
+    decide(root, "0", "dog")
+    table = root / "labelled.csv"
+    header, row = table.read_text().splitlines()
+    table.write_text(f"{header},patient\n{row},p17\n")
+    session = Session(Decisions(root, DataConfig()), 2)
+    for at in (1, 0, 2):
+        version = session.decisions.of(session.paths[at])["step"]
+        session.decide([Answer(id=at, action="label", labels=["fox"], version=version)])
+    first = list_images(root, DataConfig(group_by="patient")).examples[0]
+    assert (first.label, first.subject) == ("fox", "p17")
+
+
+def test_a_journal_that_a_crash_cut_short_still_guards_later_decisions(root):
+    decide(root, "0", "dog")
+    older = (root / "labelled.csv").read_bytes()
+    with (root / ".labelled.csv.journal").open("a") as journal:
+        journal.write('{"step": 2, "undo')
+    decide(root, "1", "dog")
+    (root / "labelled.csv").write_bytes(older)
+    assert labels(root)["1"] == "dog"
+
+
+def test_a_class_with_a_bar_is_not_turned_into_tags(root):
+    (root / "cat").rename(root / "cat|lynx")
+    with pytest.raises(UserError, match=r"cat\|lynx"):
+        Decisions(root, DataConfig())
+
+
+@pytest.mark.parametrize(
+    ("folder", "label", "note"),
+    [("cat", "cat", "The source's counts"), ("done", "dog", "the decision counts")],
+)
+def test_a_move_into_a_folder_after_a_decision_is_never_silent(root, capsys, folder, label, note):
+    write_image(root / "new.png", picture(9))
+    decide(root, "new", "dog")
+    (root / folder).mkdir(exist_ok=True)
+    (root / "new.png").rename(root / folder / "new.png")
+    assert labels(root)["new"] == label
+    assert note in capsys.readouterr().out
+
+
+def test_a_renamed_folder_renames_what_was_confirmed_and_keeps_what_was_corrected(root):
+    decide(root, "0", "cat")
+    decide(root, "1", "dog")
+    (root / "cat").rename(root / "feline")
+    assert labels(root) == {"0": "feline", "1": "dog", "2": "dog", "3": "dog"}

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pandas
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
@@ -25,10 +26,11 @@ class Labelling(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.root = Path(tempfile.mkdtemp())
-        self.source = self.root / "table.csv"
-        self.places = {at: f"img/{at}.png" for at in PHOTOS}
+        self.names = {at: f"img/{at}.png" for at in PHOTOS}
         self.given = dict.fromkeys(PHOTOS, "") | {0: "cat", 1: "dog"}
         self.meant, self.earlier, self.roles, self.copies = dict(self.given), [], {}, []
+        self.places = {at: self.place(at) for at in PHOTOS}
+        self.notes = {}
         for at, place in self.places.items():
             write_image(self.root / place, picture(at))
         self.write_source()
@@ -36,6 +38,26 @@ class Labelling(RuleBasedStateMachine):
 
     def teardown(self):
         shutil.rmtree(self.root)
+
+    @property
+    def source(self):
+        return self.root / "table.csv"
+
+    def place(self, at):
+        return self.names[at]
+
+    def read(self):
+        found = list_images(self.source, DataConfig(group_by="patient")).examples
+        return {each.subject: each.label for each in found}
+
+    def changed(self, at):
+        """Bring the files in line with the photo's name and its label in the source."""
+        path = self.root / self.place(at)
+        path.parent.mkdir(exist_ok=True)
+        (self.root / self.places[at]).rename(path)
+        self.places[at] = self.place(at)
+        self.write_source()
+        self.restart()
 
     def write_source(self):
         rows = [f"{self.places[at]},{self.given[at]},p{at}" for at in PHOTOS]
@@ -80,12 +102,8 @@ class Labelling(RuleBasedStateMachine):
 
     @rule(at=photos, folder=st.sampled_from(["img", "moved", "cafe\u0301"]), suffix=st.booleans())
     def move(self, at, folder, suffix):
-        place = f"{folder}/{at}{'_b' * suffix}.png"
-        (self.root / folder).mkdir(exist_ok=True)
-        (self.root / self.places[at]).rename(self.root / place)
-        self.places[at] = place
-        self.write_source()
-        self.restart()
+        self.names[at] = f"{folder}/{at}{'_b' * suffix}.png"
+        self.changed(at)
 
     @rule(at=photos)
     def correct_the_source(self, at):
@@ -93,8 +111,7 @@ class Labelling(RuleBasedStateMachine):
         self.given[at] = "dog" if self.given[at] == "cat" else "cat"
         self.meant[at] = None if self.meant[at] is None else self.given[at]
         self.earlier = []
-        self.write_source()
-        self.restart()
+        self.changed(at)
         self.training_reads_what_was_meant()
         if self.meant[at] is not None:  # So that a second correction is not one back.
             self.label(at, self.given[at])
@@ -105,14 +122,28 @@ class Labelling(RuleBasedStateMachine):
     def save_an_older_copy_from_a_spreadsheet(self, data, encoding):
         text = data.draw(st.sampled_from(self.copies)).decode().replace(",", ";")
         self.session.decisions.path.write_bytes(text.encode(encoding, "replace"))
+        self.notes = {}
+
+    @precondition(lambda self: self.copies)
+    @rule(at=photos)
+    def type_a_note_in_a_spreadsheet(self, at):
+        self.label(at, "cat")
+        table = pandas.read_csv(self.session.decisions.path, dtype=str)
+        table.loc[table.image == self.places[at], "note"] = self.notes[at] = f"about {at}"
+        table.to_csv(self.session.decisions.path, index=False)
+        self.copies = []
+
+    @invariant()
+    def notes_stay(self):
+        for note in self.notes.values():
+            assert note.encode() in self.session.decisions.path.read_bytes()
 
     @invariant()
     def training_reads_what_was_meant(self):
         wanted = {f"p{at}": name for at, name in self.meant.items() if name}
         if wanted:
-            read = list_images(self.source, DataConfig(group_by="patient")).examples
-            assert {each.subject: each.label for each in read} == wanted
-        assert self.session.state()["labelled"] == len(wanted)
+            assert self.read() == wanted
+        assert self.session.state()["labelled"] == len(wanted) + len(self.session.paths[8:])
 
     @invariant()
     def a_role_is_fixed_once(self):
@@ -122,5 +153,28 @@ class Labelling(RuleBasedStateMachine):
                 assert self.roles.setdefault(at, record["drawn"]) == record["drawn"]
 
 
-TestLabelling = Labelling.TestCase
-TestLabelling.settings = settings(max_examples=20, stateful_step_count=20)
+class LabellingFolders(Labelling):
+    """The source is a folder for each class, beside the photos that have none."""
+
+    @property
+    def source(self):
+        return self.root
+
+    def place(self, at):
+        return f"{self.given[at]}/{Path(self.names[at]).name}".lstrip("/")
+
+    def write_source(self):
+        """Two more photos keep the classes' folders from emptying."""
+        for seed, name in enumerate(["cat", "dog"], len(PHOTOS)):
+            write_image(self.root / name / "kept.png", picture(seed))
+
+    def read(self):
+        found = list_images(self.source, DataConfig()).examples
+        return {
+            f"p{Path(each.path).name[0]}": each.label for each in found if "kept" not in each.path
+        }
+
+
+TestTables = Labelling.TestCase
+TestFolders = LabellingFolders.TestCase
+TestTables.settings = TestFolders.settings = settings(max_examples=20, stateful_step_count=20)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -108,9 +109,7 @@ class Decisions:
             "changes": pairs,
         }
         records = replayed(self._records, entry)
-        header = list(
-            dict.fromkeys([*COLUMNS, *(name for record in self._records[:1] for name in record)])
-        )
+        header = list(dict.fromkeys(itertools.chain(COLUMNS, *records)))
         write_csv(
             self.path, [header, *([record.get(name, "") for name in header] for record in records)]
         )
@@ -174,7 +173,7 @@ class Decisions:
         if self.path.exists() and not records and not journal_of(self.path).exists():
             raise UserError(f"{self.path} needs the columns {', '.join(COLUMNS)}. Mend or move it.")
         self._journal = read_journal(self.path) if self.path.exists() else []
-        self._overlay = Overlay.of(listing, records)
+        self._overlay = Overlay.of(listing, records, self.path)
         self._overlay.given.update(
             (path, "") for path in self.paths if path not in self._overlay.given
         )

@@ -178,10 +178,12 @@ def listed_images(source: Any) -> list[str]:
 def listed_subjects(path: Path, column: str) -> list[tuple[str, str]]:
     """Those files, each with its cell in that column."""
     columns = _Columns(read_table(path))
-    subjects = columns.cells(columns.named(column, "group_by")[0])
-    if not all(subjects):
-        raise UserError(f"In {path}, some rows have no {column}.")
-    return [*zip(listed_images(path), subjects, strict=True)]
+    cells = columns.cells(columns.named(column, "group_by")[0])
+    subjects = [*filter(None, map(label_names(set(cells)).get, cells))]
+    images = listed_images(path)
+    if not len(cells) == len(subjects) == len(images):
+        raise UserError(f"In {path}, some rows have no {column}, or no image.")
+    return [*zip(images, subjects, strict=True)]
 
 
 def _listing(path: Path, table: Table, config: DataConfig, known: Sequence[Target]) -> Listing:

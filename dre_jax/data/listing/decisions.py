@@ -36,6 +36,8 @@ COPIED = "copied"  # A label that counts only where the source gives none.
 RANDOM = "random"
 PICKED = "picked"
 
+_NEW_NAME = "A new name may be a mere place, so the decision counts. The page can change it."
+
 Record = dict[str, str]
 
 
@@ -165,22 +167,27 @@ class Overlay(NamedTuple):
     given: dict[str, str]  # From `source_labels`.
     classes: set[str]  # Those that the source still has.
     known: set[str]  # Those that the records mention.
+    shown: dict[str, list[str]]  # Those that the page showed, by step.
 
     @classmethod
-    def of(cls, listing: Listing, records: Sequence[Record]) -> "Overlay":
+    def of(cls, listing: Listing, records: Sequence[Record], path: Path) -> "Overlay":
         given = source_labels(listing, records)
         known = {record[name] for record in records for name in ("label", "source_label")}
         classes = set(given.values()) - {""}
+        shown = {str(entry["step"]): entry["classes_before"] for entry in read_journal(path)}
         # What is typed into a table is a label. A new folder may be a mere place.
-        return cls(given, classes | {""} if listing.is_table else classes, known)
+        return cls(given, classes | {""} if listing.is_table else classes, known, shown)
 
     def is_corrected(self, path: str, record: Record) -> bool:
         """Whether the source has changed its label since. A renamed class is no correction."""
         now = self.given[path]
         if record["decided"] == COPIED or not now:
             return bool(now)
-        has_changed = record["content"] and now != record["source_label"]
-        return bool(has_changed and (now in self.known or record["source_label"] in self.classes))
+        then = record["source_label"]
+        if not record["content"] or now == then:
+            return False
+        was_a_class = now in self.known or now in self.shown.get(record["step"], ())
+        return was_a_class or then in self.classes or then == record["label"]
 
     def label(self, path: str, record: Record | None) -> str:
         if record and record["decided"] == DROPPED:
@@ -195,7 +202,7 @@ def overlaid(
 ) -> Listing:
     """With the labels and roles of the page. All else of an example stays."""
     found = matched([example.path for example in listing.examples], records, path.parent)
-    overlay = Overlay.of(listing, records)
+    overlay = Overlay.of(listing, records, path)
     texts = [overlay.label(example.path, found.get(example.path)) for example in listing.examples]
     are_tags = (
         listing.are_tags
@@ -219,18 +226,15 @@ def overlaid(
         )
 
     notes = list(listing.notes)
-    outdated = [
-        r["image"]
-        for p, r in found.items()
-        if r["label"]
-        and r["decided"] != COPIED
-        and overlay.is_corrected(p, r)
-        and overlay.given[p] != r["label"]
-    ]
-    if outdated:
+    clashes = collections.defaultdict(list)
+    for photo, record in found.items():
+        is_decided = record["label"] and record["content"] and record["decided"] != COPIED
+        if is_decided and overlay.given[photo] not in ("", record["label"], record["source_label"]):
+            clashes[overlay.is_corrected(photo, record)].append(record["image"])
+    for is_corrected, names in clashes.items():
         notes.append(
-            f"the source has been corrected since {abbreviated(outdated, 3)} was decided, and its "
-            "label counts."
+            f"the source has changed its label since {abbreviated(names, 3)} was decided. "
+            + ("The source's counts." if is_corrected else _NEW_NAME)
         )
     used = set(map(id, found.values()))
     lost = [record["image"] for record in records if id(record) not in used and record["label"]]
@@ -258,18 +262,18 @@ def has_several(texts: Iterable[str]) -> bool:
 
 
 def _as_text(example: Example) -> str:
-    if example.labels is None or example.label:
-        return example.label or ""
-    if any((value or "").lower() not in MARKS for value in example.labels.values()):
+    if example.labels is None:
+        return ""
+    marks = {example.label: "1"} if example.label else example.labels
+    if any((value or "").lower() not in MARKS for value in marks.values()):
         raise UserError(
             "The page takes classes or yes-or-no labels, and no grades or unknown cells."
         )
-    return (
-        SEPARATOR.join(
-            sorted(n for n, value in example.labels.items() if MARKS[str(value).lower()])
-        )
-        or NO_LABEL
-    )
+    names = sorted(name for name, value in marks.items() if MARKS[str(value).lower()])
+    for name in names:
+        if has_several([name]):
+            raise UserError(f"{DECISIONS} would read the class {name!r} as a list. Rename it.")
+    return SEPARATOR.join(names) or NO_LABEL
 
 
 def _record(names: Sequence[str], row: Row) -> Record:
