@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from dre_jax.errors import unknown_name
-from dre_jax.metrics.inputs import AnyArray, checked_logits, namespace, refuse_probs
+from dre_jax.metrics.inputs import AnyArray, as_array, checked_logits, namespace, refuse_probs
 
 _BLOCK_VALUES = 1 << 17
 _MODERATE = 35  # Logits within this of 0 give probabilities that float32 can hold.
@@ -18,7 +18,8 @@ def pool(logits: AnyArray, pooling: str = "logit_mean") -> np.ndarray:
     """The pooled log-probabilities (examples, classes) of logits (members, examples, classes).
 
     Args:
-        logits: The members' logits. Log-probabilities are logits too.
+        logits: The members' logits. Log-probabilities are logits too. The examples may have
+            several axes.
         pooling: ``logit_mean``; ``prob_mean``; or each class's ``median`` or ``trimmed_mean``
             probability, renormalised. Trimming drops a tenth of the members, rounded up, from
             each end.
@@ -26,7 +27,10 @@ def pool(logits: AnyArray, pooling: str = "logit_mean") -> np.ndarray:
     >>> np.exp(pool(np.log([[[0.9, 0.1]], [[0.5, 0.5]]]), "prob_mean")).round(3)
     array([[0.7, 0.3]])
     """
-    return pool_transformed(refuse_probs(checked_logits(logits, ndim=3)), pooling)
+    logits = as_array(logits, "logits")
+    rows = logits.reshape(len(logits), -1, logits.shape[-1]) if logits.ndim > 3 else logits
+    pooled = pool_transformed(refuse_probs(checked_logits(rows, ndim=3)), pooling)
+    return pooled.reshape(*logits.shape[1:-1], -1)
 
 
 def pool_transformed(

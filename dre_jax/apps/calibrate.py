@@ -15,7 +15,7 @@ from dre_jax.calibration.query import Query
 from dre_jax.calibration.stage import Answers, Settings
 from dre_jax.config.fields import updated
 from dre_jax.config.schema import Config
-from dre_jax.data.dataset import Dataset, Split
+from dre_jax.data.dataset import Split
 from dre_jax.data.loading import locate, name_of
 from dre_jax.data.splitting.groups import grouped
 from dre_jax.data.targets import NO_YES, Target, rule_names
@@ -111,7 +111,13 @@ def recalibrate(
     rules = (
         queries(ensemble.targets, **rule) if rule else [t.decision.rule for t in ensemble.targets]
     )
-    dataset = _labelled(ensemble, RunFolder(model), source, fields)
+    run = RunFolder(model)
+    is_run = run.config.is_file()
+    config = updated(run.read_config() if is_run else Config(), fields)
+    manifest = manifest_of(run) if is_run else Manifest({})
+    dataset = read_labelled(config, source, ensemble, spares_test=True)
+    dataset = grouped(dataset.changed(lambda _, split: unseen(split, manifest, name_of(source))))
+    settings = {"false_alarms": config.eval.false_alarms, **settings}
     for at, (own_rule, names) in enumerate(zip(rules, rule_names(ensemble.targets), strict=True)):
         _check_enough(dataset.of_target(at).whole, own_rule, names, name_of(source))
     ensemble = ensemble.remembering()
@@ -119,7 +125,7 @@ def recalibrate(
     for at, target in enumerate(ensemble.targets):
         if len(rules) > 1:
             terminal.say(f"\nTarget: {target.name}")
-        chosen = Settings.of(**_settings_of(target.decision) | dict(settings))
+        chosen = Settings.of(**_settings_of(target.decision) | settings)
         decision, lines = _fitted(
             ensemble.with_targets([target]), dataset.of_target(at).whole, chosen
         )
@@ -172,16 +178,6 @@ def _settings_of(decision: Decision) -> dict[str, Any]:
     fields = {"pooling": decision.calibrator.pooling, "calibrator": "shrunk_ts"}
     fields |= {"wrong_labels": "discount" if decision.calibrator.is_discounted else "keep"}
     return fields | ({"coverage": decision.conformal.coverage} if decision.conformal else {})
-
-
-def _labelled(
-    ensemble: Ensemble, run: RunFolder, source: Any, fields: Mapping[str, Any]
-) -> Dataset:
-    is_run = run.config.is_file()
-    config = updated(run.read_config() if is_run else Config(), fields)
-    manifest = manifest_of(run) if is_run else Manifest({})
-    dataset = read_labelled(config, source, ensemble, spares_test=True)
-    return grouped(dataset.changed(lambda _, split: unseen(split, manifest, name_of(source))))
 
 
 def _check_enough(split: Split, rule: Query, names: Sequence[str], source: str) -> None:

@@ -34,7 +34,7 @@ from dre_jax.metrics.inputs import (
     namespace,
     refuse_probs,
 )
-from dre_jax.metrics.sampling import numbered_groups
+from dre_jax.metrics.sampling import counted_groups, numbered_groups
 from dre_jax.pooling import log_softmax, pool_transformed
 
 FORMAT_VERSION = 3
@@ -290,8 +290,7 @@ def checked_held_out(
     labels = as_array(labels, "labels")
     members = int(logits.ndim > 2 and labels.shape != logits.shape[:-1])
     example_axes = logits.ndim - 1 - members
-    if groups is not None and np.shape(groups) == labels.shape:
-        groups = as_rows(as_array(groups, "groups")[..., None], labels, where)[0][:, 0]
+    groups = counted_groups(groups, labels, where)
     logits, labels, _ = as_rows(logits, labels, where, members)
     logits = refuse_probs(as_member_logits(logits))
     labels = checked_labels(labels, logits, scores_name="logits")

@@ -7,7 +7,7 @@ import scipy
 
 from dre_jax.arrays import to_numpy
 from dre_jax.errors import UserError
-from dre_jax.metrics.inputs import AnyArray, checked_probs, prepared, top_label
+from dre_jax.metrics.inputs import AnyArray, as_rows, checked_probs, prepared, top_label
 from dre_jax.metrics.scores import Binning, bin_index, example_brier, example_nll
 
 _DRAWS = 200
@@ -23,6 +23,7 @@ def bootstrap_intervals(
     resamples: int = 500,
     seed: int = 0,
     groups: AnyArray = None,
+    where: AnyArray = None,
 ) -> dict[str, tuple[float, float]]:
     """95% intervals of accuracy, ece, nll, brier and confidence_gap, by resampling examples.
 
@@ -30,7 +31,8 @@ def bootstrap_intervals(
     that inflation. The accuracy's interval is Wilson's. With ``groups``, such as each example's
     subject, whole groups are resampled, and a group's examples count as one.
     """
-    _, probs, labels, _ = prepared(probs, labels)
+    groups = counted_groups(groups, labels, where)
+    _, probs, labels, _ = prepared(probs, labels, where)
     confidence, correct, _ = top_label(probs, labels)
     gaps = confidence - correct
     index = bin_index(confidence, bins, "equal_width")
@@ -60,6 +62,13 @@ def bootstrap_intervals(
     return dict(zip([*means, "ece"], zip(low, high, strict=True), strict=True))
 
 
+def counted_groups(groups: AnyArray, labels: AnyArray, where: AnyArray) -> AnyArray:
+    """Those of the examples that count, along one axis."""
+    if groups is None or np.shape(groups) != np.shape(labels):
+        return groups
+    return as_rows(to_numpy(groups)[..., None], labels, where)[0][:, 0]
+
+
 def numbered_groups(groups: AnyArray, count: int) -> np.ndarray:
     """From 0. Without any, each of so many examples is its own."""
     if groups is None:
@@ -85,12 +94,16 @@ def ece_if_calibrated(
     binning: Binning = "equal_width",
     seed: int = 0,
     groups: AnyArray = None,
+    where: AnyArray = None,
 ) -> float:
     """The ECE that a perfectly calibrated model with these confidences would show on average.
 
     A finite sample never shows 0. An ECE near this value is no evidence of miscalibration.
     With ``groups``, such as each example's subject, a group's examples share their luck.
     """
+    labels = np.zeros(np.shape(probs)[:-1])
+    groups = counted_groups(groups, labels, where)
+    probs = prepared(probs, labels, where)[1]
     return float(calibrated_eces(probs, bins, binning, seed, groups).mean())
 
 

@@ -188,8 +188,7 @@ class ResNet9(nn.Module):
             if stage != 2:
                 x = x + unit(unit(x, features, f"stage{stage}_a"), features, f"stage{stage}_b")
         x = nn.max_pool(x, x.shape[1:3]).reshape(len(x), -1)
-        # Maxima are large, so the original scales its logits down.
-        return dense(self.classes, self.affine, name="classifier")(x) * 0.125
+        return dense(self.classes, self.affine, name="classifier")(x) * _LOGIT_SCALE
 
 
 class FastResNet(nn.Module):

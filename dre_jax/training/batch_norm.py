@@ -21,9 +21,6 @@ def recomputed(
 ) -> list[Variables]:
     """The members, with each statistic the mean of its value over shuffled whole batches."""
 
-    if not members[0].batch_stats:
-        return list(members)
-
     def batch_statistics(member: Variables, images: Array) -> Arrays:
         def running_update(stats: Arrays) -> Arrays:
             variables = Variables(member.params, stats)

@@ -97,6 +97,13 @@ def test_a_missing_set_stops_a_study_before_its_first_run(tmp_path, capsys, aske
     assert not (tmp_path / "o").exists()
 
 
+def test_rows_that_differ_only_in_their_corrections_or_images_share_no_run(tmp_path):
+    changes = [{}, {"data.corrections": "audit.csv"}, {"data.images": "cropped"}]
+    rows = [{"name": str(at), "config": ONE | each} for at, each in enumerate(changes)]
+    runs = distinct_runs(read_study({"rows": rows}), tmp_path).values()
+    assert len({run.folder.path for run in runs}) == 3
+
+
 def test_names_stay_text_in_markdown_and_latex():
     table = [("", "ECE %"), ("[a]_1|$\\", "1 ± 2")]
     assert markdown(table).splitlines()[2] == r"| \[a\]\_1\|\$\\ | 1 ± 2 |"

@@ -119,6 +119,9 @@ def test_a_new_place_is_marked_and_then_calibrated_for(finished_run, tmp_path, c
 
     assert gap("after.csv") < gap("before.csv") / 2
     assert "on every image" in refusal(capsys, "calibrate", run, "--data", seen(tmp_path))
+    wary = ["--data=few", "--out=wary.safetensors", "--config.eval.false_alarms=0.2"]
+    assert main(["calibrate", run, *wary]) == 0
+    assert dre_jax.load("wary.safetensors").detector.false_alarms == pytest.approx(12 / 61)
 
 
 def seen(folder):

@@ -71,6 +71,7 @@ def test_tags_as_tools_write_them(read, cells):
         ("a,b", ["1,0", "0,1", "1,1", "0,0", "1,0", "0,y"], "line 7: b is yes or no.*'y'"),
         ("a,b", ["1,", ",1", "1,1"] * 3, "An empty cell is unknown, so write 0 for no"),
         ("a,b", ["1,-1", "-1,1", "1,1"], "-1 may be no or unknown"),
+        ("a,a,b", ["1,0,0", "0,1,1", "1,1,1"], "the same header"),
     ],
 )
 def test_what_could_mean_two_tasks_is_refused(read, header, cells, cause):
@@ -85,6 +86,17 @@ def test_a_missing_value_is_unknown_and_what_was_read_is_said(read, capsys):
     assert "Target b: no (2), yes (3); unknown for 1" in shown
     assert "columns not used: patient" in shown
     assert "--config.data.group_by=patient" in shown
+
+
+def test_person_can_be_a_target_and_a_column_without_a_header_is_named(read, capsys):
+    assert list(read("dog,,person", ["1,0,0", "0,1,1", "1,1,1", "0,0,0"])) == ["dog", "person"]
+    assert "columns not used: 3" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["labelled.csv", "my_labelled.csv"])
+def test_a_folders_table_may_be_named_like_the_pages_file(read, tmp_path, name):
+    read("label", "abab", name)
+    assert list_images(tmp_path, DataConfig()).classes() == {"a", "b"}
 
 
 def test_a_blank_in_a_one_hot_row_is_not_a_mark(read):

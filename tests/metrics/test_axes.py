@@ -92,3 +92,15 @@ def test_uncertainty_is_scipys_entropy_in_two_parts():
     assert_allclose(
         jax.jit(metrics.deviation_decomposition)(PROBS, LABELS, where=WHERE), expected, rtol=1e-4
     )
+
+
+def test_noise_figures_and_pools_take_the_same_axes():
+    groups = np.arange(LABELS.size).reshape(LABELS.shape) // 2
+    rows = PROBS[0][WHERE]
+    assert metrics.bootstrap_intervals(
+        PROBS[0], LABELS, groups=groups, where=WHERE
+    ) == metrics.bootstrap_intervals(rows, LABELS[WHERE], groups=groups[WHERE])
+    floor = metrics.ece_if_calibrated(PROBS[0], groups=groups, where=WHERE)
+    assert floor == metrics.ece_if_calibrated(rows, groups=groups[WHERE])
+    pooled = pooling.pool(np.log(PROBS), "prob_mean")
+    np.testing.assert_allclose(np.exp(pooled), PROBS.mean(axis=0), rtol=1e-5)

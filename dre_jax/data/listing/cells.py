@@ -76,6 +76,8 @@ def several_targets(
 ) -> list[Labels | None]:
     """From a column for each."""
     values = {header.cell(column): _target_values(header, rows, column) for column in columns}
+    if len(values) < len(columns):
+        raise UserError("two columns of labels have the same header. Rename or remove one.")
     labels = [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
     classes = _one_hot_classes(rows, labels) if may_be_one_hot else None
     return classes or [each if any(each.values()) else None for each in labels]

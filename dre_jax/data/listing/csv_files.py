@@ -113,15 +113,8 @@ class _Columns:
     def of_labels(self, graded: list[int]) -> list[int]:
         """Where the config names none but the ``graded``."""
         by_name = [self.headed(keys) for keys in LABEL_HEADERS]
-        titled = [
-            column
-            for column in self.left
-            if not self.header.cells
-            or not (self.key(column) in _ROW_NUMBERS or _SUBJECT.fullmatch(self.key(column)))
-        ]
-        marks = [
-            c for c in titled if self.key(c) and any(self.cells(c)) and holds_marks(self.cells(c))
-        ]
+        named = [column for column in self.left if self.key(column) not in _ROW_NUMBERS]
+        marks = [c for c in named if any(self.cells(c)) and holds_marks(self.cells(c))]
         if graded or (len(marks) > 1 and not any(by_name)):
             return self.take(sorted(graded + (marks if len(marks) > 1 else [])))
         marks = [column for column in marks if len(set(self.cells(column))) > 1]
@@ -132,6 +125,8 @@ class _Columns:
                 f"--config.data.label_column={self.titles(by_name[-1])[0]}. For several, add "
                 f"--config.data.label_column={every}"
             )
+        titled = [column for column in named if not _SUBJECT.fullmatch(self.key(column))]
+        titled = titled if self.header.cells else self.left
         if not self.header.cells and len({len(row.cells) for row in self.table.rows}) == 1:
             after = [c for c in titled if c - 1 not in self.left and c > 0]
             titled = (after or titled)[:1]
@@ -247,7 +242,7 @@ def _listing(path: Path, table: Table, config: DataConfig, known: Sequence[Targe
 
     files = found_files(path, config.images, columns.cells(image))
     examples = _merged(rows, image, [*map(example, rows, files, said)], are_tags, config)
-    unused = [c for c in columns.left if columns.key(c) not in _ROW_NUMBERS[:2] or not table.header]
+    unused = [c for c in columns.left if c or columns.key(c) not in _ROW_NUMBERS[:2]]
     notes = [
         f"if several images show one {name}, add --config.data.group_by={name} to keep them on "
         "one side of the split."

@@ -45,14 +45,19 @@ def source_and_decisions(path: Path) -> tuple[Path, Path]:
     """Of a folder, a table, or the decisions on either."""
     if path.is_dir():
         return path, path / DECISIONS
-    if not (path.name.endswith(DECISIONS) and read_decisions(path, is_strict=False)):
+    if not holds_decisions(path):
         return path, path.with_name(f"{path.stem}.{DECISIONS}")
     tables = path.parent.glob(glob.escape(path.name.removesuffix(DECISIONS)) + "*")
     own = (table for table in tables if f"{table.stem}.{DECISIONS}" == path.name)
     return next(own, path.parent), path
 
 
-def read_decisions(path: Path, is_strict: bool = True) -> list[Record]:
+def holds_decisions(path: Path) -> bool:
+    """A table of the user's own may have such a name too."""
+    return path.name.endswith(DECISIONS) and bool(journal_of(path).exists() or read_decisions(path))
+
+
+def read_decisions(path: Path) -> list[Record]:
     """Nothing if there is no such file, or if a table of the user's own has that name."""
     if not path.is_file():
         return []
@@ -62,7 +67,7 @@ def read_decisions(path: Path, is_strict: bool = True) -> list[Record]:
         None,
     )
     if start is None:
-        if is_strict and journal_of(path).exists():
+        if journal_of(path).exists():
             raise UserError(f"{path} needs the columns {', '.join(COLUMNS)}. Mend or move it.")
         return []
     header = map(rows[start].cell, range(max(len(row.cells) for row in rows)))

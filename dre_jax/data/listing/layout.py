@@ -15,7 +15,12 @@ from dre_jax.arrays import is_frame
 from dre_jax.config.schema import DataConfig
 from dre_jax.data.listing.csv_files import FRAME, list_csv, list_frame, listed_images
 from dre_jax.data.listing.csv_table import NoLabels
-from dre_jax.data.listing.decisions import DECISIONS, overlaid, read_decisions, source_and_decisions
+from dre_jax.data.listing.decisions import (
+    holds_decisions,
+    overlaid,
+    read_decisions,
+    source_and_decisions,
+)
 from dre_jax.data.listing.examples import Example, Listing
 from dre_jax.data.listing.folder_tree import list_tree
 from dre_jax.data.listing.folders import image_files, split_of
@@ -99,7 +104,7 @@ def list_source(
 def _list_folder(
     root: Path, paths: list[str], others: list[str], config: DataConfig, known: Sequence[Target]
 ) -> Listing:
-    others = [path for path in others if not path.endswith(DECISIONS)]
+    others = [path for path in others if not holds_decisions(Path(path))]
     is_open = config.layout in (None, "auto") and not config.label_pattern
     candidates = [path for path in others if is_open and path.lower().endswith(_TABLE_SUFFIXES)]
     tables, faults = _tables(candidates[:_MOST_TABLES], paths, config, known)

@@ -205,7 +205,7 @@ def _path(study: Study, name: str, folder: RunFolder) -> Path:
     which = (
         study.corrupted
         if name == "corrupted"
-        else _digest((study.open_set, tuple(study.open_set_classes)))
+        else _digest((study.open_set, study.open_set_classes, study.open_set_share))
     )
     return folder.predictions.with_name(f"{name}_{which}.npz")
 
@@ -219,7 +219,8 @@ def _folder_name(config: Config) -> str:
         f"{Path(config.data.name).stem}_{config.method.name.rpartition(':')[2]}",
         flags=re.ASCII,
     )
-    return f"{readable}_{_digest((config.data.name, changed))}"
+    source = config.data.name, config.data.images, config.data.corrections
+    return f"{readable}_{_digest((source, changed))}"
 
 
 def _digest(value: object) -> str:
