@@ -64,7 +64,7 @@ class DriftReference(NamedTuple):
         measures = np.c_[answers.appearance, answers.unknown_score].T
         normal = scipy.special.ndtri(_QUANTILES)
         scores = [*map(np.interp, measures, self.quantiles, itertools.repeat(normal))]
-        return replace(answers, drift_scores=np.transpose(scores))
+        return replace(answers, drift_scores=np.stack(scores, axis=1))
 
     def test(self, scores: np.ndarray) -> Drift:
         whitening = np.linalg.inv(np.linalg.cholesky(self.covariance))
