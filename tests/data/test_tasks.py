@@ -71,6 +71,7 @@ def test_tags_as_tools_write_them(read, cells):
         ("a,b", ["1,0", "0,1", "1,1", "0,0", "1,0", "0,y"], "line 7: b is yes or no.*'y'"),
         ("a,b", ["1,", ",1", "1,1"] * 3, "An empty cell is unknown, so write 0 for no"),
         ("a,b", ["1,-1", "-1,1", "1,1"], "-1 may be no or unknown"),
+        ("lesion,sex", ["nevus,f", "melanoma,m"], "cannot tell which column holds the label"),
         ("a,a,b", ["1,0,0", "0,1,1", "1,1,1"], "the same header"),
     ],
 )
@@ -97,6 +98,19 @@ def test_person_can_be_a_target_and_a_column_without_a_header_is_named(read, cap
 def test_a_folders_table_may_be_named_like_the_pages_file(read, tmp_path, name):
     read("label", "abab", name)
     assert list_images(tmp_path, DataConfig()).classes() == {"a", "b"}
+
+
+@pytest.mark.parametrize(
+    ("header", "classes"),
+    [
+        ("lesion", ["nevus", "melanoma"]),
+        ("label", ["[0, 10)", "[10, 20)"]),
+        ("label", ["[0,10]", "(10,20]"]),
+        ("label", ["-", "+", "++"]),
+    ],
+)
+def test_classes_that_look_like_something_else(read, header, classes):
+    assert read(header, [f'"{name}"' for name in classes]) == {"": classes}
 
 
 def test_a_blank_in_a_one_hot_row_is_not_a_mark(read):

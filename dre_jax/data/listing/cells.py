@@ -21,6 +21,8 @@ _NUMBER = re.compile(r"-?\d+([.,]00?|(\.[0-9]+)?[eE][+-][0-9]{1,2})?")
 _CODE = re.compile(r"[A-Z]{2}")
 # As Python, NumPy, R and PostgreSQL print lists.
 _LIST = re.compile(r"(?:array\(|c)?[\[({](.*?)[\])}](?:, *dtype=.*\))?|set\(()\)", re.DOTALL)
+# As pandas and R name the bins of a number.
+_INTERVAL = re.compile(r"\[[^][(),]+,[^][(),]+\)|\([^][(),]+,[^][(),]+\]")
 _ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,'"\s][^,]*)""")
 _VECTOR = re.compile(r"[\[(]? *([01](\.0?)?[,;| ]+)+[01](\.0?)? *[\])]?")
 _SEPARATORS = "|;,#+/& "
@@ -40,6 +42,8 @@ def label_names(cells: set[str]) -> dict[str, str | None]:
     # Among codes such as EU and AS, NA is one too. Elsewhere it is R's empty cell.
     if 2 * sum(bool(_CODE.fullmatch(cell)) for cell in present) > len(present):
         present |= cells & {"NA"}
+    if "+" in present:
+        present |= cells & {"-"}
     names: dict[str, str | None] = {cell: cell if cell in present else None for cell in cells}
     if all(map(_NUMBER.fullmatch, present)):
         for cell in present:
@@ -88,7 +92,7 @@ def one_column(
 ) -> tuple[list[Labels | None], bool]:
     """Each row's class, or its tags; and whether they are tags. ``known`` are a model's targets."""
     cells = [row.cell(column) for row in rows]
-    if separator == AS_WRITTEN:
+    if separator == AS_WRITTEN or any(map(_INTERVAL.fullmatch, set(cells))):
         return [*map(of_class, values_of_column(rows, cells))], False
     distinct = set(cells) - {""}
     if (
@@ -213,7 +217,7 @@ def _separator(names: set[str], has_empty_cells: bool, known: Sequence[Target]) 
             for name in joined
             for part in parts[name]
         )
-        is_uneven = len({len(each) for each in parts.values()}) > 1
+        is_uneven = joined and len({len(each) for each in parts.values()}) > 1
         if are_made_of_others or is_reused or (is_uneven and len(counts) < len(names)):
             flag = f"--config.data.tag_separator='{mark.replace(' ', 'space')}'"
             raise _two_tasks(joined, f"several tags for one image. For that, add {flag}")

@@ -33,6 +33,8 @@ LABEL_HEADERS = (
 FRAME = "the DataFrame"  # As a file in the current folder, from which its paths start.
 SPLIT_HEADERS = {"split", "set", "subset", "partition", "usage"}
 _SUBJECT = re.compile(r"(patient|subject|participant|person|lesion|specimen|case|video)(id|no)?")
+# A bare "lesion" or "person" may head classes too.
+_NO_CLASS = re.compile(rf"(?!(subject|person|lesion|case)$){_SUBJECT.pattern}")
 _ROW_NUMBERS = ("", "unnamed0", "id", "index")  # As pandas and R head them.
 # A decimal comma will do, unless it could also separate thousands.
 _WEIGHT = re.compile(r"(?![1-9]\d{0,2},\d{3}$)\+?(\d{1,30}[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?")
@@ -125,7 +127,7 @@ class _Columns:
                 f"--config.data.label_column={self.titles(by_name[-1])[0]}. For several, add "
                 f"--config.data.label_column={every}"
             )
-        titled = [column for column in named if not _SUBJECT.fullmatch(self.key(column))]
+        titled = [column for column in named if not _NO_CLASS.fullmatch(self.key(column))]
         titled = titled if self.header.cells else self.left
         if not self.header.cells and len({len(row.cells) for row in self.table.rows}) == 1:
             after = [c for c in titled if c - 1 not in self.left and c > 0]
