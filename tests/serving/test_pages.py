@@ -132,6 +132,7 @@ def test_the_static_site_and_a_new_export_of_it(pretrained, page, day, tmp_path)
         page.reload()
         page.set_input_files("#folder", day)
         assert_downloads_predicts_table(page, tmp_path / "ruled.safetensors", day)
+    (tmp_path / "model.onnx").touch()  # As export --onnx leaves it, beside pages of one's own.
     with pytest.raises(UserError, match="no earlier output"):
         site.export_site(model, tmp_path, "tints")
 

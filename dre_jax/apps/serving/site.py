@@ -68,25 +68,25 @@ def answer(targets: Sequence[Target], batch: Sequence[Prediction], row: int) -> 
 
 def site_files(ensemble: Ensemble, folder: Path) -> dict[str, Path]:
     """Those to copy, by their names in the site. What would stop the export is refused first."""
-    if folder.exists() and not (
-        folder.is_dir() and ((folder / "model.onnx").exists() or not any(folder.iterdir()))
-    ):
+    is_ours = (folder / "ort.js").exists() or (folder.is_dir() and not any(folder.iterdir()))
+    if folder.exists() and not is_ours:
         raise UserError(f"{folder} exists, and is no earlier output of this command. Name another.")
     if ensemble.network.preprocess.pixel_range:
         raise UserError("This model reads images of over 8 bits, which browsers cannot. Use serve.")
-    return {name: PAGES / source for source, name in _PAGE_FILES.items()} | _runtime()
+    return _runtime() | {name: PAGES / source for source, name in _PAGE_FILES.items()}
 
 
 def export_site(ensemble: Ensemble, folder: Path, title: str) -> None:
     files = site_files(ensemble, folder)
     make_writable(folder)
+    # First, since they mark the folder as ours even if the export then fails.
+    for name, source in files.items():
+        with atomic_write(folder / name) as file:
+            file.write(source.read_bytes())
     export_onnx(ensemble, folder / "model.onnx")
     # A browser keeps the model, and knows by this that it has changed.
     version = {"version": content_of(str(folder / "model.onnx"))}
     write_json(folder / "model.json", description(ensemble, title) | version)
-    for name, source in files.items():
-        with atomic_write(folder / name) as file:
-            file.write(source.read_bytes())
 
 
 def _runtime() -> dict[str, Path]:
