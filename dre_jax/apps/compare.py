@@ -9,6 +9,7 @@ import numpy as np
 from dre_jax import terminal, xla
 from dre_jax.apps.report.outline import Outline
 from dre_jax.apps.report.run import short_names, thumbnails
+from dre_jax.config.fields import ConfigLike, updated
 from dre_jax.data.dataset import Dataset, Split, TrainingData
 from dre_jax.data.decoding.images import conform_batch, read_image
 from dre_jax.errors import UserError
@@ -17,7 +18,7 @@ from dre_jax.inference.ensemble import Ensemble
 from dre_jax.metrics.sampling import paired_change
 from dre_jax.runs.evaluate import OtherImages
 from dre_jax.runs.folder import RunFolder
-from dre_jax.runs.run_data import manifest_of, own_splits
+from dre_jax.runs.run_data import manifest_of, own_splits, reading_fields
 from dre_jax.runs.scoring import answered
 from dre_jax.training.batches import encoded
 
@@ -27,11 +28,17 @@ _FEWEST_TESTED = 10
 
 @xla.in_32_bits
 def compare_runs(
-    first: Path, second: Path, data: str | None, out: Path | None, module: str | None = None
+    first: Path,
+    second: Path,
+    data: str | None,
+    out: Path | None,
+    module: str | None = None,
+    config: ConfigLike = None,
 ) -> Outline:
     """The images and labels are those that B held out, or ``data``. It writes the page."""
     old = RunFolder.finished(first)
     new = RunFolder.finished(second)
+    settings = updated(new.read_config(), reading_fields(config, data))
     page = out or new.path / PAGE
     check_output(page, is_replaceable=page.suffix == ".html")
     before = old.read_model(module).remembering()
@@ -39,11 +46,11 @@ def compare_runs(
     is_alone = len(before.targets) == len(after.targets) == 1
     with terminal.silenced():
         if data is None:
-            splits = own_splits(new, new.read_config(), is_whole=False).splits
+            splits = own_splits(new, settings, is_whole=False).splits
             tested = splits.test or splits.calibration_split
             images = Dataset(splits.class_names, test=tested, targets=splits.targets)
         else:
-            images = OtherImages.read(new, new.read_config(), after, data).dataset
+            images = OtherImages.read(new, settings, after, data).dataset
     targets = []
     for at, target in enumerate(after.targets):
         if not (is_alone or target.name in [each.name for each in before.targets]):

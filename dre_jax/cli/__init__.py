@@ -22,7 +22,7 @@ def run_command(arguments: list[str]) -> None:
     for name, flags in FLAGS.items():
         text = getattr(commands, name).__doc__
         epilog = (
-            "Set any config field with a flag such as --config.train.epochs=3."
+            "Set a config field with a flag such as --config.data.group_by=patient."
             if name in WITH_FIELDS
             else None
         )

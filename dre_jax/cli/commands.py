@@ -66,7 +66,7 @@ def evaluate(options: Namespace) -> None:
     arguments: Any = {
         name: value for name, value in vars(options).items() if name not in ("command", "fields")
     }
-    dre_jax.evaluate(**arguments | {"open_set_classes": classes})
+    dre_jax.evaluate(**arguments | {"open_set_classes": classes}, config=options.fields)
     _point_to(options.run)
 
 
@@ -208,7 +208,7 @@ def distill(options: Namespace) -> None:
 
 def compare(options: Namespace) -> None:
     """Tell whether run B is better than run A; or run a study of several configs and seeds."""
-    is_pair = len(options.runs) == 2 and not (options.config or options.fields)
+    is_pair = len(options.runs) == 2 and not options.config
     if not is_pair and (options.runs or options.data or options.out or not options.config):
         raise UserError("Give two runs, as in compare RUN_A RUN_B, or a study with --config.")
     tune_for_training()
@@ -216,7 +216,9 @@ def compare(options: Namespace) -> None:
         from dre_jax.apps.compare import PAGE, compare_runs
 
         first, second = options.runs
-        outline = compare_runs(first, second, options.data, options.out, options.module)
+        outline = compare_runs(
+            first, second, options.data, options.out, options.module, options.fields
+        )
         outline.show(slice(1, None, 3))  # The tables by class.
         outline.show(slice(1))
         terminal.say(f"Pictures: {options.out or second / PAGE}")

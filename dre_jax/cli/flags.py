@@ -50,7 +50,7 @@ _RULE = {
     ),
 }
 # These also take --config.FIELD=VALUE.
-WITH_FIELDS = ("label", "audit", "train", "calibrate", "distill", "compare")
+WITH_FIELDS = ("label", "audit", "train", "evaluate", "calibrate", "distill", "compare")
 FLAGS: dict[str, Flags] = {
     "label": {
         "data": _valued("PATH", "a folder or table of photos", type=Path),

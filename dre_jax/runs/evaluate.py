@@ -15,7 +15,7 @@ import numpy as np
 from dre_jax import metrics, terminal, xla
 from dre_jax.arrays import to_numpy
 from dre_jax.calibration.stage import HeldOut
-from dre_jax.config.fields import checked, updated
+from dre_jax.config.fields import ConfigLike, checked, updated
 from dre_jax.config.schema import Config
 from dre_jax.data.dataset import Dataset, Split
 from dre_jax.data.decoding.files import decode_files
@@ -40,6 +40,7 @@ from dre_jax.runs.run_data import (
     own_test_split,
     read_labelled,
     read_options,
+    reading_fields,
     unseen,
     with_groups,
 )
@@ -64,6 +65,7 @@ def evaluate(
     run: PathLike | Ensemble,
     *,
     data: Any = None,
+    config: ConfigLike = None,
     shift: PathLike | None = None,
     open_set: Any = None,
     open_set_classes: Sequence[str] = (),
@@ -79,6 +81,7 @@ def evaluate(
     Args:
         run: The run folder; or an ensemble, for which nothing is written.
         data: Labelled data, as in `fit`, in place of the run's test split.
+        config: Fields such as ``data.label_column``, if ``data`` is not laid out like the run's.
         shift: ``synthetic``, ``cifar10_c``, ``cifar100_c``, or a folder in their layout.
         open_set: Data of classes that the model does not know.
         open_set_classes: Use only these classes of ``open_set``.
@@ -103,9 +106,9 @@ def evaluate(
         "data.dir": data_dir,
         "data.skip_unreadable": skip_unreadable or None,
     }
-    config = updated(
+    settings = updated(
         folder.read_config() if folder else Config(),
-        {k: v for k, v in changes.items() if v is not None},
+        reading_fields(config, data) | {k: v for k, v in changes.items() if v is not None},
     )
     if isinstance(open_set_classes, str):
         open_set_classes = [open_set_classes]
@@ -120,9 +123,11 @@ def evaluate(
         open_set_share,
     )
     ensemble: Any = folder.read_model(module) if folder else run
-    other = None if data is None else OtherImages.read(folder, config, ensemble, materialised(data))
+    other = (
+        None if data is None else OtherImages.read(folder, settings, ensemble, materialised(data))
+    )
     if len(ensemble.targets) == 1:
-        return record(Evaluation(folder, ensemble, config, options, other))
+        return record(Evaluation(folder, ensemble, settings, options, other))
     ensemble = ensemble.remembering()
     added = {}
     for at, target in enumerate(ensemble.targets):
@@ -133,7 +138,7 @@ def evaluate(
             continue
         part = RunFolder(folder.path, at) if folder else None
         added[target.name] = record(
-            Evaluation(part, ensemble.target(target.name), config, options, own)
+            Evaluation(part, ensemble.target(target.name), settings, options, own)
         )
     return added
 

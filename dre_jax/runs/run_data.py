@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dre_jax import migrations, terminal
+from dre_jax.config.fields import ConfigLike, given_fields
 from dre_jax.config.schema import Config, DataConfig
 from dre_jax.data.dataset import Dataset, Split, TrainingData
 from dre_jax.data.decoding.survey import ReadOptions
@@ -120,6 +121,14 @@ def read_options(
     return ReadOptions(
         DataConfig(**taken | fields), config.seed, form.shape, targets=model.targets, srgb=form.srgb
     )
+
+
+def reading_fields(config: ConfigLike, data: Any) -> dict[str, Any]:
+    """Those that the user gave, to read other data than the run's."""
+    fields = given_fields(config)
+    if fields and (data is None or not all(name.startswith("data.") for name in fields)):
+        raise UserError("Only data's fields can be set here, to say how --data is read.")
+    return fields
 
 
 def read_labelled(config: Config, source: Any, model: Model, spares_test: bool = False) -> Dataset:

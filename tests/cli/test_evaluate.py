@@ -7,6 +7,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import dre_jax
 from dre_jax.main import main
+from dre_jax.runs.folder import RunFolder
 from tests.helpers import TINY, picture, plots, refusal, splits_of, write_image
 
 TEST = splits_of(TINY).test
@@ -113,3 +114,17 @@ def test_mistakes_come_before_any_work(run, tmp_path, monkeypatch, capsys, flags
     before = (run / "results.json").read_bytes()
     assert cause in refusal(capsys, "evaluate", "run", *flags.split())
     assert (run / "results.json").read_bytes() == before
+
+
+def test_the_flag_that_a_table_asks_for_is_taken(run, tmp_path, capsys, no_report):
+    for row in range(12):
+        write_image(tmp_path / f"{row}.png", TEST.images(row))
+    lines = [f"{row}.png,{TEST.labels[row]},site {row % 2}" for row in range(12)]
+    (table := tmp_path / "t.csv").write_text("\n".join(["image,digit,site", *lines]))
+    flag = "--config.data.label_column"
+    for command in (["evaluate", run], ["compare", run, run]):
+        assert flag in refusal(capsys, *command, "--data", table)
+        assert main([*map(str, command), f"--data={table}", f"{flag}=digit"]) == 0
+        assert "how --data is read" in refusal(capsys, *command, f"{flag}=digit")
+    assert RunFolder(run).read_results()["evaluations"][str(table)]["examples"] == 12
+    assert RunFolder(run).read_config().data.label_column is None

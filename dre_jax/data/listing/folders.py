@@ -26,7 +26,10 @@ _CAMERAS = re.compile(
 _NUMBERED = re.compile(r"(.*?[^\W\d_])[\W_]*\d[\W\d_]*")
 _MOST_FOLDERS = 200
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Labelling tools put one before a file's name.
-_ADVICE = "Give the images' folder with --config.data.images=FOLDER."
+_ADVICE = (
+    "Move the table into the images' folder. A command that reads its labels also takes "
+    "--config.data.images=FOLDER."
+)
 
 
 def image_files(folder: str | Path, ignored: list[str] | None = None) -> Iterator[str]:
