@@ -7,7 +7,7 @@ import scipy
 
 from dre_jax.arrays import to_numpy
 from dre_jax.errors import UserError
-from dre_jax.metrics.inputs import AnyArray, as_rows, checked_probs, prepared, top_label
+from dre_jax.metrics.inputs import AnyArray, as_array, as_rows, checked_probs, prepared, top_label
 from dre_jax.metrics.scores import Binning, bin_index, example_brier, example_nll
 
 _DRAWS = 200
@@ -101,7 +101,7 @@ def ece_if_calibrated(
     A finite sample never shows 0. An ECE near this value is no evidence of miscalibration.
     With ``groups``, such as each example's subject, a group's examples share their luck.
     """
-    labels = np.zeros(np.shape(probs)[:-1])
+    labels = np.zeros(as_array(probs, "probs").shape[:-1])
     groups = counted_groups(groups, labels, where)
     probs = prepared(probs, labels, where)[1]
     return float(calibrated_eces(probs, bins, binning, seed, groups).mean())
