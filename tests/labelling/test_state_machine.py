@@ -23,6 +23,8 @@ photos, classes = st.sampled_from(PHOTOS), st.sampled_from(["cat", "dog", "é", 
 class Labelling(RuleBasedStateMachine):
     """The source is a table with a patient for each photo, and labels for some."""
 
+    untouched = ()  # The classes of any further photos.
+
     def __init__(self):
         super().__init__()
         self.root = Path(tempfile.mkdtemp())
@@ -143,7 +145,7 @@ class Labelling(RuleBasedStateMachine):
         wanted = {f"p{at}": name for at, name in self.meant.items() if name}
         if wanted:
             assert self.read() == wanted
-        assert self.session.state()["labelled"] == len(wanted) + len(self.session.paths[8:])
+        assert self.session.state()["labelled"] == len(wanted) + len(self.untouched)
 
     @invariant()
     def a_role_is_fixed_once(self):
@@ -156,6 +158,8 @@ class Labelling(RuleBasedStateMachine):
 class LabellingFolders(Labelling):
     """The source is a folder for each class, beside the photos that have none."""
 
+    untouched = ("cat", "dog")  # So that neither folder ever empties.
+
     @property
     def source(self):
         return self.root
@@ -164,8 +168,7 @@ class LabellingFolders(Labelling):
         return f"{self.given[at]}/{Path(self.names[at]).name}".lstrip("/")
 
     def write_source(self):
-        """Two more photos keep the classes' folders from emptying."""
-        for seed, name in enumerate(["cat", "dog"], len(PHOTOS)):
+        for seed, name in enumerate(self.untouched, len(PHOTOS)):
             write_image(self.root / name / "kept.png", picture(seed))
 
     def read(self):

@@ -173,7 +173,7 @@ class Decisions:
         if self.path.exists() and not records and not journal_of(self.path).exists():
             raise UserError(f"{self.path} needs the columns {', '.join(COLUMNS)}. Mend or move it.")
         self._journal = read_journal(self.path) if self.path.exists() else []
-        self._overlay = Overlay.of(listing, records, self.path)
+        self._overlay = Overlay.of(listing, records, self._journal)
         self._overlay.given.update(
             (path, "") for path in self.paths if path not in self._overlay.given
         )

@@ -175,11 +175,11 @@ class Overlay(NamedTuple):
     shown: dict[str, list[str]]  # Those that the page showed, by step.
 
     @classmethod
-    def of(cls, listing: Listing, records: Sequence[Record], path: Path) -> "Overlay":
+    def of(cls, listing: Listing, records: Sequence[Record], journal: Iterable[Any]) -> "Overlay":
         given = source_labels(listing, records)
         known = {record[name] for record in records for name in ("label", "source_label")}
         classes = set(given.values()) - {""}
-        shown = {str(entry["step"]): entry["classes_before"] for entry in read_journal(path)}
+        shown = {str(entry["step"]): entry["classes_before"] for entry in journal}
         # What is typed into a table is a label. A new folder may be a mere place.
         return cls(given, classes | {""} if listing.is_table else classes, known, shown)
 
@@ -207,7 +207,7 @@ def overlaid(
 ) -> Listing:
     """With the labels and roles of the page. All else of an example stays."""
     found = matched([example.path for example in listing.examples], records, path.parent)
-    overlay = Overlay.of(listing, records, path)
+    overlay = Overlay.of(listing, records, read_journal(path))
     texts = [overlay.label(example.path, found.get(example.path)) for example in listing.examples]
     are_tags = (
         listing.are_tags
